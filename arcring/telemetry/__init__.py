@@ -1,0 +1,1 @@
+"""What a run says about itself: console lines, log files, trackers and readings of the machine."""

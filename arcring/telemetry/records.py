@@ -1,0 +1,184 @@
+"""The logs in a run folder: metrics.jsonl, events.jsonl and status.json."""
+
+import contextlib
+import json
+import logging
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+from arcring.errors import ArcringError, UserError
+from arcring.files import write_atomically, write_json
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+METRICS_FILE = "metrics.jsonl"
+EVENTS_FILE = "events.jsonl"
+STATUS_FILE = "status.json"
+
+Record = dict[str, Any]
+
+# A whole line that starts as ours do. Reading the step this way spares a long run's resume most of the parsing.
+_STEP_OF_LINE = re.compile(rb'\{"kind": "\w+", "step": (\d+)[,}]')
+
+
+class MetricsLog:
+    """metrics.jsonl, cut back to the step that the run resumes from, so that each step appears once."""
+
+    def __init__(self, run_dir: Path, resume_step: int) -> None:
+        self._path = Path(run_dir) / METRICS_FILE
+        self._newest: list[Record] = []
+        with _writing(self._path):
+            if resume_step > 0 and self._path.exists():
+                self._rewind(resume_step)
+            else:
+                write_atomically(self._path, b"")
+            self._file = FileIO(self._path, "a")
+
+    def write(self, record: Mapping[str, Any]) -> None:
+        record = plain(record)
+        with _writing(self._path):
+            _write_all(self._file, encode(record))
+        if self._newest and self._newest[0].get("step") != record.get("step"):
+            self._newest = []
+        self._newest.append(dict(record))
+
+    def find(self, kind: str, step: int, name: str | None = None) -> Record | None:
+        """The line of this kind, and of this name if one is given. Only the newest step's lines are remembered."""
+        for record in reversed(self._newest):
+            if record.get("kind") == kind and record.get("step") == step and name in (None, record.get("name")):
+                return record
+        return None
+
+    def sync(self) -> None:
+        with _writing(self._path):
+            os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        with _writing(self._path):
+            self._file.close()
+
+    def _rewind(self, resume_step: int) -> None:
+        with self._path.open("rb") as file:
+            kept = [line for number, line in enumerate(file, 1) if self._keep(line, number, resume_step)]
+        if sum(map(len, kept)) != self._path.stat().st_size:
+            write_atomically(self._path, b"".join(kept))
+
+    def _keep(self, line: bytes, number: int, resume_step: int) -> bool:
+        if not line.endswith(b"\n"):
+            return False
+        start = _STEP_OF_LINE.match(line)
+        if start and int(start[1]) < resume_step and line.endswith(b"}\n") and b"\0" not in line:
+            return True
+        record = _decode(line)
+        if record is None or not isinstance(record.get("step"), int):
+            logger.warning("%s: line %d is damaged and was removed.", self._path, number)
+            return False
+        if record["step"] == resume_step:
+            self._newest.append(record)
+        return record["step"] <= resume_step
+
+
+def iterate_records(path: Path) -> Iterator[Record]:
+    """The objects of a JSON Lines log; none if it does not exist. A last line that is being written is left out."""
+    damaged = []
+    with contextlib.suppress(FileNotFoundError), Path(path).open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if (record := _decode(line)) is not None:
+                yield record
+            elif line.endswith(b"\n") and line.strip():
+                damaged.append(number)
+    if damaged:
+        logger.warning("%s: left out %d damaged line(s), the first being line %d.", path, len(damaged), damaged[0])
+
+
+def read_records(path: Path) -> list[Record]:
+    return list(iterate_records(path))
+
+
+def write_status(run_dir: Path, state: str, **details: Any) -> None:
+    path = Path(run_dir) / STATUS_FILE
+    with _writing(path):
+        write_json(path, plain({"format": FORMAT, "state": state, "time": _now(), **details}))
+
+
+def read_status(run_dir: Path) -> Record | None:
+    """The run's status, or None if it has none that can be read."""
+    path = Path(run_dir) / STATUS_FILE
+    try:
+        status = _decode(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if status is None:
+        logger.warning("%s is damaged and was ignored.", path)
+    else:
+        refuse_newer_format(status, path)
+    return status
+
+
+def log_event(run_dir: Path, event: str, step: int, **details: Any) -> None:
+    """Add a start, a resume or an ending to events.jsonl."""
+    path = Path(run_dir) / EVENTS_FILE
+    line = encode(plain({"format": FORMAT, "event": event, "step": step, "time": _now(), **details}))
+    with _writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileIO(path, "a+") as file:
+            size = file.seek(0, os.SEEK_END)
+            is_torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+            _write_all(file, b"\n" + line if is_torn else line)
+
+
+def refuse_newer_format(content: Record, path: Path) -> None:
+    found = content.get("format")
+    if isinstance(found, int) and found > FORMAT:
+        raise UserError(f"{path} has format {found}, but this arcring reads format {FORMAT}. Upgrade arcring.")
+
+
+def plain(value: Any) -> Any:
+    """`value` in the types of strict JSON. A number that is not finite becomes None."""
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if value is None or isinstance(value, int | str):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return plain(value.tolist()) if hasattr(value, "tolist") else str(value)
+
+
+def encode(record: Mapping[str, Any]) -> bytes:
+    return json.dumps(record, allow_nan=False).encode() + b"\n"
+
+
+def _decode(text: bytes) -> Record | None:
+    try:
+        record = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None
+
+
+def _write_all(file: FileIO, content: bytes) -> None:
+    while content:
+        content = content[file.write(content) :]
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ArcringError(
+            f"cannot write {path}: {error.strerror or error}. Free some space or mend the folder, then run again."
+        ) from error
