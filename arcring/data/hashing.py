@@ -1,0 +1,59 @@
+"""Hashes of grids and tasks. Checkpoints and packs store them, so none of these may ever change."""
+
+import hashlib
+import struct
+from collections.abc import Iterable
+
+import numpy as np
+
+GridPair = tuple[np.ndarray, np.ndarray | None]
+DIGEST_BYTES = 16
+
+
+def task_key(demos: Iterable[GridPair]) -> str:
+    """A hex hash of demonstrations, whatever their order."""
+    return _digest(b"".join(sorted(_digest(_pair_bytes(pair)) for pair in demos))).hex()
+
+
+def task_digest(task_id: str, demos: Iterable[GridPair], tests: Iterable[GridPair]) -> bytes:
+    """A hash of a task's id and of all its grids, in their order."""
+    parts = [task_id.encode(errors="surrogatepass"), *(b"".join(map(_pair_bytes, pairs)) for pairs in (demos, tests))]
+    return _digest(b"".join(map(_digest, parts)))
+
+
+def set_fingerprint(digests: np.ndarray) -> str:
+    """A hex hash of the `task_digest` of each task, given in order of id."""
+    return hashlib.blake2b(np.ascontiguousarray(digests).data, digest_size=DIGEST_BYTES).hexdigest()
+
+
+def symmetric_hashes(pair: GridPair) -> tuple[int, int]:
+    """64-bit hashes of the input and of the whole pair, each the same under the 8 rotations and reflections."""
+    inputs = _orientations(pair[0])
+    first = min(inputs)
+    answer = _grid_bytes(None)
+    if pair[1] is not None:
+        # A symmetric input has several least orientations. The output then picks among them.
+        answer = min(_grid_bytes(_orient(pair[1], turn)) for turn, grid in enumerate(inputs) if grid == first)
+    return int.from_bytes(_digest(first)[:8], "little"), int.from_bytes(_digest(first + answer)[:8], "little")
+
+
+def _orientations(grid: np.ndarray) -> list[bytes]:
+    return [_grid_bytes(_orient(grid, turn)) for turn in range(8)]
+
+
+def _orient(grid: np.ndarray, turn: int) -> np.ndarray:
+    return (grid.T if turn & 4 else grid)[:: -1 if turn & 2 else 1, :: -1 if turn & 1 else 1]
+
+
+def _pair_bytes(pair: GridPair) -> bytes:
+    return _grid_bytes(pair[0]) + _grid_bytes(pair[1])
+
+
+def _grid_bytes(grid: np.ndarray | None) -> bytes:
+    if grid is None:
+        return bytes(4)
+    return struct.pack("<HH", *grid.shape) + grid.astype(np.uint8, copy=False).tobytes()
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.blake2b(content, digest_size=DIGEST_BYTES).digest()
