@@ -1,0 +1,349 @@
+"""Every setting, with its default and its help text. A field's name is its flag and its key in a settings file."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from arcring.errors import UserError
+
+MAX_CONTEXT_PAIRS = 10
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def require(group: object, names: str, low: float, high: float = math.inf, *, above: bool = False) -> None:
+    """Check that the numbers among the fields `names` lie from `low` (or above it) to below `high`."""
+    for name in names.split():
+        value = getattr(group, name)
+        if isinstance(value, int | float) and not ((low < value if above else low <= value) and value < high):
+            bounds = f"{'above' if above else 'at least'} {low}" + (f" and below {high}" if high < math.inf else "")
+            raise UserError(f"{flag(name)} is {value}, but must be {bounds}.")
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """The model. These are fixed for the life of a run."""
+
+    encoder_layers: int = 15
+    """Blocks in the encoder."""
+    decoder_layers: int = 15
+    """Blocks in the decoder."""
+    width: int = 64
+    """Size of a token's vector."""
+    heads: int = 4
+    """Attention heads."""
+    head_dim: int = 32
+    """Size of one head: an even number from 8."""
+    feed_forward_width: int = 256
+    """Hidden units of a feed-forward layer (SwiGLU)."""
+    max_side: int = 30
+    """The largest grid side. Larger grids are skipped in training and count as unsolved."""
+    query_in: Literal["decoder", "encoder"] = "decoder"
+    """Where the query grid goes: before the answer as the decoder's prompt, or into the encoder."""
+    task_embedding: bool = False
+    """Learn a vector for each task."""
+    view_embedding: bool = False
+    """Tell the model how an episode was turned, and whether it was recoloured."""
+    neighbours: bool = False
+    """Embed with each cell the 3x3 input cells at its place and the adjacent output cells before it."""
+
+    def __post_init__(self) -> None:
+        require(self, "encoder_layers", 0)
+        require(self, "decoder_layers width heads feed_forward_width", 1)
+        require(self, "max_side", 1, 1025)
+        require(self, "head_dim", 8)
+        if self.head_dim % 2:
+            raise UserError(f"--head-dim is {self.head_dim}, but rotary positions need an even number.")
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    """The tasks. SRC is arc1:train, arc1:eval, arc2:train, arc2:eval, a folder or a file."""
+
+    train_data: tuple[str, ...] = ("arc2:train",)
+    """Sources to train on: SRC, or with options as in SRC@max_side=10,weight=2."""
+    eval_data: tuple[str, ...] = ("arc2:eval",)
+    """Sets to validate and evaluate on: SRC or NAME=SRC. The default name is `eval`."""
+    train_on_eval_demos: bool = False
+    """Also train on the evaluation tasks' demonstration pairs, never on their test outputs."""
+    eval_demo_weight: float = 1.0
+    """How many times as often as a training task an evaluation task is then drawn."""
+    holdout: float = 0.0
+    """Training tasks to evaluate on and not train on, from each sub-folder: a share below 1, or a count."""
+
+    def __post_init__(self) -> None:
+        require(self, "eval_demo_weight", 0, above=True)
+        require(self, "holdout", 0)
+        if self.holdout >= 1 and self.holdout % 1:
+            raise UserError(f"--holdout is {self.holdout}, but must be a share below 1 or a whole number of tasks.")
+
+
+@dataclass(frozen=True)
+class EpisodeSettings:
+    """How a task becomes an episode."""
+
+    context_pairs: int | Literal["all"] = "all"
+    """Pairs that the encoder reads. `all` is at most 10."""
+    min_context_pairs: int | None = None
+    """Draw each training episode's number of pairs between this and --context-pairs."""
+    symmetries: Literal["dihedral", "mirror", "none"] = "dihedral"
+    """Augment with all 8 rotations and reflections, with the left-right mirror only, or not at all."""
+    recolour_rate: float = 1.0
+    """Share of episodes whose colours are permuted."""
+    null_task_rate: float = 0.02
+    """Share of episodes that train the embedding for unknown tasks in place of their own."""
+
+    def __post_init__(self) -> None:
+        require(self, "context_pairs", 0, MAX_CONTEXT_PAIRS + 1)
+        require(self, "min_context_pairs", 0, self.most_context_pairs + 1)
+        require(self, "null_task_rate", 0, 1)
+        if not 0 <= self.recolour_rate <= 1:
+            raise UserError(f"--recolour-rate is {self.recolour_rate}, but must be from 0 to 1.")
+
+    @property
+    def most_context_pairs(self) -> int:
+        return MAX_CONTEXT_PAIRS if self.context_pairs == "all" else self.context_pairs
+
+
+@dataclass(frozen=True)
+class TrainingSettings:
+    """The length of a run and the size of its steps."""
+
+    epochs: int = 5000
+    """Length of the run. An epoch is as many episodes as there are tasks."""
+    steps: int | None = None
+    """Length in optimizer steps. Wins over --epochs and --train-tokens."""
+    train_tokens: float | None = None
+    """Length as the steps that hold about this many tokens, so that other data takes a similar time."""
+    steps_per_epoch: int | None = None
+    """End each epoch after at most this many steps."""
+    batch_size: int = 10
+    """Episodes per micro-batch over the whole job, whatever the number of ranks."""
+    grad_accum: int | Literal["epoch"] = 1
+    """Micro-batches per optimizer step. `epoch` takes one step on the whole data set."""
+    dropout: float = 0.2
+    """Dropout on the embeddings and on each residual branch."""
+    seed: int = 0
+    """Decides the initial weights, the episodes and the dropout masks."""
+    max_bad_steps: int = 5
+    """Fail after this many steps in a row with a non-finite gradient. Each is skipped."""
+
+    def __post_init__(self) -> None:
+        require(self, "epochs steps train_tokens steps_per_epoch batch_size grad_accum max_bad_steps", 1)
+        require(self, "dropout", 0, 1)
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    """The optimizer and its rate."""
+
+    optimizer: Literal["adamw", "muon", "normuon"] = "adamw"
+    """Muon and NorMuon update the blocks' matrices, at AdamW's scale, and leave the rest to AdamW."""
+    lr: float = 1e-4
+    """The peak learning rate."""
+    embedding_lr_scale: float = 1.0
+    """The embeddings' rate as a multiple of --lr."""
+    lr_schedule: Literal["step", "constant", "cosine", "wsd"] = "step"
+    """How the rate falls after the warm-up. `wsd` holds it, then lowers it linearly."""
+    warmup_steps: int = 0
+    """Steps over which the rate rises from zero."""
+    final_lr_ratio: float = 0.1
+    """No schedule decays below this share of --lr."""
+    lr_step_epochs: int = 100
+    """The `step` schedule: epochs between decays."""
+    lr_decay_rate: float = 0.8
+    """The `step` schedule: the factor of each decay."""
+    lr_decay_share: float = 0.2
+    """The `wsd` schedule: the share of the run, at its end, over which the rate falls."""
+    beta1: float = 0.9
+    """AdamW's decay of the first moment."""
+    beta2: float = 0.95
+    """AdamW's and NorMuon's decay of the second moment."""
+    epsilon: float = 1e-8
+    """Added to AdamW's denominator."""
+    muon_momentum: float = 0.95
+    """Muon's Nesterov momentum."""
+    weight_decay: float = 0.01
+    """Decoupled weight decay. Embeddings are not decayed."""
+    grad_clip: float = 1.0
+    """Scale the gradient down to this norm. 0 turns clipping off."""
+    ema_decay: float = 0.0
+    """Keep a moving average of the weights with this decay, and evaluate that. 0 turns it off."""
+    optimizer_dtype: Literal["float32", "bfloat16"] = "float32"
+    """How the optimizer's moments are kept between steps."""
+
+    def __post_init__(self) -> None:
+        require(self, "lr embedding_lr_scale warmup_steps weight_decay grad_clip final_lr_ratio", 0)
+        require(self, "epsilon lr_step_epochs lr_decay_rate lr_decay_share", 0, above=True)
+        require(self, "beta1 beta2 muon_momentum ema_decay", 0, 1)
+        for name in ("final_lr_ratio", "lr_decay_rate", "lr_decay_share"):
+            if getattr(self, name) > 1:
+                raise UserError(f"{flag(name)} is {getattr(self, name)}, but must be at most 1.")
+
+
+@dataclass(frozen=True)
+class EvaluationSettings:
+    """When to validate (teacher-forced) and when to evaluate (by generation)."""
+
+    eval_freq: int = 1
+    """Epochs between validations. 0 turns them off."""
+    eval_every_steps: int | None = None
+    """Also validate every so many steps."""
+    test_epochs: int = 5
+    """Epochs between full evaluations. 0 turns them off."""
+    test_every_steps: int | None = None
+    """Also evaluate every so many steps."""
+    eval_max_tasks: int | None = None
+    """Use a fixed subset of this many tasks of each evaluation set."""
+
+    def __post_init__(self) -> None:
+        require(self, "eval_freq test_epochs eval_every_steps test_every_steps", 0)
+        require(self, "eval_max_tasks", 1)
+
+
+@dataclass(frozen=True)
+class InferenceSettings:
+    """How answers are generated and chosen."""
+
+    views: int = 8
+    """Turned and recoloured views under which each test input is answered. The answers vote."""
+    rescore_views: int = 0
+    """Views under which the leading answers' likelihood is then summed. 0 goes by votes alone."""
+    rescore_candidates: int = 4
+    """How many of the leading answers are rescored."""
+    use_ema: bool = True
+    """Use the averaged weights where they exist."""
+    generate_tokens: int | None = None
+    """Tokens that one rank holds in a batch of generation. The default suits the device."""
+
+    def __post_init__(self) -> None:
+        require(self, "views generate_tokens", 1)
+        require(self, "rescore_views", 0)
+        require(self, "rescore_candidates", 2)
+
+
+@dataclass(frozen=True)
+class SavingSettings:
+    """When to save and what to keep."""
+
+    save_freq: int = 1
+    """Epochs between saves. 0 turns them off."""
+    save_every_steps: int | None = None
+    """Also save every so many steps."""
+    save_every_minutes: float = 10.0
+    """Also save when the last save is this old. 0 turns that off."""
+    keep_last: int = 3
+    """Checkpoints to keep. -1 keeps all."""
+    keep_every: int | None = None
+    """Keep every Mth checkpoint for good."""
+    keep_best: Literal["loss", "top1", "solved", "score", "per_output", "fully_solved"] | None = None
+    """Keep the checkpoint that is best by this figure on the first evaluation set, behind the link `best`."""
+    background_save: bool = True
+    """Write checkpoints while training goes on."""
+
+    def __post_init__(self) -> None:
+        require(self, "save_freq save_every_steps save_every_minutes", 0)
+        require(self, "keep_every", 1)
+        if self.keep_last < 1 and self.keep_last != -1:
+            raise UserError(f"--keep-last is {self.keep_last}, but must be at least 1, or -1 to keep all.")
+
+
+@dataclass(frozen=True)
+class LoggingSettings:
+    """What is logged, and where."""
+
+    log_every_steps: int = 1
+    """Steps between `train` lines."""
+    optimizer_stats: bool = False
+    """Also log the norms of the weights and of their update."""
+    tensorboard: bool = False
+    """Write TensorBoard events, under $LOSSY_ARTIFACT_PATH when that is set."""
+    wandb_project: str | None = None
+    """Log to this Weights & Biases project."""
+
+    def __post_init__(self) -> None:
+        require(self, "log_every_steps", 1)
+
+
+@dataclass(frozen=True)
+class SpeedSettings:
+    """Trades between speed, memory and rounding."""
+
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The blocks' number format. `auto` is bfloat16 on a GPU that is fast at it. Logits and loss are float32."""
+    tf32: bool = True
+    """Let a GPU multiply float32 matrices in TF32."""
+    recompute: Literal["none", "feed-forward", "block"] = "none"
+    """Activation checkpointing: what the backward pass computes again to save memory."""
+    reshard_after_forward: bool = True
+    """Free an FSDP unit's whole weights between its forward and its backward pass."""
+    fsdp_unit_size: int = 8_000_000
+    """Parameters to gather into one FSDP unit. A smaller model is one unit."""
+    token_budget: int | None = None
+    """Split a micro-batch that would put more tokens than this on a rank. The result is the same."""
+    compile: bool = False
+    """Fuse the work between attention calls with torch.compile."""
+    deterministic: bool = False
+    """Use only kernels that repeat bit for bit on a GPU. The CPU always does."""
+
+    def __post_init__(self) -> None:
+        require(self, "fsdp_unit_size token_budget", 1)
+
+
+@dataclass(frozen=True)
+class LaunchSettings:
+    """Settings of this launch. They are never taken from a checkpoint."""
+
+    config: str | None = None
+    """A preset (tiny, demo, cpu, 1d, gpu, arc2, full-batch) or a TOML file. Flags win over it."""
+    out_dir: str | None = None
+    """The run folder. The default is $CHECKPOINT_ARTIFACT_PATH, else `checkpoints`."""
+    results_dir: str | None = None
+    """Where submissions and scores go. The default is `results` in the run folder."""
+    eval_only: bool = False
+    """Validate and evaluate a checkpoint, and change none."""
+    checkpoint: str | None = None
+    """For --eval-only: a run folder, a checkpoint or an export. The default is the run folder's latest."""
+    init_from: str | None = None
+    """Start a new run from the weights of this run folder, checkpoint or export."""
+    time_limit: float | None = None
+    """Save and stop before this many seconds have passed."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is CUDA where there is a GPU."""
+    ring_size: int | None = None
+    """Ranks that share sequences. The rest of the world is data parallel. The default is one node's ranks."""
+    layout: Literal["balanced", "zigzag", "contiguous"] = "balanced"
+    """Which rank of a ring holds which tokens. All give the same result."""
+    cpu_offload: bool = True
+    """Keep the sharded weights, gradients and optimizer in host memory."""
+    threads: int | None = None
+    """CPU threads per rank. The default shares the node's cores among its ranks."""
+    timeout: float = 600.0
+    """Seconds that a rank waits for another before the job fails."""
+    dry_run: bool = False
+    """Print the plan of the run and stop."""
+    profile: bool = False
+    """Write a torch profiler trace of a few steps to `profile` in the run folder."""
+
+    def __post_init__(self) -> None:
+        require(self, "ring_size threads", 1)
+        require(self, "time_limit timeout", 0, above=True)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Train an encoder-decoder transformer on ARC tasks. The same command again resumes the run."""
+
+    launch: LaunchSettings = LaunchSettings()
+    data: DataSettings = DataSettings()
+    episodes: EpisodeSettings = EpisodeSettings()
+    model: ModelSettings = ModelSettings()
+    training: TrainingSettings = TrainingSettings()
+    optim: OptimizerSettings = OptimizerSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
+    inference: InferenceSettings = InferenceSettings()
+    saving: SavingSettings = SavingSettings()
+    logging: LoggingSettings = LoggingSettings()
+    speed: SpeedSettings = SpeedSettings()

@@ -1,0 +1,85 @@
+"""Settings as flat `{name: value}` mappings: the form in which files and checkpoints hold them."""
+
+import dataclasses
+import difflib
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from arcring.config.settings import Settings
+from arcring.errors import UserError
+
+Values = dict[str, Any]
+
+GROUPS: dict[str, type] = typing.get_type_hints(Settings)
+TYPES = {name: hint for group in GROUPS.values() for name, hint in typing.get_type_hints(group).items()}
+GROUP_OF = {field.name: name for name, group in GROUPS.items() for field in dataclasses.fields(group)}
+_DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): '"none"'}
+
+
+def flatten(settings: Settings) -> Values:
+    return {name: getattr(getattr(settings, group), name) for name, group in GROUP_OF.items()}
+
+
+def build(values: Mapping[str, Any]) -> Settings:
+    """The defaults, overridden by `values`."""
+    return Settings(
+        **{
+            name: group(**{key: value for key, value in values.items() if GROUP_OF[key] == name})
+            for name, group in GROUPS.items()
+        }
+    )
+
+
+def without_launch(values: Mapping[str, Any]) -> Values:
+    return {name: value for name, value in values.items() if GROUP_OF[name] != "launch"}
+
+
+def check_values(raw: Mapping[str, Any], origin: str) -> Values:
+    """Give each key its field's spelling and each value its field's type, or say what is wrong in `origin`."""
+    values: Values = {}
+    for key, value in raw.items():
+        name = key.strip().lstrip("-").replace("-", "_").lower()
+        if name not in TYPES:
+            close = difflib.get_close_matches(name, TYPES, n=1)
+            remedy = f"Did you mean {close[0]!r}?" if close else "See `arcring train --help`."
+            raise UserError(f"{origin}: there is no setting {key!r}. {remedy}")
+        if name in values:
+            raise UserError(f"{origin}: {name} is set twice. Remove one.")
+        try:
+            values[name] = _convert(value, TYPES[name])
+        except ValueError:
+            raise UserError(f"{origin}: {key} is {value!r}, but must be {_describe(TYPES[name])}.") from None
+    return values
+
+
+def _convert(value: Any, hint: Any) -> Any:
+    kind, parts = typing.get_origin(hint), typing.get_args(hint)
+    word = value.strip().lower() if isinstance(value, str) else None
+    if kind in (typing.Union, types.UnionType):
+        if type(None) in parts and (value is None or word == "none"):  # TOML has no null.
+            return None
+        for part in parts:
+            try:
+                return _convert(value, part)
+            except ValueError:
+                continue
+    elif kind is Literal and word in parts:
+        return word
+    elif kind is tuple and isinstance(value, list | tuple | str):
+        return tuple(_convert(item, parts[0]) for item in ([value] if isinstance(value, str) else value))
+    elif hint is type(value):
+        return value
+    elif (hint is float and type(value) is int) or (hint is int and type(value) is float and value.is_integer()):
+        return hint(value)
+    raise ValueError(value)
+
+
+def _describe(hint: Any) -> str:
+    kind, parts = typing.get_origin(hint), typing.get_args(hint)
+    if kind is Literal:
+        return " or ".join(f'"{part}"' for part in parts)
+    if kind is tuple:
+        return "a list of texts"
+    return " or ".join(map(_describe, parts)) if parts else _DESCRIPTIONS[hint]

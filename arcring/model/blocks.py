@@ -1,0 +1,97 @@
+"""Pre-norm encoder and decoder blocks. `x` is (tokens, width); q, k and v are (tokens, heads, head_dim)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from arcring.config.settings import ModelSettings
+from arcring.model.rotary import rotate
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def norm(x: Tensor) -> Tensor:
+    # A gain would only rescale the matrix that follows.
+    return F.layer_norm(x, x.shape[-1:])
+
+
+class Projection(nn.Linear):
+    """Tokens to `parts` sets of heads, of which the first `turned` get rotary positions."""
+
+    def __init__(self, settings: ModelSettings, parts: int, turned: int, normalise: bool = True) -> None:
+        super().__init__(settings.width, parts * settings.heads * settings.head_dim, bias=False)
+        self.shape = (parts, settings.heads, settings.head_dim)
+        self.turned, self.normalise = turned, normalise
+
+    def forward(self, x: Tensor, rotation: Tensor) -> list[Tensor]:  # type: ignore[override]
+        parts = F.linear(norm(x) if self.normalise else x, self.weight).unflatten(-1, self.shape).unbind(-3)
+        return [*(rotate(part, rotation) for part in parts[: self.turned]), *parts[self.turned :]]
+
+
+class Residual(nn.Linear):
+    """The end of a branch: project, drop out, and add to the stream."""
+
+    def __init__(self, features: int, width: int, dropout: float) -> None:
+        super().__init__(features, width, bias=False)
+        self.dropout = dropout
+
+    def forward(self, x: Tensor, branch: Tensor) -> Tensor:  # type: ignore[override]
+        return x + F.dropout(F.linear(branch.flatten(1), self.weight), self.dropout, self.training)
+
+
+class FeedForward(nn.Module):
+    def __init__(self, settings: ModelSettings, dropout: float) -> None:
+        super().__init__()
+        self.gate = nn.Linear(settings.width, settings.feed_forward_width, bias=False)
+        self.up = nn.Linear(settings.width, settings.feed_forward_width, bias=False)
+        self.down = Residual(settings.feed_forward_width, settings.width, dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = norm(x)
+        return self.down(x, F.silu(self.gate(normed)) * self.up(normed))
+
+
+class Block(nn.Module):
+    """Self-attention and a feed-forward layer: all of an encoder block."""
+
+    def __init__(self, settings: ModelSettings, dropout: float, recompute: str) -> None:
+        super().__init__()
+        self.recompute = recompute
+        self.qkv = Projection(settings, parts=3, turned=2)
+        self.attention_out = Residual(settings.heads * settings.head_dim, settings.width, dropout)
+        self.feed_forward = FeedForward(settings, dropout)
+
+    def forward(self, *inputs: Any) -> Tensor:
+        return self._run("block", self._compute, *inputs)
+
+    def _compute(self, x: Tensor, rotation: Tensor, attend: Attend) -> Tensor:
+        x = self.attention_out(x, attend(*self.qkv(x, rotation)))
+        return self._run("feed-forward", self.feed_forward, x)
+
+    def _run(self, part: str, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+        if self.training and self.recompute == part:
+            return checkpoint(function, *inputs, use_reentrant=False)
+        return function(*inputs)
+
+
+class DecoderBlock(Block):
+    def __init__(self, settings: ModelSettings, dropout: float, recompute: str) -> None:
+        super().__init__(settings, dropout, recompute)
+        self.cross_q = Projection(settings, parts=1, turned=1)
+        self.cross_kv = Projection(settings, parts=2, turned=1, normalise=False)
+        self.cross_out = Residual(settings.heads * settings.head_dim, settings.width, dropout)
+
+    def _compute(  # type: ignore[override]
+        self, x: Tensor, rotation: Tensor, attend: Attend, memory: Tensor, memory_rotation: Tensor, cross: Attend
+    ) -> Tensor:
+        k, v = self.cross_kv(memory, memory_rotation)
+        return self.decode(x, rotation, attend, lambda q: cross(q, k, v))
+
+    def decode(self, x: Tensor, rotation: Tensor, attend: Attend, read_memory: Callable[[Tensor], Tensor]) -> Tensor:
+        """The block for a caller that already holds the memory's keys and values."""
+        x = self.attention_out(x, attend(*self.qkv(x, rotation)))
+        x = self.cross_out(x, read_memory(*self.cross_q(x, rotation)))
+        return self._run("feed-forward", self.feed_forward, x)

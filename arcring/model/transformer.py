@@ -1,0 +1,95 @@
+"""The encoder-decoder transformer. Its inputs are streams as `arcring.data.tokens` describes them."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from arcring.config.settings import ModelSettings
+from arcring.data.draws import derive_seed
+from arcring.data.tokens import FEATURES, TASK, Tokenizer
+from arcring.model.blocks import Attend, Block, DecoderBlock, Residual, norm
+from arcring.model.rotary import frequencies, rotations
+
+
+class Attention(NamedTuple):
+    """The three kinds of attention for one batch. They alone know where an episode starts and ends."""
+
+    encoder: Attend
+    decoder: Attend
+    cross: Attend
+
+
+class Transformer(nn.Module):
+    """Built without storage: fill it from `initial_weights` once it is sharded, or use `with_weights`."""
+
+    def __init__(
+        self, settings: ModelSettings, task_rows: int = 1, dropout: float = 0.0, recompute: str = "none"
+    ) -> None:
+        super().__init__()
+        self.settings, self.dropout = settings, dropout
+        self.tokenizer = Tokenizer(settings)
+        self._frequencies = frequencies(settings.head_dim)  # Not a buffer, so that no cast rounds it.
+        with torch.device("meta"):
+            self.feature_embedding = nn.Parameter(torch.empty(self.tokenizer.table_rows, settings.width))
+            self.task_embedding = (
+                nn.Parameter(torch.empty(task_rows, settings.width)) if settings.task_embedding else None
+            )
+            self.encoder = nn.ModuleList(Block(settings, dropout, recompute) for _ in range(settings.encoder_layers))
+            self.decoder = nn.ModuleList(
+                DecoderBlock(settings, dropout, recompute) for _ in range(settings.decoder_layers)
+            )
+            self.head = nn.Linear(settings.width, self.tokenizer.symbols, bias=False)
+
+    def forward(self, encoder_tokens: Tensor, decoder_tokens: Tensor, attention: Attention) -> Tensor:
+        """Logits of shape (decoder tokens, symbols)."""
+        memory, memory_rotation = self.encode(encoder_tokens, attention.encoder)
+        x, rotation = self.embed(decoder_tokens)
+        for block in self.decoder:
+            x = block(x, rotation, attention.decoder, memory, memory_rotation, attention.cross)
+        return self.logits(x)
+
+    def encode(self, tokens: Tensor, attend: Attend) -> tuple[Tensor, Tensor]:
+        x, rotation = self.embed(tokens)
+        for block in self.encoder:
+            x = block(x, rotation, attend)
+        return norm(x), rotation
+
+    def embed(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's vector and its rotation."""
+        x = F.embedding_bag(tokens[:, FEATURES:], _at_least_float32(self.feature_embedding), mode="sum")
+        if self.task_embedding is not None:
+            x = x + F.embedding(tokens[:, TASK], self.task_embedding)
+        if self._frequencies.device != tokens.device:
+            self._frequencies = self._frequencies.to(tokens.device)
+        x = F.dropout(x.to(self.feature_embedding.dtype), self.dropout, self.training)
+        return x, rotations(tokens[:, :TASK], self._frequencies)
+
+    def logits(self, x: Tensor) -> Tensor:
+        return F.linear(norm(_at_least_float32(x)), _at_least_float32(self.head.weight))
+
+    def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
+        """Whole tensors, one at a time. Each depends on the seed and its name alone, never on the topology."""
+        for name, parameter in self.named_parameters():
+            if name.endswith("embedding"):
+                deviation = 0.1
+            else:
+                module = self.get_submodule(name.removesuffix(".weight"))
+                starts_small = isinstance(module, Residual) or module is self.head
+                deviation = (0.1 if starts_small else 1.0) * parameter.shape[1] ** -0.5
+            generator = torch.Generator().manual_seed(derive_seed("weights", seed, name))
+            yield name, deviation * torch.randn(parameter.shape, generator=generator)
+
+    def with_weights(
+        self, weights: Mapping[str, Tensor], device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+    ) -> "Transformer":
+        """Make this a plain, unsharded model that holds a copy of `weights`."""
+        copies = {name: weight.detach().to(device, dtype, copy=True) for name, weight in weights.items()}
+        self.load_state_dict(copies, assign=True)
+        return self
+
+
+def _at_least_float32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -1,0 +1,1 @@
+"""The processes of a job: their groups and devices, and how they agree to stop."""

@@ -1,0 +1,80 @@
+"""Reasons to stop early. This module does not import torch, so that signals are caught from a process's first moment."""
+
+import ctypes
+import os
+import signal
+import sys
+import time
+from enum import IntEnum
+from pathlib import Path
+from types import FrameType
+
+PR_SET_PDEATHSIG = 1
+
+
+class Reason(IntEnum):
+    """Where ranks have different reasons, the largest counts."""
+
+    NONE = 0
+    TIME_LIMIT = 1
+    PREEMPTION = 2
+    INTERRUPT = 3
+    STOP_FILE = 4
+
+    @property
+    def state(self) -> str:
+        """A preempted run should be started again. A stopped one was ended by its user."""
+        return "stopped" if self >= Reason.INTERRUPT else "preempted"
+
+    def __str__(self) -> str:
+        return ("no reason", "the time limit", "a signal", "an interrupt", "the STOP file")[self]
+
+
+SIGNALS = {signal.SIGTERM: Reason.PREEMPTION, signal.SIGUSR1: Reason.PREEMPTION, signal.SIGINT: Reason.INTERRUPT}
+
+
+class Stopped(Exception):
+    """Raised on every rank once they have agreed to stop."""
+
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(str(reason))
+        self.reason = reason
+
+
+class StopWatch:
+    """This rank's own wish to stop."""
+
+    def __init__(self) -> None:
+        self.started = time.monotonic()
+        self.time_limit: float | None = None
+        self.reserve = 0.0
+        """Seconds that winding up will take. The time limit is brought forward by as much."""
+        self.stop_file: Path | None = None
+        self._signalled = Reason.NONE
+
+    def catch_signals(self) -> None:
+        for number in SIGNALS:
+            signal.signal(number, self._on_signal)
+
+    def _on_signal(self, number: int, _frame: FrameType | None) -> None:
+        self._signalled = max(self._signalled, SIGNALS[signal.Signals(number)])
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self.started
+
+    def reason(self) -> Reason:
+        if self.stop_file is not None and self.stop_file.exists():
+            return Reason.STOP_FILE
+        if not self._signalled and self.time_limit is not None and self.elapsed + self.reserve >= self.time_limit:
+            return Reason.TIME_LIMIT
+        return self._signalled
+
+
+def die_with_launcher() -> None:
+    """Have Linux kill this worker when torchrun dies, which would otherwise leave it running."""
+    if sys.platform == "linux" and "TORCHELASTIC_RUN_ID" in os.environ:
+        launcher = os.getppid()
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != launcher:
+            os.kill(os.getpid(), signal.SIGKILL)

@@ -1,0 +1,126 @@
+"""The ranks of a job, and the small things that they tell each other."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from arcring.errors import ArcringError, UserError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    """A world of one rank needs no process group."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    node_size: int = 1
+    timeout: timedelta = timedelta(minutes=10)
+    control: dist.ProcessGroup | None = None
+    """A gloo group for decisions and objects, which never waits for a GPU."""
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.control)
+        return values
+
+    def largest(self, *numbers: int) -> list[int]:
+        """The largest of each number over the ranks."""
+        if self.size == 1:
+            return list(numbers)
+        values = torch.tensor(numbers)
+        dist.all_reduce(values, dist.ReduceOp.MAX, group=self.control)
+        return values.tolist()
+
+    def on_all(self, action: Callable[[], T]) -> T:
+        """Run `action` on each rank. If it raises an ArcringError on any, every rank raises that error."""
+        result, error = _attempt(action)
+        for failure in self.gather(error):
+            if failure is not None:
+                raise failure
+        return result
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0, and give every rank its result or its ArcringError."""
+        outcome = [_attempt(action) if self.is_main else (None, None)]
+        if self.size > 1:
+            dist.broadcast_object_list(outcome, src=0, group=self.control)
+        result, error = outcome[0]
+        if error is not None:
+            raise error
+        return result
+
+
+def _attempt(action: Callable[[], Any]) -> tuple[Any, ArcringError | None]:
+    try:
+        return action(), None
+    except ArcringError as error:
+        return None, error
+    except OSError as error:
+        return None, describe_os_error(error)
+
+
+def describe_os_error(error: OSError) -> ArcringError:
+    place = f"{error.filename}: " if error.filename else ""
+    if isinstance(error, PermissionError | NotADirectoryError | FileExistsError | IsADirectoryError):
+        return UserError(f"{place}{error.strerror}. Choose a path that can be written.")
+    return ArcringError(f"{place}{error.strerror or error}.")
+
+
+@contextmanager
+def join_world(device: str = "auto", timeout: float = 600, threads: int | None = None) -> Iterator[World]:
+    """Join the ranks that torchrun started, or make a world of one."""
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    node_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    chosen = choose_device(device, int(os.environ.get("LOCAL_RANK", 0)), node_size)
+    # torchrun sets OMP_NUM_THREADS=1, which would starve an offloaded optimizer.
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    torch.set_num_threads(threads or max(1, cores // node_size))
+    wait = timedelta(seconds=timeout)
+    ours = not dist.is_initialized()
+    if ours:
+        _init_process_group(chosen, size, wait)
+    yield World(chosen, dist.get_rank(), size, node_size, wait, dist.new_group(backend="gloo", timeout=wait))
+    if ours:  # Not after an error: a peer may be gone, and NCCL would wait for it.
+        dist.destroy_process_group()
+
+
+def choose_device(wanted: str, local_rank: int = 0, node_size: int = 1) -> torch.device:
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise UserError("--device is cuda, but torch finds no GPU. Use --device cpu, or install a CUDA build of torch.")
+    if (gpus := torch.cuda.device_count()) < node_size:
+        raise UserError(
+            f"this node runs {node_size} ranks on {gpus} GPUs, but each rank needs its own. "
+            f"Use --nproc-per-node {gpus}, or --device cpu."
+        )
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def _init_process_group(device: torch.device, size: int, timeout: timedelta) -> None:
+    store: dist.Store = dist.HashStore()
+    rank = 0
+    if size > 1:
+        store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
+        # After an elastic restart the launcher's store still holds the addresses of the attempt before.
+        store = dist.PrefixStore(f"arcring/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    # Offloaded gradients are CPU tensors, so a CUDA job needs gloo too.
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
