@@ -76,8 +76,7 @@ def load_source(text: str) -> TaskSet:
     tasks = open_pack(_path(source.location))
     if source.max_side is None:
         return tasks
-    sides = np.maximum.reduceat(tasks.shapes.max(axis=1), tasks.pair_starts[:-1])
-    kept = tasks.select(np.flatnonzero(sides <= source.max_side))
+    kept = tasks.select(np.flatnonzero(tasks.largest_sides <= source.max_side))
     _report_filter(source, len(kept), len(tasks))
     return kept
 

@@ -100,6 +100,16 @@ class TaskSet(Sequence[Task]):
         output = cells[split:].reshape(out_height, out_width) if out_height else None
         return Pair(cells[:split].reshape(height, width), output)
 
+    def verify(self) -> None:
+        """Read every pair, so that damage anywhere in a pack is found now."""
+        for index in range(len(self.shapes)):
+            self.pair(index)
+
+    @property
+    def largest_sides(self) -> np.ndarray:
+        """(tasks,): the largest side of any grid of each task."""
+        return np.maximum.reduceat(self.shapes.ravel(), 4 * self.pair_starts[:-1])
+
     @property
     def test_counts(self) -> np.ndarray:
         """(tasks,): the number of test inputs of each task."""

@@ -103,4 +103,9 @@ def count(number: int, noun: str) -> str:
 
 def some(names: Sequence[str], shown: int = 5) -> str:
     """The first few of `names`, for a message."""
-    return ", ".join(names[:shown]) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")
+    return printable(", ".join(names[:shown])) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelt out, so that a name from a file cannot drive the terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -1,0 +1,123 @@
+"""arcring data SRC [--json] [--overlap OTHER] [--show ID] [--pack OUT]"""
+
+import difflib
+import json
+import logging
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import tyro
+
+from arcring.cli.arguments import parse
+from arcring.data.drawing import draw_task
+from arcring.data.overlap import found_in
+from arcring.data.pack import open_pack, write_pack
+from arcring.data.sources import load_source, stream_source
+from arcring.data.summary import QUANTILES, summarise
+from arcring.data.tasks import Pair, Task, TaskSet
+from arcring.data.values import some
+from arcring.errors import UserError
+
+_COUNTS = ("tasks", "demo_pairs", "test_inputs", "test_outputs", "recurring_test_pairs", "families")
+_OVERLAP_ROWS = {
+    "ids": "task ids",
+    "tasks": "tasks, by a pair or a test input",
+    "demo_pairs": "demo pairs",
+    "test_inputs": "test inputs",
+    "test_pairs": "test inputs with their answers",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """Check a source of tasks, and print its counts, length distribution and fingerprint."""
+
+    source: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="SRC")]
+    """arc1:train, arc1:eval, arc2:train, arc2:eval, a folder or a file. SRC@max_side=10 keeps the small tasks."""
+    json: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Print one JSON object."""
+    overlap: Annotated[str | None, tyro.conf.arg(metavar="OTHER")] = None
+    """Also count what this source and OTHER share, by content, under rotation and reflection too."""
+    show: Annotated[str | None, tyro.conf.arg(metavar="ID")] = None
+    """Draw this task instead."""
+    pack: Annotated[Path | None, tyro.conf.arg(metavar="OUT")] = None
+    """Also write the source as one memory-mapped file, which opens at once and which all ranks share."""
+
+
+def main(argv: Sequence[str]) -> None:
+    options = parse(Options, "data", argv)
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    if options.show is not None:
+        _show(options, options.show)
+        return
+    other = None if options.overlap is None else load_source(options.overlap)
+    if options.pack is not None:
+        write_pack(options.pack, stream_source(options.source))
+    tasks = load_source(options.source) if options.pack is None else open_pack(options.pack)
+    tasks.verify()
+    report = {"source": options.source, **summarise(tasks)}
+    if options.pack is not None:
+        report["pack"] = {"path": str(options.pack), "bytes": options.pack.stat().st_size}
+    if other is not None:
+        report["overlap"] = {
+            "other": options.overlap,
+            "source_in_other": found_in(tasks, other),
+            "other_in_source": found_in(other, tasks),
+        }
+    print(json.dumps(report, indent=2) if options.json else "\n".join(_report_lines(report)))
+
+
+def _show(options: Options, task_id: str) -> None:
+    if options.overlap is not None or options.pack is not None:
+        raise UserError("--show prints one task and nothing else. Run --overlap or --pack without it.")
+    task = _find(load_source(options.source), task_id, options.source)
+    if options.json:
+        print(json.dumps({"train": _as_json(task.demos), "test": _as_json(task.tests)}))
+    else:
+        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        print(draw_task(task, colour, shutil.get_terminal_size((130, 24)).columns))
+
+
+def _find(tasks: TaskSet, task_id: str, source: str) -> Task:
+    ids = list(tasks.ids)
+    if task_id in ids:
+        return tasks[ids.index(task_id)]
+    close = [other for other in ids if other.startswith(task_id)] or difflib.get_close_matches(task_id, ids)
+    remedy = f"Did you mean {some(close)}?" if close else f"Its ids are {some(ids)}."
+    raise UserError(f"{source} has no task {task_id!r}. {remedy}")
+
+
+def _as_json(pairs: Sequence[Pair]) -> list[dict[str, Any]]:
+    return [{name: grid.tolist() for name, grid in pair._asdict().items() if grid is not None} for pair in pairs]
+
+
+def _report_lines(report: dict[str, Any]) -> list[str]:
+    lines = [f"{name.replace('_', ' '):<22}{report[name]:,}" for name in _COUNTS]
+    lines += [
+        f"{'fingerprint':<22}{report['fingerprint']}",
+        "",
+        " " * 22 + "".join(f"{name:>10}" for name in QUANTILES),
+    ]
+    for name, values in report["lengths"].items():
+        lines.append(f"{name.replace('_', ' '):<22}" + "".join(f"{value:>10,}" for value in values.values()))
+    if "overlap" in report:
+        source, overlap = report["source"], report["overlap"]
+        lines += _overlap_lines(source, overlap["other"], overlap["source_in_other"])
+        lines += _overlap_lines(overlap["other"], source, overlap["other_in_source"])
+    if "pack" in report:
+        lines += ["", f"Wrote {report['pack']['path']}, {report['pack']['bytes']:,} bytes. Give it as a source."]
+    return lines
+
+
+def _overlap_lines(name: str, other: str, found: dict[str, Any]) -> list[str]:
+    lines = ["", f"Of {name}, {other} holds:", *(f"  {row:<34}{found[key]:,}" for key, row in _OVERLAP_ROWS.items())]
+    answered = [f"{task_id} (in {some(holders, 2)})" for task_id, holders in found["answered_tasks"].items()]
+    lines.append(
+        f"  {'tasks with such an answer':<34}{len(answered):,}" + (f": {some(answered, 3)}" if answered else "")
+    )
+    return lines

@@ -1,0 +1,52 @@
+"""arcring score SUBMISSION --tasks SRC [--json]"""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import tyro
+
+from arcring.cli.arguments import parse
+from arcring.data.scoring import score_submission
+from arcring.data.sources import load_source
+from arcring.data.submission import read_submission
+from arcring.data.values import count
+from arcring.errors import UserError
+
+
+@dataclass(frozen=True)
+class Options:
+    """Score a submission. A test input is solved if either attempt has the right size and every cell right."""
+
+    submission: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="SUBMISSION")]
+    """A file in Kaggle's form, or a folder or zip archive that holds one submission.json."""
+    tasks: Annotated[str, tyro.conf.arg(metavar="SRC")]
+    """The tasks with their solutions: arc1:train, arc1:eval, arc2:train, arc2:eval, a folder or a file."""
+    json: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Print one JSON object, with the scores as fractions."""
+
+
+def main(argv: Sequence[str]) -> None:
+    options = parse(Options, "score", argv)
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    submission, tasks = read_submission(options.submission), load_source(options.tasks)
+    try:
+        scores = score_submission(submission, tasks)
+    except UserError as error:
+        raise UserError(f"{options.tasks}: {error}") from None
+    print(json.dumps(scores, indent=2) if options.json else _as_text(scores))
+
+
+def _as_text(scores: dict[str, Any]) -> str:
+    low, high = scores["score_interval"]
+    rows = {
+        "score": f"95% interval {low:.2%} to {high:.2%}",
+        "pass_at_1": "with the first attempt only",
+        "per_output": f"{round(scores['per_output'] * scores['test_inputs']):,} of "
+        + count(scores["test_inputs"], "test input"),
+        "fully_solved": f"{round(scores['fully_solved'] * scores['tasks']):,} of {count(scores['tasks'], 'task')}",
+    }
+    return "\n".join(f"{name:<14}{scores[name]:>7.2%}   {note}" for name, note in rows.items())
