@@ -1,0 +1,76 @@
+"""A mask as a list of blocks. Padding and the future are simply absent."""
+
+from typing import NamedTuple
+
+from arcring.attention.layout import Holding
+from arcring.attention.rows import Span, total
+
+
+class Block(NamedTuple):
+    """Rows of the queries that see rows of the keys: all of them, or, if causal, the nth query sees the first n."""
+
+    queries: Span
+    keys: Span
+    causal: bool
+
+    @property
+    def height(self) -> int:
+        return self.queries[1] - self.queries[0]
+
+    @property
+    def width(self) -> int:
+        return self.keys[1] - self.keys[0]
+
+    @property
+    def work(self) -> int:
+        """The number of query-key pairs."""
+        return self.height * self.width - self.causal * self.width * (self.width - 1) // 2
+
+
+def first_rows(holding: Holding) -> dict[int, int]:
+    """The row at which each sequence starts in a tensor of the held tokens."""
+    rows, row = {}, 0
+    for sequence, spans in holding.items():
+        rows[sequence] = row
+        row += total(spans)
+    return rows
+
+
+def before(spans: list[Span], position: int) -> list[Span]:
+    return [(start, min(stop, position)) for start, stop in spans if start < position]
+
+
+def find_blocks(queries: Holding, keys: Holding, causal: bool) -> list[Block]:
+    """The blocks between two tensors of held tokens. None is empty, and causal ones are square."""
+    query_rows, key_rows = first_rows(queries), first_rows(keys)
+    blocks = []
+    for sequence, key_spans in keys.items():
+        if sequence not in queries:
+            continue
+        query_spans, top, left = queries[sequence], query_rows[sequence], key_rows[sequence]
+        if not causal or query_spans == key_spans:
+            blocks.append(Block((top, top + total(query_spans)), (left, left + total(key_spans)), causal))
+        else:
+            blocks += _causal_blocks(query_spans, key_spans, top, left)
+    return blocks
+
+
+def _causal_blocks(query_spans: list[Span], key_spans: list[Span], top: int, left: int) -> list[Block]:
+    """Cut the queries wherever keys start or stop. Each piece sees a prefix of the keys, and perhaps a diagonal."""
+    full: list[Block] = []
+    diagonal = []
+    edges = [edge for span in key_spans for edge in span]
+    for start, end in query_spans:
+        for stop in [*(edge for edge in edges if start < edge < end), end]:
+            if stop == start:
+                continue
+            bottom = top + stop - start
+            past, present = left + total(before(key_spans, start)), left + total(before(key_spans, stop))
+            if full and full[-1].keys == (left, past):
+                full[-1] = Block((full[-1].queries[0], bottom), (left, past), False)
+            elif past > left:
+                full.append(Block((top, bottom), (left, past), False))
+            if present > past:
+                diagonal.append(Block((top, bottom), (past, present), True))
+            start, top = stop, bottom
+    return full + diagonal

@@ -1,0 +1,132 @@
+"""torch's fused kernels. They are private and change between releases, so no other file calls a private operator."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from arcring.attention.segments import Gradients, Kernel, Segments
+
+aten = torch.ops.aten
+
+ALIGNMENT = 8  # CUDA kernels load this many elements at a time.
+LSE_ALIGNMENT = 32  # The efficient kernel pads each block's lse to a multiple of this, with +inf.
+
+
+def softmax_backward(grad: Tensor, probabilities: Tensor) -> Tensor:
+    return torch._softmax_backward_data(grad, probabilities, -1, probabilities.dtype)
+
+
+def _cpu_forward(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
+    """One block, which must not be empty: that kills the process."""
+    out, lse = aten._scaled_dot_product_flash_attention_for_cpu(*map(_heads_first, (q, k, v)), 0.0, segments.causal)
+    return out[0].transpose(0, 1), lse[0].T
+
+
+def _cpu_backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, segments: Segments
+) -> Gradients:
+    dq, dk, dv = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        *map(_heads_first, (dout, q, k, v, out)), lse.T[None], 0.0, segments.causal
+    )
+    return dq[0].transpose(0, 1), dk[0].transpose(0, 1), dv[0].transpose(0, 1)
+
+
+def _heads_first(x: Tensor) -> Tensor:
+    # The CPU kernel gives wrong numbers, and no error, unless the last stride is 1 and rows do not overlap.
+    if x.stride(2) != 1 or x.stride(0) < x.shape[2]:
+        x = x.clone(memory_format=torch.contiguous_format)
+    return x.transpose(0, 1)[None]
+
+
+def _flash_forward(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
+    size = q.shape[2]
+    out, lse, *_ = aten._flash_attention_forward(
+        *map(_aligned, (q, k, v)),
+        *_offsets(segments),
+        dropout_p=0.0,
+        is_causal=segments.causal,
+        return_debug_mask=False,
+        scale=size**-0.5,
+    )
+    return out[..., :size], lse.T
+
+
+def _flash_backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, segments: Segments
+) -> Gradients:
+    size = q.shape[2]
+    dq, dk, dv = aten._flash_attention_backward(
+        *map(_aligned, (dout, q, k, v, out)),
+        lse.T.contiguous(),
+        *_offsets(segments),
+        0.0,  # dropout
+        segments.causal,
+        *_flash_random_state(q.device),
+        scale=size**-0.5,
+    )
+    return dq[..., :size], dk[..., :size], dv[..., :size]
+
+
+def _efficient_forward(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
+    size = q.shape[2]
+    out, lse, *_ = aten._efficient_attention_forward(
+        *(_aligned(x)[None] for x in (q, k, v)),
+        None,  # bias
+        *_offsets(segments),
+        dropout_p=0.0,
+        custom_mask_type=int(segments.causal),
+        compute_log_sumexp=True,
+        scale=size**-0.5,
+    )
+    return out[0, ..., :size], lse.transpose(1, 2)[segments.places]
+
+
+def _efficient_backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, segments: Segments
+) -> Gradients:
+    _, heads, size = q.shape
+    length = segments.max_queries + -segments.max_queries % LSE_ALIGNMENT
+    padded_lse = lse.new_full((len(segments.query_edges) - 1, heads, length), torch.inf)
+    padded_lse.transpose(1, 2)[segments.places] = lse
+    seed = torch.zeros((), dtype=torch.int64, device="cpu")  # Read only with dropout.
+    dq, dk, dv, _ = aten._efficient_attention_backward(
+        *(_aligned(x)[None] for x in (dout, q, k, v)),
+        None,  # bias
+        _aligned(out).contiguous()[None],
+        *_offsets(segments),
+        padded_lse,
+        dropout_p=0.0,
+        philox_seed=seed,
+        philox_offset=seed,
+        custom_mask_type=int(segments.causal),
+        bias_requires_grad=False,
+        scale=size**-0.5,
+    )
+    return dq[0, ..., :size], dk[0, ..., :size], dv[0, ..., :size]
+
+
+def _offsets(segments: Segments) -> tuple[Tensor, Tensor, int, int]:
+    return segments.query_offsets, segments.key_offsets, segments.max_queries, segments.max_keys
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """Zeros appended to every head change no score, and the output's extra columns are dropped."""
+    if x.shape[2] % ALIGNMENT:
+        return pad(x, (0, -x.shape[2] % ALIGNMENT)).contiguous()
+    tokens, heads, last = x.stride()
+    if last != 1 or not tokens or not heads or (tokens | heads | int(x.storage_offset())) % ALIGNMENT:
+        return x.clone(memory_format=torch.contiguous_format)
+    return x
+
+
+@cache
+def _flash_random_state(device: torch.device) -> tuple[Tensor, Tensor]:
+    """Read only with dropout."""
+    return torch.zeros(2, dtype=torch.uint64, device=device), torch.empty(0, device=device)
+
+
+CPU_FLASH = Kernel("CPU flash", _cpu_forward, _cpu_backward)
+CUDA_FLASH = Kernel("CUDA flash", _flash_forward, _flash_backward)
+CUDA_EFFICIENT = Kernel("CUDA memory-efficient", _efficient_forward, _efficient_backward)

@@ -1,0 +1,147 @@
+"""Which rank holds which tokens of a packed stream."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from arcring.attention.balance import choose_ranks
+from arcring.attention.rows import Span, expand
+
+KINDS = ("contiguous", "zigzag", "balanced")
+
+Holding = dict[int, list[Span]]  # Sequence number to ascending, non-empty spans of positions in that sequence.
+
+
+def split_ranges(length: int, parts: int) -> list[range]:
+    """Cut `range(length)` in order. Each part takes ceil(tokens left / parts left), so the last may be empty."""
+    length, parts = _integer("length", length, 0), _integer("parts", parts, 1)
+    return [range(*_part(length, parts, part)) for part in range(parts)]
+
+
+class Layout:
+    """The tokens that each rank of a ring holds, for sequences packed end to end. Immutable and hashable.
+
+    `contiguous` gives each rank one part of every sequence. `zigzag` gives it an early and a late part, which evens
+    out causal work. `balanced` keeps sequences whole where it can, and zigzags the rest over as few ranks as it can.
+    """
+
+    def __init__(self, lengths: Iterable[int], ring_size: int, kind: str = "zigzag") -> None:
+        if kind not in KINDS:
+            raise ValueError(f"kind must be one of {', '.join(KINDS)}, not {kind!r}.")
+        self._lengths = _lengths("lengths", lengths)
+        self._ring_size = _integer("ring_size", ring_size, 1)
+        self._kind = kind
+        self._holdings: dict[int, Holding] = {}
+
+    @classmethod
+    def from_padding_mask(cls, mask: Tensor, ring_size: int, kind: str = "zigzag") -> Self:
+        """The layout of `batch[mask]`, for a (batch, length) mask that is true or 1 at real tokens."""
+        mask = torch.as_tensor(mask)
+        if mask.dim() != 2:
+            raise ValueError(f"mask must have the shape (batch, length), not {tuple(mask.shape)}.")
+        if not ((mask == 0) | (mask == 1)).all():
+            raise ValueError("mask must be true or 1 at real tokens and false or 0 at padding, but has other values.")
+        return cls(mask.bool().sum(1).tolist(), ring_size, kind)
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        return self._lengths
+
+    @property
+    def ring_size(self) -> int:
+        return self._ring_size
+
+    @property
+    def kind(self) -> str:
+        return self._kind
+
+    def indices(self, rank: int) -> Tensor:
+        """The positions in the packed stream that `rank` holds, ascending, as an int64 tensor."""
+        starts = list(accumulate(self.lengths, initial=0))
+        spans = [(starts[n] + a, starts[n] + b) for n, held in self._holding(rank).items() for a, b in held]
+        return torch.from_numpy(expand(spans))
+
+    @cached_property
+    def _holders(self) -> tuple[Sequence[int], ...]:
+        """The ranks that share each sequence."""
+        if self.kind != "balanced":
+            return (range(self.ring_size),) * len(self.lengths)
+        return tuple(map(tuple, choose_ranks(self.lengths, [0] * len(self.lengths), self.ring_size)))
+
+    def _holding(self, rank: int) -> Holding:
+        rank = _integer("rank", rank, 0)
+        if rank >= self.ring_size:
+            raise ValueError(f"rank must be below the ring size, {self.ring_size}, not {rank}.")
+        if rank not in self._holdings:
+            self._holdings[rank] = {
+                sequence: spans
+                for sequence, (length, ranks) in enumerate(zip(self.lengths, self._holders, strict=True))
+                if rank in ranks and (spans := self._share(length, len(ranks), ranks.index(rank)))
+            }
+        return self._holdings[rank]
+
+    def _share(self, length: int, holders: int, place: int) -> list[Span]:
+        if self.kind == "contiguous" or holders == 1:
+            spans = [_part(length, holders, place)]
+        else:
+            early, late = _part(length, 2 * holders, place), _part(length, 2 * holders, 2 * holders - 1 - place)
+            spans = [(early[0], late[1])] if early[1] == late[0] else [early, late]
+        return [span for span in spans if span[0] < span[1]]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __repr__(self) -> str:
+        return f"Layout({list(self.lengths)}, ring_size={self.ring_size}, kind={self.kind!r})"
+
+    def _identity(self) -> tuple[object, ...]:
+        return self.lengths, self.ring_size, self.kind, self._holders
+
+
+def plan_layouts(
+    encoder_lengths: Iterable[int], decoder_lengths: Iterable[int], ring_size: int, kind: str = "balanced"
+) -> tuple[Layout, Layout]:
+    """The (encoder, decoder) layouts of a batch. With `balanced`, an episode's two halves are on the same ranks."""
+    encoder = Layout(_lengths("encoder_lengths", encoder_lengths), ring_size, kind)
+    decoder = Layout(_lengths("decoder_lengths", decoder_lengths), ring_size, kind)
+    if len(encoder.lengths) != len(decoder.lengths):
+        raise ValueError(
+            f"There are {len(encoder.lengths)} encoder lengths and {len(decoder.lengths)} decoder lengths. "
+            "Give one of each for every episode, with 0 for a half that is absent."
+        )
+    if kind == "balanced":
+        ranks = choose_ranks(encoder.lengths, decoder.lengths, encoder.ring_size)
+        encoder._holders = decoder._holders = tuple(map(tuple, ranks))
+    return encoder, decoder
+
+
+def _part(length: int, parts: int, part: int) -> Span:
+    size, longer = divmod(length, parts)
+    start = part * size + min(part, longer)
+    return start, start + size + (part < longer)
+
+
+def _integer(name: str, value: int, least: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise ValueError(f"{name} must be an integer, not {value!r}.") from None
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}.")
+    return number
+
+
+def _lengths(name: str, values: Iterable[int]) -> tuple[int, ...]:
+    if isinstance(values, Tensor):
+        values = values.tolist()
+    if not isinstance(values, Iterable):
+        raise ValueError(f"{name} must be a list with one length for each sequence, not {values!r}.")
+    return tuple(_integer(f"{name}[{place}]", value, 0) for place, value in enumerate(values))

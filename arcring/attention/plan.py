@@ -1,0 +1,177 @@
+"""What one rank sends, receives and computes in one attention. Planning is pure and needs no communication.
+
+At hop h a rank receives, straight from the rank h places behind it, the keys and values that its own queries see.
+Hops that are small enough travel together as one stage. Stage 0 is the rank's own keys.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from arcring.attention.blocks import Block, before, find_blocks, first_rows
+from arcring.attention.calls import Call, pack_calls
+from arcring.attention.layout import Holding, Layout
+from arcring.attention.rows import Rows, Span, total
+
+# With balanced keys, a stage may receive this many times the largest rank's share. Other layouts receive one share.
+BALANCED_STAGE_SHARES = 4
+
+
+class Stage(NamedTuple):
+    """One batch of sends and receives, and the blocks to compute on what it brings."""
+
+    sends: dict[int, list[Span]]  # By rank: the rows of this rank's keys that go there.
+    receives: dict[int, int]  # By rank: how many rows come from there. They land end to end.
+    order: list[Span]  # The received rows, sorted by sequence and position. The blocks count rows in this order.
+    blocks: list[Block]
+
+
+class Step(NamedTuple):
+    """A stage that is ready to run on a device."""
+
+    sends: dict[int, Rows]
+    receives: dict[int, int]
+    order: Rows
+    calls: list[Call]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """One rank's part in an attention.
+
+    A stage that is empty for this rank keeps its place: backward interleaves the batches of neighbouring stages, and
+    all ranks must post them in one order.
+    """
+
+    rank: int
+    ring_size: int
+    query_count: int
+    key_count: int
+    stages: list[Stage]
+    device: torch.device | None = None
+    steps: list[Step] = field(default_factory=list)
+    _moved: dict[torch.device, "Plan"] = field(default_factory=dict, init=False, repr=False)
+
+    def to(self, device: torch.device | str) -> "Plan":
+        """This plan with its blocks packed into the device's kernel calls and its indices there. Made only once."""
+        device = torch.device(device)
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        if device == self.device:
+            return self
+        if device not in self._moved:
+            self._moved[device] = self.packed(device, varlen=device.type != "cpu")
+        return self._moved[device]
+
+    def packed(self, device: torch.device, *, varlen: bool) -> "Plan":
+        calls = pack_calls([stage.blocks for stage in self.stages], self.query_count, device, varlen=varlen)
+        steps = [
+            Step(
+                {peer: Rows(spans, device) for peer, spans in stage.sends.items()},
+                stage.receives,
+                Rows(stage.order, device),
+                stage_calls,
+            )
+            for stage, stage_calls in zip(self.stages, calls, strict=True)
+        ]
+        return replace(self, device=device, steps=steps)
+
+
+def plan_attention(queries: Layout, keys: Layout, *, causal: bool, rank: int) -> Plan:
+    """Plan `rank`'s part in the attention of each sequence of `queries` to the same sequence of `keys`."""
+    check_layouts(queries, keys, causal)
+    own_queries, own_keys = queries._holding(rank), keys._holding(rank)
+    stages = [Stage({}, {}, [], find_blocks(own_queries, own_keys, causal))]
+    stages += [_plan_stage(queries, keys, causal, rank, hops) for hops in _group_hops(queries, keys)]
+    return Plan(rank, queries.ring_size, _count(own_queries), _count(own_keys), stages)
+
+
+def check_layouts(queries: Layout, keys: Layout, causal: bool) -> None:
+    for name, layout in ("queries", queries), ("keys", keys):
+        if not isinstance(layout, Layout):
+            raise ValueError(f"{name} must be a Layout, not {type(layout).__name__}.")
+    if queries.ring_size != keys.ring_size:
+        raise ValueError(
+            f"The queries are laid out for a ring of {queries.ring_size} and the keys for a ring of {keys.ring_size}. "
+            "Give both layouts the same ring_size."
+        )
+    if len(queries.lengths) != len(keys.lengths):
+        raise ValueError(
+            f"There are {len(queries.lengths)} sequences of queries and {len(keys.lengths)} of keys. "
+            "Sequence i attends to sequence i, so give a length of 0 to one that is absent."
+        )
+    if causal and queries.lengths != keys.lengths:
+        n = next(n for n, length in enumerate(queries.lengths) if length != keys.lengths[n])
+        raise ValueError(
+            f"causal=True needs equal lengths, but sequence {n} has {queries.lengths[n]} queries "
+            f"and {keys.lengths[n]} keys."
+        )
+
+
+def _group_hops(queries: Layout, keys: Layout) -> list[list[int]]:
+    """The hops of each stage, the same on every rank, so that no rank receives more than a few shares at once."""
+    size = keys.ring_size
+    if size == 1 or keys.kind != "balanced":
+        return [[hop] for hop in range(1, size)]
+    held = _token_counts(keys)
+    traffic = (_token_counts(queries) > 0).astype(np.int64) @ held.T  # (receiver, sender); at most this if causal
+    budget, ranks = BALANCED_STAGE_SHARES * held.sum(1).max(), np.arange(size)
+    groups: list[list[int]] = []
+    received = np.zeros(size, dtype=np.int64)
+    for hop in range(1, size):
+        arriving = traffic[ranks, ranks - hop]
+        if not arriving.any():
+            continue
+        received += arriving
+        if not groups or received.max() > budget:
+            groups.append([])
+            received = arriving
+        groups[-1].append(hop)
+    return groups
+
+
+def _plan_stage(queries: Layout, keys: Layout, causal: bool, rank: int, hops: list[int]) -> Stage:
+    own_queries, own_keys = queries._holding(rank), keys._holding(rank)
+    rows = first_rows(own_keys)
+    sends, receives = {}, {}
+    arrivals = []  # (sequence, span of positions, row in the receive buffer)
+    row = 0
+    for hop in hops:
+        ahead, behind = (rank + hop) % keys.ring_size, (rank - hop) % keys.ring_size
+        if outgoing := _seen(queries._holding(ahead), own_keys, causal):
+            sends[ahead] = [(rows[n], rows[n] + total(spans)) for n, spans in outgoing.items()]
+        if incoming := _seen(own_queries, keys._holding(behind), causal):
+            receives[behind] = _count(incoming)
+        for sequence, spans in incoming.items():
+            for span in spans:
+                arrivals.append((sequence, span, row))
+                row += span[1] - span[0]
+    visiting: Holding = {}
+    order = []
+    for sequence, span, row in sorted(arrivals):
+        visiting.setdefault(sequence, []).append(span)
+        order.append((row, row + span[1] - span[0]))
+    return Stage(sends, receives, order, find_blocks(own_queries, visiting, causal))
+
+
+def _seen(queries: Holding, keys: Holding, causal: bool) -> Holding:
+    """The keys that some query sees. In each sequence they are a prefix of those held."""
+    return {
+        sequence: seen
+        for sequence, spans in keys.items()
+        if sequence in queries and (seen := before(spans, queries[sequence][-1][1]) if causal else spans)
+    }
+
+
+def _count(holding: Holding) -> int:
+    return sum(map(total, holding.values()))
+
+
+def _token_counts(layout: Layout) -> np.ndarray:
+    counts = np.zeros((layout.ring_size, len(layout.lengths)), dtype=np.int64)
+    for rank in range(layout.ring_size):
+        for sequence, spans in layout._holding(rank).items():
+            counts[rank, sequence] = total(spans)
+    return counts

@@ -1,0 +1,184 @@
+"""Run a plan: the next keys and values travel while the current ones are used, and backward recomputes the scores."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from arcring.attention.plan import Plan, Step
+from arcring.attention.rows import Rows
+from arcring.attention.segments import Gradients, wide
+
+Wait = Callable[[], None]
+Post = Callable[[dict[int, Tensor], dict[int, Tensor]], Wait]  # Start sends and receives, each by rank in the ring.
+
+
+def planned_attention(q: Tensor, k: Tensor, v: Tensor, plan: Plan, group: dist.ProcessGroup | None) -> Tensor:
+    """Differentiable attention on this rank's (tokens, heads, head_dim) tensors. `warm_up` a new group first."""
+    if q.shape[0] != plan.query_count or k.shape[0] != plan.key_count:
+        raise ValueError(
+            f"Rank {plan.rank} of the ring holds {plan.query_count} queries and {plan.key_count} keys, but q has "
+            f"{q.shape[0]} rows and k has {k.shape[0]}. Select each tensor's rows with its layout's indices(rank)."
+        )
+    return _RingAttention.apply(q, k, v, plan.to(q.device), partial(post_batch, group))
+
+
+def warm_up(group: dist.ProcessGroup | None, device: torch.device | str) -> None:
+    """Exchange a number with every other rank. NCCL hangs if some rank is absent from a group's first exchange."""
+    if not dist.is_initialized():
+        return
+    peers = [peer for peer in range(dist.get_world_size(group)) if peer != dist.get_rank(group)]
+    sends, receives = ({peer: torch.zeros(1, device=device) for peer in peers} for _ in range(2))
+    post_batch(group, sends, receives)()
+
+
+def post_batch(group: dist.ProcessGroup | None, sends: dict[int, Tensor], receives: dict[int, Tensor]) -> Wait:
+    """Post sends and receives as one batch, since NCCL deadlocks on a send that is queued ahead of its answer."""
+    operations = [
+        dist.P2POp(function, tensor, group=group, group_peer=peer)
+        for function, tensors in ((dist.irecv, receives), (dist.isend, sends))
+        for peer, tensor in tensors.items()
+    ]
+    requests = dist.batch_isend_irecv(operations) if operations else []
+
+    def wait() -> None:
+        for request in requests:
+            request.wait()
+        requests.clear()
+        operations.clear()  # They have kept the tensors alive until now.
+
+    return wait
+
+
+class _RingAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: Plan, post: Post) -> Tensor:
+        with _no_autocast(q):
+            out, lse = ring_forward(q, k, v, plan, post)
+        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.plan, ctx.post = plan, post
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, lse = ctx.saved_tensors
+        with _no_autocast(q):
+            return *ring_backward(dout, q, k, v, out, lse, ctx.plan, ctx.post), None, None
+
+
+def ring_forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan, post: Post) -> tuple[Tensor, Tensor]:
+    """The output, and the log-sum-exp of each query's scores. A query with no key gets zeros."""
+    calls = [call for step in plan.steps for call in step.calls]
+    if len(plan.steps) == len(calls) == 1 and calls[0].queries.covers(len(q)):
+        out, lse = calls[0].forward(q, k, v)
+        return out.detach(), lse  # Autograd forbids changing in place an output that is a view.
+    out = q.new_zeros(q.shape, dtype=wide(q.dtype) if any(call.merges for call in calls) else q.dtype)
+    lse = q.new_full(q.shape[:2], -torch.inf, dtype=wide(q.dtype))
+    for step, keys, values in _circulate(k, v, plan.steps, post):
+        for call in step.calls:
+            new_out, new_lse = call.forward(q, keys, values)
+            if call.merges:
+                # Every row of a block sees a key, so new_lse is finite even where old_lse is still -inf.
+                old_lse = call.queries.take(lse)
+                weight = (new_lse - old_lse).sigmoid_().unsqueeze(2)
+                new_out = call.queries.take(out).lerp(new_out.to(out.dtype), weight)
+                new_lse = torch.logaddexp(old_lse, new_lse)
+            call.queries.put(out, new_out)
+            call.queries.put(lse, new_lse)
+    return out.to(q.dtype), lse
+
+
+def ring_backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, plan: Plan, post: Post
+) -> Gradients:
+    """The local step comes last, so that it hides the return of the other ranks' gradients."""
+    dq, dk, dv = _Sum(q), _Sum(k), _Sum(v)
+    returning = None
+    for step, keys, values in _circulate(k, v, plan.steps[::-1], post):
+        dkeys, dvalues = (dk, dv) if step is plan.steps[0] else (_Sum(keys), _Sum(values))
+        for call in step.calls:
+            grads = call.backward(dout, q, keys, values, out, lse)
+            dq.add(call.queries, grads[0])
+            dkeys.add(call.keys, grads[1])
+            dvalues.add(call.keys, grads[2])
+        for rows, returned in returning() if returning else ():
+            dk.add(rows, returned[:, 0])
+            dv.add(rows, returned[:, 1])
+        returning = None
+        if step.sends or step.receives:
+            returning = _give_back(torch.stack((dkeys.total(), dvalues.total()), 1), step, post)
+    return dq.total(), dk.total(), dv.total()
+
+
+def _circulate(k: Tensor, v: Tensor, steps: Sequence[Step], post: Post) -> Iterator[tuple[Step, Tensor, Tensor]]:
+    """Each step with its keys and values. The next step's are on their way meanwhile."""
+    own = torch.stack((k, v), 1) if any(step.sends for step in steps) else None  # (tokens, 2, heads, head_dim)
+
+    def start(step: Step) -> Callable[[], Sequence[Tensor]]:
+        if not step.sends and not step.receives:
+            return lambda: (k, v)
+        buffer = k.new_empty((step.order.count, 2, *k.shape[1:]))
+        sends = {} if own is None else {peer: rows.take(own) for peer, rows in step.sends.items()}
+        wait = post(sends, _by_sender(buffer, step))
+
+        def finish() -> Sequence[Tensor]:
+            wait()
+            return step.order.take(buffer).unbind(1)
+
+        return finish
+
+    arriving = start(steps[0])
+    for number, step in enumerate(steps, 1):
+        keys, values = arriving()
+        if number < len(steps):
+            arriving = start(steps[number])
+        yield step, keys, values
+
+
+def _give_back(grads: Tensor, step: Step, post: Post) -> Callable[[], list[tuple[Rows, Tensor]]]:
+    """Send the gradients of visiting keys and values home. The result waits for those of this rank's own."""
+    if step.order.index is not None:
+        grads = torch.empty_like(grads).index_copy_(0, step.order.index, grads)
+    returned = {peer: grads.new_empty((rows.count, *grads.shape[1:])) for peer, rows in step.sends.items()}
+    wait = post(_by_sender(grads, step), returned)
+
+    def finish() -> list[tuple[Rows, Tensor]]:
+        wait()
+        return [(rows, returned[peer]) for peer, rows in step.sends.items()]
+
+    return finish
+
+
+def _by_sender(buffer: Tensor, step: Step) -> dict[int, Tensor]:
+    return dict(zip(step.receives, buffer.split(list(step.receives.values())), strict=True))
+
+
+class _Sum:
+    """A gradient that arrives in parts. One that arrives whole is never copied."""
+
+    def __init__(self, like: Tensor) -> None:
+        self.like = like
+        self.value: Tensor | None = None
+
+    def add(self, rows: Rows, part: Tensor) -> None:
+        if self.value is None and rows.covers(len(self.like)):
+            self.value = part
+            return
+        dtype = wide(self.like.dtype)
+        self.value = self.like.new_zeros(self.like.shape, dtype=dtype) if self.value is None else self.value.to(dtype)
+        rows.add(self.value, part)
+
+    def total(self) -> Tensor:
+        return self.like.new_zeros(self.like.shape) if self.value is None else self.value.to(self.like.dtype)
+
+
+def _no_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    kind = x.device.type
+    active = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, enabled=False) if active else nullcontext()

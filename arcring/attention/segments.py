@@ -1,0 +1,56 @@
+"""What a kernel is given: blocks laid end to end, as variable-length kernels expect."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from arcring.attention.blocks import Block
+from arcring.attention.rows import upload
+
+Gradients = tuple[Tensor, Tensor, Tensor]  # dq, dk, dv
+
+
+class Segments:
+    """The sizes of some blocks of one kind. The queries of block n see the keys of block n."""
+
+    def __init__(self, blocks: Sequence[Block], device: torch.device) -> None:
+        self.causal = blocks[0].causal
+        self.max_queries = max(block.height for block in blocks)
+        self.max_keys = max(block.width for block in blocks)
+        self.query_edges = list(accumulate((block.height for block in blocks), initial=0))
+        self.key_edges = list(accumulate((block.width for block in blocks), initial=0))
+        self.query_offsets = upload(np.array(self.query_edges, dtype=np.int32), device)
+        self.key_offsets = upload(np.array(self.key_edges, dtype=np.int32), device)
+
+    def __iter__(self) -> Iterator[tuple[slice, slice]]:
+        for queries, keys in zip(pairwise(self.query_edges), pairwise(self.key_edges), strict=True):
+            yield slice(*queries), slice(*keys)
+
+    @cached_property
+    def places(self) -> tuple[Tensor, Tensor]:
+        """Each query's block, and its position in that block."""
+        sizes = np.diff(self.query_edges)
+        blocks = np.repeat(np.arange(len(sizes)), sizes)
+        positions = np.arange(len(blocks)) - np.array(self.query_edges)[blocks]
+        return upload(blocks, self.query_offsets.device), upload(positions, self.query_offsets.device)
+
+
+class Kernel(NamedTuple):
+    """Attention within segments, on (tokens, heads, head_dim) tensors. `lse` is (tokens, heads).
+
+    Given the `out` and `lse` of the whole attention, `backward` gives these blocks' exact share of its gradients.
+    """
+
+    name: str
+    forward: Callable[[Tensor, Tensor, Tensor, Segments], tuple[Tensor, Tensor]]  # q, k, v -> out, lse
+    backward: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Segments], Gradients]  # dout, q, k, v, out, lse
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The type in which sums of `dtype` are kept."""
+    return dtype if dtype == torch.float64 else torch.float32

@@ -1,0 +1,69 @@
+"""Ring attention on real ranks."""
+
+from itertools import product
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
+
+from arcring.attention import Layout, plan_layouts, ring_attention
+from arcring.attention.layout import KINDS
+from tests.attention.reference import assert_exact, random_streams
+from tests.ranks import run_ranks
+
+
+def batches(size):
+    """(encoder lengths, decoder lengths)"""
+    every = list(range(1, 4 * size + 2))
+    yield every, every[::-1]
+    yield from (([length], [length]) for length in every)
+    yield [37, 1, 420], [5, 2, 300]
+    yield [0, 9, 0, 200], [4, 0, 0, 1]
+    yield [0], [3]
+    yield [], []
+
+
+def checkpointed(*args, **kwargs):
+    return checkpoint(ring_attention, *args, use_reentrant=False, **kwargs)
+
+
+def check_ring(group):
+    size, rank = dist.get_world_size(group), dist.get_rank(group)
+    for kind, lengths in product(KINDS, batches(size)):
+        encoder, decoder = plan_layouts(*lengths, size, kind)
+        for queries, keys, causal in (encoder, encoder, False), (decoder, decoder, True), (decoder, encoder, False):
+            assert_exact(queries, keys, causal, rank=rank, group=group)
+    for kinds, causal in product(product(KINDS, repeat=2), (False, True)):
+        queries, keys = (Layout([23, 1, 0, 150, 6], size, kind) for kind in kinds)
+        assert_exact(queries, keys, causal, rank=rank, group=group)
+    layout = Layout([23, 1, 260], size, "balanced")
+    assert_exact(layout, layout, True, rank=rank, group=group, attention=checkpointed)
+    assert_exact(layout, layout, True, rank=rank, group=group, prepare=lambda x: x.mT.contiguous().mT)
+    assert_exact(layout, layout, True, rank=rank, group=group, prepare=torch.Tensor.float, atol=1e-5)
+    assert_exact(layout, layout, True, rank=rank, group=group, prepare=torch.Tensor.bfloat16, atol=8e-2)
+    q, k, v = (x[layout.indices(rank)] for x in random_streams(layout, layout)[1:])
+    recorded = ring_attention(q.requires_grad_(), k, v, layout, layout, group=group)
+    with torch.no_grad():
+        assert torch.equal(ring_attention(q, k, v, layout, layout, group=group), recorded)
+
+
+def check_rings():
+    rank = dist.get_rank()
+    check_ring(None)
+    for members in [1, 2, 3], [0, 2], [1, 3], [2]:
+        group = dist.new_group(members)
+        if rank in members:
+            check_ring(group)
+    outsider = Layout([4], 3)
+    group = dist.new_group([1, 2, 3])
+    q = torch.zeros(1, 1, 1)
+    with pytest.raises(ValueError, match="ring of 3, but the group has 4 ranks"):
+        ring_attention(q, q, q, outsider, outsider)
+    if rank == 0:
+        with pytest.raises(ValueError, match="not in the group"):
+            ring_attention(q, q, q, outsider, outsider, group=group)
+
+
+def test_output_and_gradients_equal_dense_attention_on_rings_of_1_2_3_and_4():
+    run_ranks(check_rings, 4)
