@@ -1,0 +1,10 @@
+"""Checkpoints of named tensors and a JSON state: saving, recovery, the run folder's lock, and exports."""
+
+from arcring.checkpoint.export import write_export
+from arcring.checkpoint.lease import Lease
+from arcring.checkpoint.manifest import CheckpointVanished
+from arcring.checkpoint.reading import Checkpoint
+from arcring.checkpoint.recovery import open_checkpoint, recover
+from arcring.checkpoint.saver import Saver
+
+__all__ = ["Checkpoint", "CheckpointVanished", "Lease", "Saver", "open_checkpoint", "recover", "write_export"]

@@ -1,0 +1,104 @@
+"""The names and links in a run folder, which are those of `cycling_utils.AtomicDirectory`."""
+
+import logging
+import re
+import shutil
+import uuid
+from pathlib import Path
+
+from arcring.checkpoint.reading import is_saved
+
+LATEST = "latest"
+BEST = "best"
+CYCLING_LINK = "AtomicDirectory.latest_checkpoint"
+LINKS = (CYCLING_LINK, LATEST, BEST)
+FORCE = "_force"
+
+_CHECKPOINT = re.compile(r"AtomicDirectory_checkpoint_([0-9]+)(_force)?")
+_ASIDE = "damaged_"
+_TEMPORARY = re.compile(r"\..+\.[0-9a-f]{8}\.tmp")  # `arcring.files` names its temporaries so too.
+
+log = logging.getLogger(__name__)
+
+
+def checkpoint_name(number: int, force: bool) -> str:
+    return f"AtomicDirectory_checkpoint_{number}{FORCE if force else ''}"
+
+
+def number_of(path: Path) -> int:
+    """The number in a checkpoint's name, or -1 if it has none."""
+    match = _CHECKPOINT.search(path.name)
+    return int(match[1]) if match else -1
+
+
+def numbered(run_dir: Path) -> list[Path]:
+    """Everything named as a checkpoint, ours or not, newest first."""
+    return sorted((path for path in run_dir.iterdir() if _CHECKPOINT.fullmatch(path.name)), key=number_of, reverse=True)
+
+
+def saved(run_dir: Path) -> list[Path]:
+    """Our checkpoints, sound or not, newest first."""
+    return [path for path in numbered(run_dir) if is_saved(path)]
+
+
+def kept_aside(run_dir: Path) -> list[Path]:
+    paths = (path for path in run_dir.glob(f"{_ASIDE}*") if number_of(path) >= 0 or path.name.endswith(LINKS))
+    return sorted(paths, key=number_of, reverse=True)
+
+
+def next_number(run_dir: Path) -> int:
+    return 1 + max(map(number_of, numbered(run_dir) + kept_aside(run_dir)), default=-1)
+
+
+def link_target(run_dir: Path, name: str) -> Path | None:
+    """The folder that a link names. A checkpoint is looked for here, since the run may have been moved or copied."""
+    if not (run_dir / name).is_symlink():
+        return None
+    target = (run_dir / name).readlink()
+    return run_dir / (target.name if _CHECKPOINT.fullmatch(target.name) else target)
+
+
+def point(name: str, folder: Path) -> None:
+    """Make the link `name` beside `folder` lead to it, in one step."""
+    link = folder.with_name(name)
+    target = folder if name == CYCLING_LINK else Path(folder.name)
+    if link.is_symlink() and link.readlink() == target:
+        return
+    staged = temporary(link)
+    try:
+        staged.symlink_to(target)
+        staged.replace(link)
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+def set_aside(folder: Path) -> Path:
+    aside = folder.with_name(_ASIDE + folder.name)
+    while aside.exists():
+        aside = aside.with_name(_ASIDE + aside.name)
+    return folder.rename(aside)
+
+
+def temporary(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+
+
+def remove(folder: Path) -> None:
+    """The name goes first, so that neither a reader nor a crash leaves us with a part of a checkpoint."""
+    _delete(folder.rename(temporary(folder)))
+
+
+def clear_temporaries(run_dir: Path) -> None:
+    for path in run_dir.iterdir():
+        if _TEMPORARY.fullmatch(path.name):
+            _delete(path)
+
+
+def _delete(path: Path) -> None:
+    try:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+    except OSError as error:  # NFS refuses while a reader has a file open.
+        log.warning("Could not remove %s (%s). The next start will try again.", path, error)

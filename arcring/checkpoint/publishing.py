@@ -1,0 +1,117 @@
+"""Rank 0's part of a save: metadata, manifest, rename, links, and then pruning."""
+
+import functools
+import logging
+import pickle
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from arcring.checkpoint import folder
+from arcring.checkpoint.dcp import METADATA, encode_index
+from arcring.checkpoint.folder import BEST, CYCLING_LINK, FORCE, LATEST
+from arcring.checkpoint.lease import Lease
+from arcring.checkpoint.manifest import MANIFEST, STATE, read_manifest, write_file, write_manifest
+from arcring.errors import ArcringError
+from arcring.files import sync_path
+
+LAG_SECONDS = 30.0  # How long a shared file system may take to show another node's file.
+
+log = logging.getLogger(__name__)
+
+
+class Request(NamedTuple):
+    """One save: the temporary folder that the ranks write to, and what goes with the tensors."""
+
+    partial: Path
+    state: bytes
+    step: int
+    epoch: int
+    best: bool
+
+
+class Written(NamedTuple):
+    """One rank's report: its data file's manifest entry (if it had anything to write), and its pickled index."""
+
+    files: dict[str, Any]
+    index: bytes
+
+
+@dataclass(frozen=True)
+class Publisher:
+    run_dir: Path
+    lease: Lease | None
+    keep_last: int
+    keep_every: int | None
+
+    def publish(self, request: Request, reports: list[Written]) -> None:
+        partial = request.partial
+        files = {name: entry for report in reports for name, entry in report.files.items()}
+        _await_files(partial, files)
+        files[METADATA] = write_file(partial / METADATA, _metadata(tuple(report.index for report in reports)))
+        files[STATE] = write_file(partial / STATE, request.state)
+        number = folder.next_number(self.run_dir)
+        periodic = bool(self.keep_every and (number + 1) % self.keep_every == 0)
+        labels = {"number": number, "periodic": periodic, "best": request.best}
+        write_manifest(partial / MANIFEST, step=request.step, epoch=request.epoch, **labels, files=files)
+        sync_path(partial)
+        self._check_lease()
+        final = partial.rename(self.run_dir / folder.checkpoint_name(number, periodic or request.best))
+        sync_path(self.run_dir)
+        for link in (CYCLING_LINK, LATEST, BEST) if request.best else (CYCLING_LINK, LATEST):
+            folder.point(link, final)
+        sync_path(self.run_dir)
+        self._prune()
+
+    def _check_lease(self) -> None:
+        if self.lease:
+            self.lease.check()
+
+    def _prune(self) -> None:
+        if self.keep_last < 0:
+            return
+        best = folder.link_target(self.run_dir, BEST)
+        for path in folder.saved(self.run_dir)[max(self.keep_last, 1) :]:
+            if path != best and _is_dispensable(path):
+                self._check_lease()
+                try:
+                    folder.remove(path)
+                except FileNotFoundError:
+                    pass  # Some clusters prune too.
+                except OSError as error:
+                    log.warning("Could not prune %s: %s.", path, error)
+
+
+def _is_dispensable(path: Path) -> bool:
+    """A `_force` folder goes only if being the best was its one reason to stay. So users can rename one to keep it."""
+    try:
+        manifest = read_manifest(path)
+    except ArcringError:
+        return False  # The next start names it and sets it aside.
+    return not path.name.endswith(FORCE) or bool(manifest.get("best") and not manifest.get("periodic"))
+
+
+@functools.lru_cache(maxsize=1)
+def _metadata(indexes: tuple[bytes, ...]) -> bytes:
+    return encode_index(map(pickle.loads, indexes))
+
+
+def _await_files(partial: Path, files: dict[str, Any]) -> None:
+    deadline = time.monotonic() + LAG_SECONDS
+    for name, entry in files.items():
+        while _size(partial / name) != entry["size"]:
+            if time.monotonic() > deadline:
+                raise ArcringError(
+                    f"rank 0 cannot see all of {name}, which another rank wrote. "
+                    "The run folder must be on a file system that all nodes share."
+                )
+            time.sleep(0.1)
+
+
+def _size(path: Path) -> int | None:
+    try:
+        with path.open("rb") as file:  # Opening makes NFS ask the server, where `stat` may answer from a cache.
+            return file.seek(0, 2)
+    except FileNotFoundError:
+        return None

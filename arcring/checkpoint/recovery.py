@@ -1,0 +1,188 @@
+"""Finding the newest sound checkpoint, and putting a run folder in order after a crash, a move or a copy."""
+
+import logging
+from pathlib import Path
+
+from arcring.checkpoint import folder
+from arcring.checkpoint.folder import BEST, CYCLING_LINK, LATEST, LINKS
+from arcring.checkpoint.manifest import CheckpointDamaged, CheckpointVanished, check_sizes, read_manifest, reading
+from arcring.checkpoint.reading import EXPORT_CONFIG, EXPORT_WEIGHTS, Checkpoint, Export, Sharded, is_export, is_saved
+from arcring.errors import ArcringError, UserError
+from arcring.files import sync_path
+
+log = logging.getLogger(__name__)
+
+Faults = dict[Path, str]
+
+
+def open_checkpoint(path: Path | str, verify: bool = True) -> Checkpoint:
+    """Open a checkpoint, a link to one, an export, or a run folder's newest sound checkpoint. Changes nothing.
+
+    `verify=False` skips the checksums of the tensor files, for a folder that another rank has verified.
+    """
+    found = locate(Path(path))
+    with reading(found):
+        if is_saved(found):
+            return Sharded(found, verify)
+        if is_export(found):
+            return Export(found, verify)
+        return _open_run(found, verify)
+
+
+def locate(path: Path) -> Path:
+    """The real folder that `path` names now. A link is followed once, since a live run moves it."""
+    try:
+        target = folder.link_target(path.parent, path.name) if path.name in LINKS else None
+        found = (target or path).resolve()
+        if found.is_dir():
+            return found
+        if found.exists():
+            raise UserError(f"{path} is a file. Name a run folder, a checkpoint's folder or an export's folder.")
+        if folder.number_of(found) >= 0 and found.parent.is_dir() and folder.numbered(found.parent):
+            raise CheckpointVanished(found, "it does not exist, and may have been pruned")
+    except (OSError, RuntimeError) as error:  # A loop of links is a RuntimeError.
+        raise UserError(f"cannot read {path}: {error}. Check the path and its permissions.") from error
+    raise UserError(f"{path} does not exist. Name a run folder, a checkpoint or an export.")
+
+
+def recover(run_dir: Path | str) -> Checkpoint | None:
+    """Return the checkpoint to resume from, or None if there never was one. Call it while holding the lease."""
+    run_dir = Path(run_dir).resolve()
+    try:
+        return _recover(run_dir) if run_dir.exists() else None
+    except OSError as error:
+        raise ArcringError(f"cannot put {run_dir} in order: {error}. Check its permissions and its disk.") from error
+
+
+def copied_links(run_dir: Path) -> list[Path]:
+    """A copy that follows links turns each into a folder."""
+    return [path for name in LINKS if (path := run_dir / name).is_dir() and not path.is_symlink()]
+
+
+def lost_targets(run_dir: Path) -> Faults:
+    """Checkpoints that a link names but that are gone. The link of `cycling_utils` may name a folder of its own."""
+    lost = {}
+    for name in LINKS:
+        target = folder.link_target(run_dir, name)
+        if target and not (target.exists() if name == CYCLING_LINK else is_saved(target)):
+            lost[target] = f"the link {name} names it, but it is {'incomplete' if target.exists() else 'gone'}"
+    return lost
+
+
+def _open_run(run_dir: Path, verify: bool) -> Checkpoint:
+    while True:
+        candidates = folder.saved(run_dir)
+        faults = lost_targets(run_dir)
+        newest = _first_sound(candidates + [path for path in copied_links(run_dir) if is_saved(path)], faults, verify)
+        if newest:
+            for path, cause in faults.items():
+                log.warning("Passing over %s: %s.", path, cause)
+            return newest
+        if folder.saved(run_dir) == candidates:  # Otherwise a live run has saved and pruned meanwhile.
+            break
+    _refuse_if_any_existed(run_dir, faults)
+    if (run_dir / EXPORT_WEIGHTS).exists():
+        raise CheckpointDamaged(run_dir, f"it has no {EXPORT_CONFIG} as `arcring export` writes it")
+    raise UserError(f"{run_dir} holds no checkpoint. Name a run folder that has saved, a checkpoint or an export.")
+
+
+def _recover(run_dir: Path) -> Checkpoint | None:
+    if is_saved(run_dir) or is_export(run_dir):
+        raise UserError(f"{run_dir} is a checkpoint or an export, not a run folder. Choose another --out-dir.")
+    folder.clear_temporaries(run_dir)
+    for copy in copied_links(run_dir):
+        _adopt(copy)
+    faults = lost_targets(run_dir)
+    candidates, bests = _screen(folder.saved(run_dir), faults)
+    newest = _first_sound(candidates, faults)
+    if newest is None:
+        _refuse_if_any_existed(run_dir, faults)
+        _warn_of_foreign(run_dir, -1)
+        return None
+    best = newest if newest.path in bests else _first_sound([path for path in bests if path not in faults], faults)
+    _repair_links(newest.path, best.path if best else None)
+    for path, cause in faults.items():
+        if is_saved(path):
+            log.warning("%s is damaged: %s. It is kept as %s.", path, cause, folder.set_aside(path).name)
+        else:
+            log.warning("Passing over %s: %s.", path, cause)
+    _warn_of_foreign(run_dir, folder.number_of(newest.path))
+    sync_path(run_dir)
+    return newest
+
+
+def _screen(paths: list[Path], faults: Faults) -> tuple[list[Path], list[Path]]:
+    """The folders whose manifest and file sizes are right, and those of them that were saved as the best so far."""
+    whole, bests = [], []
+    for path in paths:
+        try:
+            manifest = read_manifest(path)
+            check_sizes(path, manifest)
+        except (CheckpointDamaged, CheckpointVanished) as error:
+            faults[path] = error.cause
+        else:
+            whole.append(path)
+            bests += [path] if manifest.get("best") else []
+    return whole, bests
+
+
+def _first_sound(paths: list[Path], faults: Faults, verify: bool = True) -> Checkpoint | None:
+    for path in paths:
+        try:
+            return Sharded(path, verify)
+        except (CheckpointDamaged, CheckpointVanished) as error:
+            faults[path] = error.cause
+    return None
+
+
+def _refuse_if_any_existed(run_dir: Path, faults: Faults) -> None:
+    causes = dict.fromkeys(folder.kept_aside(run_dir), "set aside earlier") | faults
+    if causes:
+        listed = "; ".join(f"{path.name}: {cause}" for path, cause in causes.items())
+        raise UserError(
+            f"{run_dir} has had checkpoints, but none is sound ({listed}). "
+            "Restore one from a copy, or begin anew in an empty folder."
+        )
+
+
+def _repair_links(newest: Path, best: Path | None) -> None:
+    run_dir = newest.parent
+    # cycling_utils deletes every folder above its link, so a later save of its own keeps that link.
+    theirs = folder.link_target(run_dir, CYCLING_LINK)
+    folder.point(CYCLING_LINK, theirs if theirs in _foreign(run_dir, folder.number_of(newest)) else newest)
+    folder.point(LATEST, newest)
+    if best:
+        folder.point(BEST, best)
+    elif (run_dir / BEST).is_symlink():
+        (run_dir / BEST).unlink()
+
+
+def _foreign(run_dir: Path, above: int) -> list[Path]:
+    return [path for path in folder.numbered(run_dir) if folder.number_of(path) > above and not is_saved(path)]
+
+
+def _warn_of_foreign(run_dir: Path, above: int) -> None:
+    for path in _foreign(run_dir, above):
+        log.warning("Passing over %s: it has no manifest, so it is not a checkpoint of arcring's.", path)
+
+
+def _adopt(copy: Path) -> None:
+    """Free a link's name from the folder that stands there. It may be the only sound copy of its checkpoint."""
+    faults: Faults = {}
+    checkpoint = _first_sound([copy], faults)
+    if checkpoint is None:
+        log.warning("%s should be a link, and %s. It is kept as %s.", copy, faults[copy], folder.set_aside(copy).name)
+        return
+    manifest = checkpoint.manifest
+    home = copy.with_name(folder.checkpoint_name(manifest["number"], manifest["best"] or manifest["periodic"]))
+    twin = _first_sound([home], faults) if is_saved(home) else None
+    if twin and twin.identity == checkpoint.identity:
+        folder.remove(copy)
+    elif home.exists() and home not in faults:
+        log.warning(
+            "%s should be a link, and differs from %s. It is kept as %s.", copy, home, folder.set_aside(copy).name
+        )
+    else:
+        if home in faults:
+            log.warning("%s is damaged: %s. It is kept as %s.", home, faults[home], folder.set_aside(home).name)
+        copy.rename(home)
