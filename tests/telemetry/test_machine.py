@@ -1,0 +1,61 @@
+import sys
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from arcring.telemetry.machine import MachineMonitor, PhaseTimer, matmul_peak
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="resident memory is read from /proc")
+@pytest.mark.parametrize("device", DEVICES)
+def test_memory_figures_follow_an_allocation(device):
+    monitor = MachineMonitor(torch.device(device))
+    field = "memory_resident" if device == "cpu" else "memory_allocated"
+    before = monitor.sample()
+    block = torch.ones(128 << 20, dtype=torch.uint8, device=device)
+    during = monitor.sample()
+    assert during[field] - before[field] == pytest.approx(block.numel(), rel=0.2)
+    assert during["memory_peak"] >= during[field]
+
+
+def test_gpu_gauges_are_those_of_the_gpu_that_cuda_means(monkeypatch):
+    """With CUDA_VISIBLE_DEVICES=1, CUDA's first GPU is NVML's second."""
+    pynvml = pytest.importorskip("pynvml")
+
+    def no_gauge(handle):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid="b"))
+    monkeypatch.setattr(torch.cuda, "memory_stats", lambda device: {"inactive_split_bytes.all.current": 5})
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", ["GPU-a", "GPU-b"].index)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", lambda handle: SimpleNamespace(gpu=[3, 90][handle]))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetPowerUsage", no_gauge)
+    figures = MachineMonitor(torch.device("cuda:0")).sample()
+    assert (figures["gpu_use"], figures["memory_fragmented"]) == (0.9, 5)
+    assert "gpu_power_w" not in figures
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_measuring_the_peak_is_quick_and_leaves_the_random_state_alone(device, dtype):
+    state, start = torch.get_rng_state(), time.thread_time()
+    assert 1e7 < matmul_peak(torch.device(device), dtype) < 1e16
+    assert time.thread_time() - start < 2
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_phases_add_up_until_they_are_taken(device):
+    timer, start = PhaseTimer(torch.device(device)), time.perf_counter()
+    for name in ("forward", "backward", "forward"):
+        with timer(name):
+            time.sleep(0.02)
+    taken = timer.take()
+    assert taken["time_forward"] > 0.03 and taken["time_backward"] > 0.015
+    assert sum(taken.values()) <= time.perf_counter() - start
+    assert timer.take() == {}
