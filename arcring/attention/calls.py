@@ -1,6 +1,6 @@
-"""Pack a plan's blocks into as few kernel calls as suit the device."""
+"""Pack a plan's blocks into the kernel calls that suit the device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -8,11 +8,18 @@ from torch import Tensor
 
 from arcring.attention.blocks import Block
 from arcring.attention.kernels import kernel_for
+from arcring.attention.padded import PaddedCall
 from arcring.attention.rows import Rows
 from arcring.attention.segments import Gradients, Segments
 
+# On the CPU:
+SMALL_WIDTH = 288  # A complete block is padded if its queries see at most this many keys on average...
+SMALL_WORK = 1 << 17  # ...and it has at most this many pairs.
+SMALL_PARTIAL_WORK = 1 << 14  # The same for a full block that is merged with others.
+DIAGONAL = 256  # The fused kernel computes up to 511 future keys for each query, so it is given no causal block.
 
-class Call:
+
+class KernelCall:
     """One kernel call, on blocks of one kind that share no query."""
 
     def __init__(self, blocks: Sequence[Block], device: torch.device, *, merges: bool) -> None:
@@ -21,26 +28,86 @@ class Call:
         self.segments = Segments(blocks, device)
         self.merges = merges  # Whether an earlier call had some of these queries.
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, kept: list[Tensor]) -> tuple[Tensor, Tensor | None]:
         return kernel_for(q).forward(self.queries.take(q), self.keys.take(k), self.keys.take(v), self.segments)
 
-    def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor) -> Gradients:
+    def backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, kept: Sequence[Tensor]
+    ) -> Gradients:
         dout, q, out, lse = map(self.queries.take, (dout, q, out, lse))
         return kernel_for(q).backward(dout, q, self.keys.take(k), self.keys.take(v), out, lse, self.segments)
 
 
-def pack_calls(stages: list[list[Block]], query_count: int, device: torch.device, *, varlen: bool) -> list[list[Call]]:
-    """The calls of each stage. Within a stage, blocks of one kind share no query."""
+Call = KernelCall | PaddedCall
+
+
+def varlen_calls(stages: list[list[Block]], query_count: int, device: torch.device) -> list[list[Call]]:
+    """For each stage, one call for its causal blocks and one for its full blocks."""
     answered = np.zeros(query_count, dtype=bool)
-    calls: list[list[Call]] = []
-    for blocks in stages:
-        calls.append([])
-        for group in _by_kind(blocks) if varlen else [[block] for block in blocks]:
-            calls[-1].append(Call(group, device, merges=any(answered[slice(*block.queries)].any() for block in group)))
-            for block in group:
-                answered[slice(*block.queries)] = True
+    return [
+        [KernelCall(group, device, merges=_answer(answered, group)) for group in _by_kind(blocks)] for blocks in stages
+    ]
+
+
+def cpu_calls(stages: list[list[Block]], query_count: int, device: torch.device) -> list[list[Call]]:
+    """For each stage, padded calls for its small blocks and one fused call for each large block."""
+    complete, others = _split_complete(stages, query_count)
+    calls: list[list[Call]] = [[] for _ in stages]
+    if complete:
+        calls[0].append(PaddedCall(complete, device, merges=False, complete=True))
+    answered = np.zeros(query_count, dtype=bool)
+    for stage_calls, blocks in zip(calls, [others, *stages[1:]], strict=True):
+        small, large = [], []
+        for block in blocks:
+            if block.causal:
+                for piece in _cut(block):
+                    (small if piece.causal else large).append(piece)
+            else:
+                (small if block.work <= SMALL_PARTIAL_WORK else large).append(block)
+        for group in _by_kind(small):
+            stage_calls.append(PaddedCall(group, device, merges=_answer(answered, group), complete=False))
+        stage_calls += [KernelCall([block], device, merges=_answer(answered, [block])) for block in large]
     return calls
 
 
+def _split_complete(stages: list[list[Block]], query_count: int) -> tuple[list[Block], list[Block]]:
+    """Small local blocks of one kind whose queries have no other block, and the remaining local blocks."""
+    uses = np.zeros(query_count, dtype=np.int64)
+    for blocks in stages:
+        for block in blocks:
+            uses[slice(*block.queries)] += 1
+    shared = np.concatenate(([0], (uses > 1).cumsum()))
+    complete: list[Block] = []
+    others = []
+    for block in stages[0]:
+        small = block.work <= min(SMALL_WORK, SMALL_WIDTH * block.height)
+        alone = shared[block.queries[0]] == shared[block.queries[1]]
+        if small and alone and (not complete or complete[0].causal == block.causal):
+            complete.append(block)
+        else:
+            others.append(block)
+    return complete, others
+
+
+def _cut(block: Block) -> Iterator[Block]:
+    """Halve a causal block into two causal ones and a full one, until the causal ones are small."""
+    if block.height <= DIAGONAL:
+        yield block
+        return
+    (top, bottom), (left, right), half = block.queries, block.keys, -(-block.height // 16) * 8
+    yield from _cut(Block((top, top + half), (left, left + half), True))
+    yield Block((top + half, bottom), (left, left + half), False)
+    yield from _cut(Block((top + half, bottom), (left + half, right), True))
+
+
+def _answer(answered: np.ndarray, blocks: Sequence[Block]) -> bool:
+    """Mark the blocks' queries, and tell whether any was marked before."""
+    again = any(answered[slice(*block.queries)].any() for block in blocks)
+    for block in blocks:
+        answered[slice(*block.queries)] = True
+    return again
+
+
 def _by_kind(blocks: list[Block]) -> list[list[Block]]:
+    """Within a stage, blocks of one kind share no query."""
     return [group for causal in (True, False) if (group := [block for block in blocks if block.causal == causal])]

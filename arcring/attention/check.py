@@ -111,8 +111,8 @@ def plans_error(
         rows = [queries.indices(plan.rank)] * 2 + [keys.indices(plan.rank)] * 2
         try:
             dout, q, k, v = (x[index].to(plan.device) for x, index in zip(inputs, rows, strict=True))
-            out, lse = ring_forward(q, k, v, plan, post)
-            grads = ring_backward(dout, q, k, v, out, lse, plan, post)
+            out, kept = ring_forward(q, k, v, plan, post)
+            grads = ring_backward(dout, q, k, v, out, kept, plan, post)
         except Exception as failure:
             for peer in range(len(plans)):
                 wires[plan.rank, peer].put(failure)

@@ -14,8 +14,9 @@ ALIGNMENT = 8  # CUDA kernels load this many elements at a time.
 LSE_ALIGNMENT = 32  # The efficient kernel pads each block's lse to a multiple of this, with +inf.
 
 
-def softmax_backward(grad: Tensor, probabilities: Tensor) -> Tensor:
-    return torch._softmax_backward_data(grad, probabilities, -1, probabilities.dtype)
+def softmax_backward_(grad: Tensor, weights: Tensor) -> None:
+    """Turn the gradient of a softmax's output into that of its input, in place."""
+    torch._softmax_backward_data(grad, weights, -1, weights.dtype, grad_input=grad)
 
 
 def _cpu_forward(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from arcring.attention.blocks import Block, before, find_blocks, first_rows
-from arcring.attention.calls import Call, pack_calls
+from arcring.attention.calls import Call, cpu_calls, varlen_calls
 from arcring.attention.layout import Holding, Layout
 from arcring.attention.rows import Rows, Span, total
 
@@ -66,7 +66,8 @@ class Plan:
         return self._moved[device]
 
     def packed(self, device: torch.device, *, varlen: bool) -> "Plan":
-        calls = pack_calls([stage.blocks for stage in self.stages], self.query_count, device, varlen=varlen)
+        pack = varlen_calls if varlen else cpu_calls
+        calls = pack([stage.blocks for stage in self.stages], self.query_count, device)
         steps = [
             Step(
                 {peer: Rows(spans, device) for peer, spans in stage.sends.items()},

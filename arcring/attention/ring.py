@@ -59,51 +59,56 @@ class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: Plan, post: Post) -> Tensor:
         with _no_autocast(q):
-            out, lse = ring_forward(q, k, v, plan, post)
-        ctx.save_for_backward(q, k, v, out, lse)
+            out, kept = ring_forward(q, k, v, plan, post)
+        ctx.save_for_backward(q, k, v, out, *kept)
         ctx.plan, ctx.post = plan, post
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse = ctx.saved_tensors
+        q, k, v, out, *kept = ctx.saved_tensors
         with _no_autocast(q):
-            return *ring_backward(dout, q, k, v, out, lse, ctx.plan, ctx.post), None, None
+            return *ring_backward(dout, q, k, v, out, kept, ctx.plan, ctx.post), None, None
 
 
-def ring_forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan, post: Post) -> tuple[Tensor, Tensor]:
-    """The output, and the log-sum-exp of each query's scores. A query with no key gets zeros."""
+def ring_forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan, post: Post) -> tuple[Tensor, list[Tensor]]:
+    """The output, and what backward needs: the log-sum-exp of each query's scores, then whatever the calls keep."""
+    kept: list[Tensor] = []
     calls = [call for step in plan.steps for call in step.calls]
     if len(plan.steps) == len(calls) == 1 and calls[0].queries.covers(len(q)):
-        out, lse = calls[0].forward(q, k, v)
-        return out.detach(), lse  # Autograd forbids changing in place an output that is a view.
+        out, lse = calls[0].forward(q, k, v, kept)
+        # Autograd would forbid the caller to change in place an output that is a view.
+        return out.detach(), [q.new_empty(0) if lse is None else lse, *kept]
     out = q.new_zeros(q.shape, dtype=wide(q.dtype) if any(call.merges for call in calls) else q.dtype)
     lse = q.new_full(q.shape[:2], -torch.inf, dtype=wide(q.dtype))
     for step, keys, values in _circulate(k, v, plan.steps, post):
         for call in step.calls:
-            new_out, new_lse = call.forward(q, keys, values)
+            new_out, new_lse = call.forward(q, keys, values, kept)
             if call.merges:
+                assert new_lse is not None
                 # Every row of a block sees a key, so new_lse is finite even where old_lse is still -inf.
                 old_lse = call.queries.take(lse)
                 weight = (new_lse - old_lse).sigmoid_().unsqueeze(2)
                 new_out = call.queries.take(out).lerp(new_out.to(out.dtype), weight)
                 new_lse = torch.logaddexp(old_lse, new_lse)
             call.queries.put(out, new_out)
-            call.queries.put(lse, new_lse)
-    return out.to(q.dtype), lse
+            if new_lse is not None:
+                call.queries.put(lse, new_lse)
+    return out.to(q.dtype), [lse, *kept]
 
 
 def ring_backward(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, plan: Plan, post: Post
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, saved: Sequence[Tensor], plan: Plan, post: Post
 ) -> Gradients:
     """The local step comes last, so that it hides the return of the other ranks' gradients."""
+    lse, *kept = saved
     dq, dk, dv = _Sum(q), _Sum(k), _Sum(v)
     returning = None
     for step, keys, values in _circulate(k, v, plan.steps[::-1], post):
         dkeys, dvalues = (dk, dv) if step is plan.steps[0] else (_Sum(keys), _Sum(values))
         for call in step.calls:
-            grads = call.backward(dout, q, keys, values, out, lse)
+            grads = call.backward(dout, q, keys, values, out, lse, kept)
             dq.add(call.queries, grads[0])
             dkeys.add(call.keys, grads[1])
             dvalues.add(call.keys, grads[2])

@@ -1,0 +1,108 @@
+"""Many small blocks at once on the CPU, where batched matrix products beat the fused kernel and its cost per call."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from arcring.attention.blocks import Block
+from arcring.attention.buckets import Batch, Padding, Strip, find_buckets, lay_out
+from arcring.attention.fused import softmax_backward_
+from arcring.attention.rows import Rows
+from arcring.attention.segments import Gradients, wide
+
+LOG2_E = math.log2(math.e)
+
+
+class PaddedCall:
+    """Small blocks of one kind that share no query.
+
+    Blocks that are `complete` hold all the keys of their queries. They need no lse, and keep their probabilities for
+    backward: a bounded number for each query, since the blocks are small.
+    """
+
+    def __init__(self, blocks: Sequence[Block], device: torch.device, *, merges: bool, complete: bool) -> None:
+        self.queries = Rows([block.queries for block in blocks], device)
+        self.keys = Rows([block.keys for block in blocks], device)
+        self.merges, self.complete = merges, complete
+        self._blocks, self._buckets = blocks, find_buckets(blocks)
+        self._layouts: dict[tuple[int, torch.dtype], tuple[list[Batch], Padding, Padding]] = {}
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, kept: list[Tensor]) -> tuple[Tensor, Tensor | None]:
+        batches, queries, keys = self._layout(q)
+        dtype, (_, heads, size) = q.dtype, q.shape
+        q, k, v = _pad(q, queries), _pad(k, keys), _pad(v, keys)
+        out, lse = torch.empty_like(q), q.new_empty(len(q))
+        if self.complete:
+            kept += q, k, v
+        for batch in batches:
+            for strip, k_part, v_part in _strips(batch, k, v):
+                scores = torch.baddbmm(strip.mask, _matrices(q, strip), k_part.mT, alpha=size**-0.5)
+                if self.complete:
+                    kept.append(weights := torch.softmax(scores, 2, out=scores))
+                else:
+                    weights = scores.softmax(2)
+                    torch.sub(scores.amax(2), weights.amax(2).log_(), out=lse[strip.rows].view(-1, strip.height))
+                torch.bmm(weights, v_part, out=_matrices(out, strip))
+        out = _unpad(out, queries, heads, dtype)
+        return out, None if self.complete else lse.index_select(0, queries.real).view(-1, heads)
+
+    def backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, kept: Sequence[Tensor]
+    ) -> Gradients:
+        batches, queries, keys = self._layout(q)
+        dtype, (_, heads, size) = q.dtype, q.shape
+        dout = _pad(dout, queries).index_fill_(0, queries.filler, 0)
+        if self.complete:
+            q, k, v, *kept_weights = kept
+        else:
+            q, k, v = _pad(q, queries), _pad(k, keys), _pad(v, keys)
+            lse, delta = _pad(lse[..., None], queries) * LOG2_E, (dout * _pad(out, queries)).sum(1, keepdim=True)
+        dq, dk, dv = map(torch.empty_like, (q, k, v))
+        for batch in batches:
+            dk_all, dv_all = (x[batch.rows].view(batch.count, -1, size) for x in (dk, dv))
+            for strip, k_part, v_part in _strips(batch, k, v):
+                q_part, dout_part = _matrices(q, strip), _matrices(dout, strip)
+                dscores = torch.bmm(dout_part, v_part.mT)
+                if self.complete:
+                    weights = kept_weights.pop(0)
+                    softmax_backward_(dscores, weights)
+                else:
+                    weights = torch.baddbmm(strip.mask, q_part, k_part.mT, alpha=size**-0.5 * LOG2_E)
+                    weights.sub_(_matrices(lse, strip)).exp2_()
+                    dscores.sub_(_matrices(delta, strip)).mul_(weights)
+                _matrices(dq, strip).baddbmm_(dscores, k_part, beta=0, alpha=size**-0.5)
+                if strip is batch.strips[0]:
+                    dk_all.baddbmm_(dscores.mT, q_part, beta=0, alpha=size**-0.5)
+                    torch.bmm(weights.mT, dout_part, out=dv_all)
+                else:  # A product written straight into a slice is not batched.
+                    dk_all[:, : strip.width].add_(torch.bmm(dscores.mT, q_part), alpha=size**-0.5)
+                    dv_all[:, : strip.width].add_(torch.bmm(weights.mT, dout_part))
+        return _unpad(dq, queries, heads, dtype), _unpad(dk, keys, heads, dtype), _unpad(dv, keys, heads, dtype)
+
+    def _layout(self, q: Tensor) -> tuple[list[Batch], Padding, Padding]:
+        key = q.shape[1], wide(q.dtype)
+        if key not in self._layouts:
+            self._layouts[key] = lay_out(self._blocks, self._buckets, *key)
+        return self._layouts[key]
+
+
+def _strips(batch: Batch, k: Tensor, v: Tensor) -> Iterator[tuple[Strip, Tensor, Tensor]]:
+    """Each strip with the keys and values that it sees."""
+    k, v = (x[batch.rows].view(batch.count, -1, x.shape[1]) for x in (k, v))
+    yield batch.strips[0], k, v
+    for strip in batch.strips[1:]:
+        yield strip, k[:, : strip.width], v[:, : strip.width]
+
+
+def _matrices(x: Tensor, strip: Strip) -> Tensor:
+    return x[strip.rows].view(-1, strip.height, x.shape[1])
+
+
+def _pad(x: Tensor, padding: Padding) -> Tensor:
+    return x.contiguous().flatten(0, 1).index_select(0, padding.source).to(wide(x.dtype))
+
+
+def _unpad(x: Tensor, padding: Padding, heads: int, dtype: torch.dtype) -> Tensor:
+    return x.index_select(0, padding.real).view(-1, heads, x.shape[1]).to(dtype)
