@@ -20,6 +20,7 @@ from typing import Any
 
 from arcring.errors import ArcringError, UserError
 
+FORMAT = 1
 HEARTBEAT_SECONDS = 1.0
 EXPIRY_SECONDS = 30.0
 _POLL_SECONDS = 0.1
@@ -73,7 +74,7 @@ class Lease:
         self._released.set()
         if self._heart:
             self._heart.join()
-        with suppress(OSError):  # A file that stays behind expires.
+        with suppress(OSError, UserError):  # A file that stays behind expires.
             if self._path and self._is_ours(self._path):
                 self._path.unlink()
         self._path = self._heart = None
@@ -130,13 +131,13 @@ class Lease:
 
     def _record(self, beat: int) -> bytes:
         """Of one length for every beat, so that it is rewritten in place, also on a full disk."""
-        return json.dumps(self._holder | {"beat": f"{beat:012d}"}).encode()
+        return json.dumps(self._holder | {"format": FORMAT, "beat": f"{beat:012d}"}).encode()
 
     def _beat(self) -> None:
         beat = 0
         while not self._released.wait(HEARTBEAT_SECONDS):
             beat += 1
-            with suppress(OSError):  # The next beat may get through, and `check` reports a lost lease.
+            with suppress(OSError, UserError):  # The next beat may get through, and `check` reports a lost lease.
                 if self._path and self._is_ours(self._path):
                     with self._path.open("r+b") as file:
                         file.write(self._record(beat))
@@ -150,7 +151,11 @@ def _read(path: Path) -> dict[str, Any] | None:
         return None
     except ValueError:
         return {}
-    return holder if isinstance(holder, dict) and {"token", "host", "pid"} <= holder.keys() else {}
+    if not isinstance(holder, dict):
+        return {}
+    if isinstance(holder.get("format"), int) and holder["format"] > FORMAT:
+        raise UserError(f"a newer version made the lock {path}. Upgrade arcring, or delete it if that job has ended.")
+    return holder if {"token", "host", "pid"} <= holder.keys() else {}
 
 
 def _is_beating(path: Path) -> bool:
@@ -167,7 +172,7 @@ def _describe(holder: dict[str, Any]) -> str:
 
 def _this_process() -> dict[str, Any]:
     pid = os.getpid()
-    return {"format": 1, "host": socket.gethostname(), "pid": pid, "machine": _machine(), "started": _start_time(pid)}
+    return {"host": socket.gethostname(), "pid": pid, "machine": _machine(), "started": _start_time(pid)}
 
 
 def _machine() -> str | None:

@@ -35,7 +35,7 @@ class Written(NamedTuple):
     """One rank's report: its data file's manifest entry (if it had anything to write), and its pickled index."""
 
     files: dict[str, Any]
-    index: bytes
+    pieces: bytes
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Publisher:
         partial = request.partial
         files = {name: entry for report in reports for name, entry in report.files.items()}
         _await_files(partial, files)
-        files[METADATA] = write_file(partial / METADATA, _metadata(tuple(report.index for report in reports)))
+        files[METADATA] = write_file(partial / METADATA, _metadata(tuple(report.pieces for report in reports)))
         files[STATE] = write_file(partial / STATE, request.state)
         number = folder.next_number(self.run_dir)
         periodic = bool(self.keep_every and (number + 1) % self.keep_every == 0)

@@ -5,8 +5,15 @@ from pathlib import Path
 
 from arcring.checkpoint import folder
 from arcring.checkpoint.folder import BEST, CYCLING_LINK, LATEST, LINKS
-from arcring.checkpoint.manifest import CheckpointDamaged, CheckpointVanished, check_sizes, read_manifest, reading
-from arcring.checkpoint.reading import EXPORT_CONFIG, EXPORT_WEIGHTS, Checkpoint, Export, Sharded, is_export, is_saved
+from arcring.checkpoint.manifest import (
+    STATE,
+    CheckpointDamaged,
+    CheckpointVanished,
+    check_sizes,
+    read_manifest,
+    reading,
+)
+from arcring.checkpoint.reading import EXPORT_WEIGHTS, Checkpoint, Export, Sharded, is_export, is_saved
 from arcring.errors import ArcringError, UserError
 from arcring.files import sync_path
 
@@ -22,11 +29,16 @@ def open_checkpoint(path: Path | str, verify: bool = True) -> Checkpoint:
     """
     found = locate(Path(path))
     with reading(found):
-        if is_saved(found):
-            return Sharded(found, verify)
-        if is_export(found):
-            return Export(found, verify)
-        return _open_run(found, verify)
+        return open_single(found, verify) if is_single(found) else _open_run(found, verify)
+
+
+def is_single(path: Path) -> bool:
+    """Is this one checkpoint or export, sound or not? A run folder may hold files of the same names."""
+    return (is_saved(path) or is_export(path) or (path / EXPORT_WEIGHTS).exists()) and not folder.numbered(path)
+
+
+def open_single(path: Path, verify: bool) -> Checkpoint:
+    return Sharded(path, verify) if is_saved(path) else Export(path, verify)
 
 
 def locate(path: Path) -> Path:
@@ -64,7 +76,9 @@ def lost_targets(run_dir: Path) -> Faults:
     lost = {}
     for name in LINKS:
         target = folder.link_target(run_dir, name)
-        if target and not (target.exists() if name == CYCLING_LINK else is_saved(target)):
+        if target is None or (target.exists() if name == CYCLING_LINK else is_saved(target)):
+            continue
+        if folder.link_target(run_dir, name) == target:  # Otherwise a live run has moved on.
             lost[target] = f"the link {name} names it, but it is {'incomplete' if target.exists() else 'gone'}"
     return lost
 
@@ -81,13 +95,11 @@ def _open_run(run_dir: Path, verify: bool) -> Checkpoint:
         if folder.saved(run_dir) == candidates:  # Otherwise a live run has saved and pruned meanwhile.
             break
     _refuse_if_any_existed(run_dir, faults)
-    if (run_dir / EXPORT_WEIGHTS).exists():
-        raise CheckpointDamaged(run_dir, f"it has no {EXPORT_CONFIG} as `arcring export` writes it")
     raise UserError(f"{run_dir} holds no checkpoint. Name a run folder that has saved, a checkpoint or an export.")
 
 
 def _recover(run_dir: Path) -> Checkpoint | None:
-    if is_saved(run_dir) or is_export(run_dir):
+    if (run_dir / STATE).exists() or is_export(run_dir):
         raise UserError(f"{run_dir} is a checkpoint or an export, not a run folder. Choose another --out-dir.")
     folder.clear_temporaries(run_dir)
     for copy in copied_links(run_dir):

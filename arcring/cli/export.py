@@ -1,0 +1,45 @@
+"""arcring export CHECKPOINT OUT"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+from arcring.checkpoint import CheckpointVanished, open_checkpoint, write_export
+from arcring.cli.arguments import parse
+from arcring.errors import UserError
+
+_ATTEMPTS = 3  # A live run may prune the checkpoint that is being read.
+
+
+@dataclass(frozen=True)
+class Options:
+    """Write a checkpoint's model as model.safetensors and config.json."""
+
+    paths: Annotated[tuple[Path, ...], tyro.conf.Positional, tyro.conf.arg(metavar="CHECKPOINT OUT")] = ()
+    """A run folder, a checkpoint or an export; then the folder to write, which may be new, empty or an export."""
+    checkpoint: Path | None = None
+    """Another way to give CHECKPOINT."""
+    out: Path | None = None
+    """Another way to give OUT."""
+    ema: bool = True
+    """Use the averaged weights if the checkpoint has them."""
+
+
+def main(argv: Sequence[str]) -> None:
+    options = parse(Options, "export", argv)
+    paths = [path for path in (options.checkpoint, *options.paths, options.out) if path is not None]
+    if len(paths) != 2:
+        raise UserError("name one checkpoint and one folder to write: arcring export CHECKPOINT OUT.")
+    source, out = paths
+    for attempt in range(1, _ATTEMPTS + 1):
+        try:
+            checkpoint = open_checkpoint(source)
+            write_export(checkpoint, out, averaged=options.ema)
+            break
+        except CheckpointVanished:
+            if attempt == _ATTEMPTS:
+                raise
+    print(f"Exported step {checkpoint.step} of {checkpoint.path} to {out}.")
