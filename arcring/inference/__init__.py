@@ -1,0 +1,1 @@
+"""Answers from a plain, unsharded model: generation under many views, voting and rescoring."""
