@@ -2,11 +2,14 @@ import json
 import os
 import pickle
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import torch
 
 from arcring.checkpoint import CheckpointVanished, dcp, open_checkpoint, recover
+from arcring.checkpoint.listing import list_checkpoints
 from arcring.checkpoint.manifest import write_file, write_manifest
 from arcring.errors import UserError
 from tests.checkpoint.states import assert_holds, flip_bit, folder, numbers, save_steps
@@ -177,6 +180,19 @@ def test_a_checkpoint_pruned_under_a_reader_has_vanished(run):
     with pytest.raises(CheckpointVanished):
         open_checkpoint(checkpoint.path)
     assert_holds(open_checkpoint(run), 3)
+
+
+def test_a_reader_beside_a_live_run_never_takes_pruning_for_damage(run):
+    with ThreadPoolExecutor() as pool:
+        writer, steps = pool.submit(save_steps, run, range(3, 60), keep_last=1), set()
+        while not writer.done():
+            with suppress(CheckpointVanished):
+                checkpoint = open_checkpoint(run)
+                assert_holds(checkpoint, checkpoint.step)
+                steps.add(checkpoint.step)
+            assert {entry.status for entry in list_checkpoints(run, verify=True)} <= {"sound"}
+        writer.result()
+    assert steps
 
 
 def test_folders_of_other_savers_are_left_alone(run, caplog):
