@@ -1,0 +1,168 @@
+// The curves. A chart shows each of its figures from every series of the given kinds that has it.
+
+const LEARNING = ["train", "validation"];
+const CHARTS = [
+  { title: "Loss", kinds: LEARNING, figures: { loss: "" }, log: true },
+  { title: "Score of generated answers", kinds: ["evaluation"], figures: { score: "" }, format: percent },
+  { title: "Solved, teacher-forced (not a score)", kinds: LEARNING, figures: { solved: "" }, format: percent },
+  { title: "Target tokens right", kinds: LEARNING, figures: { top1: "" }, format: percent, free: true },
+  { title: "Learning rate", figures: { lr: "" } },
+  { title: "Gradient norm", figures: { grad_norm: "" }, log: true },
+  { title: "Log-partition of the logits", figures: { log_z_mean: "mean", log_z_max: "largest" }, free: true },
+  { title: "Weight norm", figures: { weight_norm: "" }, free: true },
+  { title: "Update norm over weight norm", figures: { update_ratio: "" }, log: true },
+  { title: "Tokens a second", figures: { tokens_per_s: "" } },
+  { title: "Share of peak", figures: { peak_share: "" }, format: percent },
+  { title: "Time by phase", format: percent,
+    figures: { time_forward: "forward", time_backward: "backward", time_optimizer: "optimizer", time_data: "data" } },
+  { title: "Memory of rank 0", format: gigabytes,
+    figures: { memory_peak: "peak", memory_allocated: "allocated", memory_reserved: "reserved",
+      memory_fragmented: "fragmented", memory_resident: "resident" } },
+  { title: "GPU use", figures: { gpu_use: "" }, format: percent },
+  { title: "GPU power", figures: { gpu_power_w: "" }, format: orDash((watts) => `${compact(watts)} W`) },
+];
+const DASHES = ["none", "6 3", "1.5 3", "9 3 1.5 3", "3 6"];
+const PLOT = { width: 420, height: 210, left: 52, right: 404, top: 10, bottom: 186 };
+const manyRuns = report.runs.length > 1;
+
+/** With one run, colour tells a chart's lines apart. With several, colour is the run and dashes do that. */
+function linesOf({ kinds = ["train"], figures }) {
+  const lines = report.runs.flatMap((run, index) => kinds.flatMap((kind) =>
+    run.curves.filter((series) => series.kind === kind).flatMap((series) =>
+      Object.entries(figures).filter(([figure]) => series.figures[figure]).map(([figure, name]) => {
+        const label = [kinds.length > 1 && kind, series.name, name].filter(Boolean).join(" ");
+        return { run: index, series, label, ...series.figures[figure] };
+      }))));
+  const labels = [...new Set(lines.map((line) => line.label))];
+  const styleOf = (label, run) => {
+    const place = labels.indexOf(label);
+    return manyRuns ? { paint: run == null ? "var(--quiet)" : colour(run), dash: DASHES[place % DASHES.length] }
+      : { paint: colour(place), dash: "none" };
+  };
+  return {
+    lines: lines.map((line) => ({ ...line, ...styleOf(line.label, line.run) })),
+    legend: labels.filter(Boolean).map((label) => ({ label, ...styleOf(label) })),
+  };
+}
+
+function extent(lists, keep = () => true) {
+  let [low, high] = [Infinity, -Infinity];
+  for (const list of lists) for (const value of list) {
+    if (value != null && keep(value)) [low, high] = [Math.min(low, value), Math.max(high, value)];
+  }
+  return [low, high];
+}
+
+function roundTicks(low, high, unit = 1, smallest = 0) {
+  const rough = Math.max((high - low) / 6 / unit, smallest);
+  const power = 10 ** Math.floor(Math.log10(rough));
+  const gap = [1, 2, 5, 10].find((factor) => factor * power >= rough) * power * unit;
+  const first = Math.ceil(low / gap - 1e-9);
+  return Array.from({ length: Math.floor(high / gap + 1e-9) - first + 1 }, (_, index) => (first + index) * gap);
+}
+
+function verticalScale(chart, lines) {
+  const values = lines.flatMap((line) => [line.mean, line.low ?? [], line.high ?? []]);
+  const between = (from, to) => (value) => PLOT.bottom - ((value - from) / (to - from)) * (PLOT.bottom - PLOT.top);
+  let [low, high] = extent(values, (value) => value > 0);
+  if (chart.log && high > 10 * low) {
+    const [from, to] = [Math.log10(low), Math.log10(high)];
+    const factors = to - from < 2.5 ? [1, 2, 5] : [1];
+    const ticks = roundTicks(Math.floor(from), to, 1, 1).flatMap((power) => factors.map((factor) => factor * 10 ** power));
+    const place = (value) => between(from, to)(Math.log10(Math.max(value, low)));
+    return { place, ticks: ticks.filter((tick) => tick >= low && tick <= high) };
+  }
+  [low, high] = extent(values);
+  if (!chart.free && !chart.log) low = Math.min(low, 0);
+  const margin = high - low > 1e-3 * Math.abs(high) ? 0.04 * (high - low) : 0.05 * Math.abs(high) || 1;
+  [low, high] = [low === 0 ? 0 : low - margin, high + margin];
+  return { place: between(low, high), ticks: roundTicks(low, high) };
+}
+
+function horizontalScale(axis) {
+  const end = Math.max(extent(report.runs.flatMap((run) => run.curves.map((series) => series[axis])))[1], 0) || 1;
+  const [unit, name] = axis === "elapsed_s" ? timeUnit(end) : [1];
+  return {
+    place: (value) => PLOT.left + (value / end) * (PLOT.right - PLOT.left),
+    ticks: roundTicks(0, end, unit, name ? 0 : 1),
+    format: name ? (value) => `${significant(value / unit)} ${name}` : compact,
+  };
+}
+
+function drawLine(line, axis, x, y) {
+  const spot = (index, values) => `${x.place(line.series[axis][index]).toFixed(1)},${y.place(values[index]).toFixed(1)}`;
+  const path = (values) => line.known.map((index) => spot(index, values));
+  const stroke = `fill: none; stroke: ${line.paint}; stroke-linejoin: round; stroke-linecap: round`;
+  return [
+    line.low && svg("polygon", { points: [...path(line.low), ...path(line.high).reverse()].join(" "), style: `fill: ${line.paint}; stroke: ${line.paint}`, opacity: 0.16 }),
+    svg("polyline", { points: path(line.mean).join(" "), style: stroke, "stroke-width": 1.5, "stroke-dasharray": line.dash }),
+    line.known.length <= 30 && svg("path", { d: path(line.mean).map((point) => `M${point}h0`).join(""), style: stroke, "stroke-width": 5 }),
+  ];
+}
+
+function drawFrame(chart, axis, x, y) {
+  const marks = report.runs.flatMap(interruptions).filter((event) => event[axis] != null);
+  return [
+    y.ticks.map((tick) => [
+      svg("line", { class: "rule", x1: PLOT.left, x2: PLOT.right, y1: y.place(tick), y2: y.place(tick) }),
+      svg("text", { x: PLOT.left - 6, y: y.place(tick) + 3.5, "text-anchor": "end" }, (chart.format ?? compact)(tick)),
+    ]),
+    x.ticks.map((tick) => svg("text", { x: x.place(tick), y: PLOT.bottom + 16, "text-anchor": "middle" }, x.format(tick))),
+    marks.map((event) => {
+      const at = x.place(event[axis]);
+      // Hundreds of full-height marks would hide the curves.
+      const y1 = marks.length > 20 ? PLOT.bottom - 8 : PLOT.top;
+      return svg("line", { class: "event", "data-tone": event.event, x1: at, x2: at, y1, y2: PLOT.bottom });
+    }),
+  ];
+}
+
+function followPointer(plot, tip, chart, lines, axis, x) {
+  const cursor = plot.appendChild(svg("line", { class: "cursor", y1: PLOT.top, y2: PLOT.bottom, visibility: "hidden" }));
+  plot.onpointermove = ({ clientX }) => {
+    const box = plot.getBoundingClientRect();
+    const at = Math.min(Math.max(((clientX - box.left) / box.width) * PLOT.width, PLOT.left), PLOT.right);
+    fill(cursor, { x1: at, x2: at, visibility: "visible" }, []);
+    tip.replaceChildren(...lines.map((line) => {
+      const distance = (index) => Math.abs(x.place(line.series[axis][index]) - at);
+      const index = line.known.reduce((best, other) => (distance(other) < distance(best) ? other : best));
+      const where = [manyRuns && report.runs[line.run].name, line.label, `${line.low ? "around" : "at"} step ${whole(line.series.step[index])}`];
+      return html("div", {}, dot(line.paint), html("b", {}, (chart.format ?? compact)(line.mean[index])), " ", where.filter(Boolean).join(" "));
+    }));
+    tip.setAttribute("style", at > PLOT.width / 2 ? "left: 12px" : "right: 12px");
+    tip.hidden = false;
+  };
+  plot.onpointerleave = () => {
+    tip.hidden = true;
+    cursor.setAttribute("visibility", "hidden");
+  };
+}
+
+function chartCard(chart, axis, x) {
+  const { lines: all, legend } = linesOf(chart);
+  const known = (line) => [...line.mean.keys()].filter((index) => line.mean[index] != null && line.series[axis][index] != null);
+  const lines = all.map((line) => ({ ...line, known: known(line) })).filter((line) => line.known.length);
+  if (!lines.length) return null;
+  const y = verticalScale(chart, lines);
+  const plot = svg("svg", { class: "plot", viewBox: `0 0 ${PLOT.width} ${PLOT.height}`, role: "img", "aria-label": chart.title },
+    drawFrame(chart, axis, x, y), lines.map((line) => drawLine(line, axis, x, y)));
+  const tip = html("div", { class: "tip", hidden: "" });
+  followPointer(plot, tip, chart, lines, axis, x);
+  const key = ({ label, paint, dash }) => html("span", {},
+    svg("svg", {}, svg("path", { d: "M0,4H22", style: `stroke: ${paint}`, "stroke-width": 2, "stroke-dasharray": dash })), label);
+  return html("div", { class: "card chart" }, html("h3", {}, chart.title), html("div", { class: "row legend quiet" }, legend.map(key)), plot, tip);
+}
+
+function showCurves() {
+  if (!report.runs.some((run) => run.curves.length)) return addTo("curves", quiet("No step has been logged yet."));
+  const cards = html("div", { class: "cards charts" });
+  const axes = choices([["step", "Step"], ["tokens", "Tokens"], ["elapsed_s", "Time"]], (axis) => {
+    const x = horizontalScale(axis);
+    cards.replaceChildren(...CHARTS.map((chart) => chartCard(chart, axis, x)).filter(Boolean));
+  });
+  const names = manyRuns && report.runs.map((_, index) => html("span", {}, runName(index)));
+  addTo("curves", quiet("A long curve is the mean of neighbouring log lines, shaded from the lowest to the highest. Dotted marks are interruptions."),
+    html("div", { class: "row controls" }, axes, names), cards);
+}
+
+showCurves();

@@ -1,0 +1,90 @@
+"""metrics.jsonl as a few hundred points for each curve."""
+
+import math
+from array import array
+from collections.abc import Iterable
+
+import numpy as np
+
+from arcring.telemetry.records import Record
+
+MAX_POINTS = 400
+AXES = ("step", "tokens", "elapsed_s")
+_KINDS = ("train", "validation", "evaluation")
+_PHASES = ("time_data", "time_forward", "time_backward", "time_optimizer")
+_FIGURES = (
+    *("loss", "score", "top1", "solved", "lr", "grad_norm", "log_z_mean", "log_z_max", "weight_norm", "update_ratio"),
+    *("tokens_per_s", "peak_share", *_PHASES, "gpu_use", "gpu_power_w"),
+    *("memory_peak", "memory_allocated", "memory_reserved", "memory_fragmented", "memory_resident"),
+)
+_COLUMNS = (*AXES, *_FIGURES, "examples")
+
+
+class Curves:
+    """The figures of a log, in a table for each kind and name of line."""
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self.last: Record = {}
+        """The newest `train` line."""
+        self.skipped = 0
+        rows: dict[tuple[str, str], array] = {}
+        position: Record = {}
+        for record in records:
+            # An evaluation's line has only its step, and takes the other axes from the line before.
+            position |= {axis: record[axis] for axis in AXES if axis in record}
+            if record.get("kind") == "train":
+                self.last = record
+                self.skipped += record.get("skipped") is True
+            if record.get("kind") in _KINDS:
+                values = [v if type(v) in (int, float) else math.nan for v in map((record | position).get, _COLUMNS)]
+                rows.setdefault((record["kind"], str(record.get("name", ""))), array("d")).extend(values)
+        self._tables = {key: _table(values) for key, values in rows.items()}
+
+    def thinned(self) -> list[Record]:
+        return [{"kind": kind, "name": name, **_thin(table, kind)} for (kind, name), table in self._tables.items()]
+
+    def position(self, step: int) -> dict[str, float]:
+        """Where a step lies on each axis."""
+        position: dict[str, float] = {"step": step}
+        if table := self._tables.get(("train", "")):
+            for axis in AXES[1:]:
+                position[axis] = float(np.interp(step, np.r_[0, table["step"]], np.r_[0, table[axis]]))
+        return position
+
+
+def _table(values: array) -> dict[str, np.ndarray]:
+    table = dict(zip(_COLUMNS, np.frombuffer(values).reshape(-1, len(_COLUMNS)).T, strict=True))
+    # Counts and seconds grow with the distance between lines. Shares can be compared.
+    seconds = np.nansum([table[phase] for phase in _PHASES], axis=0)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        table["solved"] = table["solved"] / table["examples"]
+        table |= {phase: table[phase] / seconds for phase in _PHASES}
+    return table
+
+
+def _thin(table: dict[str, np.ndarray], kind: str) -> Record:
+    """Means of neighbouring lines, with their lowest and highest so that no spike is lost."""
+    lines = len(table["step"])
+    # Single batches are noisy, so their curves are smoothed sooner.
+    points = min(lines, MAX_POINTS, max(80, lines // 10) if kind == "train" else lines)
+    starts = np.linspace(0, lines, points, endpoint=False).astype(int)
+    figures = {}
+    for name in _FIGURES:
+        values = np.where(np.isfinite(table[name]), table[name], np.nan)
+        if np.isnan(values).all():
+            continue
+        figures[name] = {"mean": _rounded(_means(values, starts), 4)}
+        if lines > points:
+            figures[name]["low"] = _rounded(np.fmin.reduceat(values, starts), 4)
+            figures[name]["high"] = _rounded(np.fmax.reduceat(values, starts), 4)
+    return {axis: _rounded(_means(table[axis], starts), 9) for axis in AXES} | {"figures": figures}
+
+
+def _means(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    known = np.isfinite(values)
+    with np.errstate(invalid="ignore"):
+        return np.add.reduceat(np.where(known, values, 0), starts) / np.add.reduceat(known.astype(int), starts)
+
+
+def _rounded(values: np.ndarray, digits: int) -> list[float | None]:
+    return [float(f"{value:.{digits}g}") if math.isfinite(value) else None for value in values.tolist()]

@@ -1,0 +1,136 @@
+"""What the page shows of one run folder. A part that cannot be read becomes a note, and the rest is still shown."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from pathlib import Path
+
+from arcring.data.submission import read_submission
+from arcring.errors import UserError
+from arcring.report.answers import TaskShelf, judge_task
+from arcring.report.curves import Curves
+from arcring.telemetry import records
+from arcring.telemetry.records import EVENTS_FILE, METRICS_FILE, STATUS_FILE, Record
+
+logger = logging.getLogger(__name__)
+
+_BEGINNINGS = ("start", "resume")
+
+
+def run_names(folders: Sequence[Path]) -> list[str]:
+    """The shortest endings of the paths that tell the runs apart."""
+    paths = [Path(os.path.abspath(folder)).parts for folder in folders]  # noqa: PTH100 (a link keeps its own name)
+    for length in range(1, max(map(len, paths)) + 1):
+        names = [str(Path(*parts[-length:])) for parts in paths]
+        if len(set(names)) == len(set(paths)):
+            break
+    return names
+
+
+def describe_run(folder: Path, name: str, shelf: TaskShelf) -> Record:
+    if not any((folder / entry).exists() for entry in ("config.json", METRICS_FILE, STATUS_FILE, "results")):
+        cause = "has no config.json, metrics.jsonl or results" if folder.is_dir() else "is not a folder"
+        raise UserError(f"{folder} {cause}. Give a run folder: the --out-dir of a training run.")
+    notes: list[str] = []
+    config = _read_object(folder / "config.json", notes)
+    settings, versions = config.get("settings", {}), config.get("versions", {})
+    curves = Curves(records.iterate_records(folder / METRICS_FILE))
+    if curves.skipped:
+        notes.append(f"Logged steps that were skipped because they were not finite: {curves.skipped}.")
+    events = _with_kills(records.read_records(folder / EVENTS_FILE))
+    return {
+        "name": name,
+        "state": (records.read_status(folder) or {}).get("state", "unknown"),
+        **{key: config.get(key) for key in ("preset", "parameters", "total_steps")},
+        "settings": settings | {f"{package} version": version for package, version in versions.items()},
+        "last": curves.last,
+        "curves": curves.thinned(),
+        "events": [_describe_event(event) | curves.position(event.get("step", 0)) for event in events],
+        "results": [_describe_result(path, shelf, notes) for path in _result_folders(folder, settings)],
+        "notes": notes,
+    }
+
+
+def _with_kills(events: list[Record]) -> Iterator[Record]:
+    """A job that is killed writes nothing, so its end shows only as two beginnings in a row."""
+    was_running = False
+    for event in events:
+        begins = event.get("event") in _BEGINNINGS
+        if begins and was_running:
+            yield {"event": "killed", "step": event.get("step", 0), "reason": "any later steps were lost"}
+        was_running = begins
+        yield event
+
+
+def _describe_event(event: Record) -> Record:
+    try:
+        time = f"{datetime.fromisoformat(event['time']).astimezone():%Y-%m-%d %H:%M:%S}"
+    except (KeyError, TypeError, ValueError):
+        time = ""
+    details = [
+        str(value) if key == "reason" else f"{key.replace('_', ' ')} {value}"
+        for key, value in event.items()
+        if key not in ("format", "event", "step", "time") and value is not None
+    ]
+    return {"event": event.get("event"), "time": time, "details": ", ".join(details)}
+
+
+def _result_folders(folder: Path, settings: Record) -> list[Path]:
+    # The folder's own results come first: the settings of a copied run name the original's.
+    root = folder / "results"
+    if not root.is_dir() and settings.get("results_dir"):
+        root = Path(settings["results_dir"])
+    return sorted({path.parent for name in ("scores.json", "submission.json") for path in root.glob(f"*/{name}")})
+
+
+def _describe_result(folder: Path, shelf: TaskShelf, run_notes: list[str]) -> Record:
+    scores = _read_object(folder / "scores.json", run_notes)
+    notes: list[str] = []
+    try:
+        answers = _judge_answers(folder / "submission.json", scores.get("source"), shelf, notes)
+    except UserError as error:
+        answers = []
+        _note(notes, f"The answers cannot be shown: {error}")
+    solved = sum(answer["verdict"] == "solved" for answer in answers)
+    if not notes and "fully_solved" in scores and solved != round(scores["fully_solved"] * scores["tasks"]):
+        _note(notes, f"The answers in {folder} do not give its scores. They or their source have changed since.")
+    return {"name": folder.name, "scores": scores, "answers": answers, "notes": notes}
+
+
+def _judge_answers(path: Path, source: str | None, shelf: TaskShelf, notes: list[str]) -> list[Record]:
+    submission = read_submission(path)
+    found = {}
+    try:
+        if source is None:
+            raise UserError(f"{path.with_name('scores.json')} does not name their source.")
+        found = shelf.find(source, list(submission))
+        if missing := len(submission) - len(found):
+            _note(notes, f"{source} no longer holds {missing} of these tasks, so only their attempts are shown.")
+    except UserError as error:
+        _note(notes, f"Only the attempts are shown, because the tasks cannot be read: {error}")
+    answers = []
+    for task_id, entries in submission.items():
+        place, task = found.get(task_id, (None, None))
+        answers.append({"id": task_id, "task": place, **judge_task(entries, task)})
+    return answers
+
+
+def _read_object(path: Path, notes: list[str]) -> Record:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (ValueError, RecursionError):
+        content = None
+    if not isinstance(content, dict):
+        _note(notes, f"{path} is damaged and was left out.")
+        return {}
+    records.refuse_newer_format(content, path)
+    return content
+
+
+def _note(notes: list[str], text: str) -> None:
+    notes.append(text)
+    logger.warning("%s", text)

@@ -1,0 +1,49 @@
+"""A small run folder, with one task for each verdict."""
+
+import json
+
+from arcring.files import write_json
+from arcring.telemetry.records import MetricsLog, log_event, write_status
+
+MARKUP = '</script><img src=x onerror="window.broken=1">&amp;$data'
+TRUTH = [[1] * 10] * 4
+
+
+def with_wrong_cells(count):
+    return [[2] * count + [1] * (10 - count), *TRUTH[1:]]
+
+
+ATTEMPTS = {
+    "second-try": [([[0]], TRUTH)],
+    "close": [(with_wrong_cells(2), with_wrong_cells(9))],
+    "far": [(with_wrong_cells(3), [[0]])],
+    "half": [(TRUTH, TRUTH), ([[0]], [[1] * 4] * 10)],
+    MARKUP: [(TRUTH, TRUTH)],
+}
+
+
+def write_run(folder, steps=20, set_name="eval"):
+    pair = {"input": [[3, 4]], "output": TRUTH}
+    source = folder / "tasks.json"
+    write_json(source, {name: {"train": [pair], "test": [pair] * len(tests)} for name, tests in ATTEMPTS.items()})
+    config = {"format": 1, "settings": {"lr": steps / 1000, MARKUP: MARKUP}, "preset": MARKUP, "total_steps": 30}
+    write_json(folder / "config.json", config)
+    log = MetricsLog(folder, 0)
+    for step in range(1, steps + 1):
+        figures = {"loss": 1 / step, "solved": 1, "examples": 4, "time_forward": 1.0, "time_backward": 3.0}
+        log.write({"kind": "train", "step": step, "tokens": 1000 * step, "elapsed_s": 60.0 * step, **figures})
+    log.write({"kind": "evaluation", "step": steps, "name": set_name, "score": 0.5})
+    log.close()
+    for event, step in [("start", 0), ("preempted", 4), ("resume", 4), ("resume", 8)]:
+        log_event(folder, event, step, reason=MARKUP)
+    write_status(folder, "running")
+    results = folder / "results" / set_name
+    submission = {name: [{"attempt_1": a, "attempt_2": b} for a, b in tests] for name, tests in ATTEMPTS.items()}
+    write_json(results / "submission.json", submission)
+    scores = {"score": 0.5, "fully_solved": 0.4, "tasks": 5, "protocol": {"views": 8, "test_inputs_trained_on": 2}}
+    write_json(results / "scores.json", {"format": 1, "step": steps, "source": str(source), **scores})
+    return folder
+
+
+def edit_json(path, **changes):
+    write_json(path, json.loads(path.read_text()) | changes)

@@ -1,0 +1,116 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from arcring import cli
+from arcring.report.curves import MAX_POINTS, Curves
+from arcring.report.page import gather
+from arcring.report.runs import run_names
+from tests.report.runs import MARKUP, edit_json, write_run
+
+
+@pytest.fixture
+def run(tmp_path):
+    return write_run(tmp_path / "run")
+
+
+@pytest.fixture
+def command(monkeypatch):
+    monkeypatch.setattr("arcring.cli.report.configure_logging", lambda is_main: None)
+    return lambda *arguments: cli.main(["report", *map(str, arguments)])
+
+
+def describe(run):
+    return gather([run])["runs"][0]
+
+
+def verdicts(result):
+    return {answer["id"]: answer["verdict"] for answer in result["answers"]}
+
+
+def test_each_task_is_filed_under_its_worst_test_input(run):
+    [result] = describe(run)["results"]
+    expected = {"second-try": "solved", "close": "near_miss", "far": "wrong", "half": "wrong_size", MARKUP: "solved"}
+    assert verdicts(result) == expected
+    assert [answer["tests"][0]["wrong_cells"] for answer in result["answers"][:3]] == [[None, 0], [2, 9], [3, None]]
+    assert result["notes"] == []
+
+
+def test_a_resume_with_no_ending_before_it_is_a_kill_placed_on_every_axis(run):
+    events = describe(run)["events"]
+    assert [event["event"] for event in events] == ["start", "preempted", "resume", "killed", "resume"]
+    assert [events[3][axis] for axis in ("step", "tokens", "elapsed_s")] == [8, 8000, 480]
+
+
+def test_counts_and_phases_become_shares_and_evaluations_get_every_axis(run):
+    train, evaluation = describe(run)["curves"]
+    assert train["figures"]["solved"]["mean"][0] == train["figures"]["time_forward"]["mean"][0] == 0.25
+    assert [evaluation[axis] for axis in ("step", "tokens", "elapsed_s")] == [[20], [20_000], [1200]]
+
+
+def test_thinning_keeps_the_mean_and_a_single_spike():
+    losses = {1234: 41.0, 5000: None, 6000: float("inf")}
+    [series] = Curves({"kind": "train", "step": s, "loss": losses.get(s, 1.0)} for s in range(1, 8001)).thinned()
+    loss = series["figures"]["loss"]
+    assert len(series["step"]) == MAX_POINTS
+    assert (set(loss["low"]), set(loss["mean"]), set(loss["high"])) == ({1}, {1, 3}, {1, 41})
+    assert series["step"][loss["high"].index(41)] == pytest.approx(1234, abs=10)
+
+
+def test_runs_share_their_tasks_and_get_names_that_differ(run, tmp_path):
+    report = gather([run, shutil.copytree(run, tmp_path / "copy" / "run")])
+    assert len(report["tasks"]) == 5
+    assert [each["name"] for each in report["runs"]] == [f"{tmp_path.name}/run", "copy/run"]
+    assert run_names([Path("a/x"), Path("a/y")]) == ["x", "y"]
+
+
+def test_attempts_are_still_shown_when_their_source_has_gone(run):
+    (run / "tasks.json").unlink()
+    [result] = describe(run)["results"]
+    assert list(verdicts(result).values()) == ["unknown"] * 5
+    assert "tasks.json" in result["notes"][0] and result["scores"]["score"] == 0.5
+
+
+def test_answers_that_disagree_with_the_scores_are_pointed_out(run):
+    edit_json(run / "results/eval/submission.json", **{"second-try": []})
+    [result] = describe(run)["results"]
+    assert verdicts(result)["second-try"] == "unanswered"
+    assert "do not give its scores" in result["notes"][0]
+
+
+def test_results_are_found_where_the_settings_put_them(run, tmp_path):
+    (run / "results").rename(tmp_path / "elsewhere")
+    edit_json(run / "config.json", settings={"results_dir": str(tmp_path / "elsewhere")})
+    assert [result["name"] for result in describe(run)["results"]] == ["eval"]
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-9])])
+def test_any_one_missing_or_torn_file_leaves_the_rest_of_the_page(run, command, damage):
+    for path in [path for path in run.rglob("*") if path.is_file()]:
+        content = path.read_bytes()
+        damage(path)
+        command(run)
+        path.write_bytes(content)
+        data = (run / "report.html").read_text().partition('id="data">')[2].partition("</script>")[0]
+        [shown] = json.loads(data)["runs"]
+        assert shown["curves"] or path.name == "metrics.jsonl"
+        assert shown["results"][0]["answers"] or path.name == "submission.json"
+
+
+def test_mistakes_get_one_message_and_status_2(run, tmp_path, command, capsys):
+    newer = write_run(tmp_path / "newer")
+    edit_json(newer / "config.json", format=2)
+    mistakes = {
+        "at least one run folder": [],
+        "is not a folder": [tmp_path / "absent"],
+        "has no config.json": [tmp_path],
+        "Upgrade arcring": [newer],
+        "ends in .html": [run, "--out", run / "metrics.jsonl"],
+        "cannot write": [run, "--out", run / "config.json" / "page.html"],
+    }
+    for cause, arguments in mistakes.items():
+        with pytest.raises(SystemExit) as caught:
+            command(*arguments)
+        assert caught.value.code == 2 and cause in capsys.readouterr().err
