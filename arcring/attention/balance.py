@@ -1,4 +1,4 @@
-"""Share episodes out by their cost. Work is counted in query-key pairs."""
+"""Share episodes out by their cost. Work is counted in query-key pairs, as integers, so all ranks agree."""
 
 import heapq
 from collections.abc import Sequence
@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 
 TOKEN_WORK = 400  # A token's projections and feed-forward in one layer of a narrow model.
-SEND_WORK = 40  # Sending one key and value to one rank.
+SEND_WORK = 50  # Sending one key and value to one rank.
 PIECE_WORK = 4000  # The extra kernel calls for one more piece of an episode.
-SLACK = 0.02  # How far above the mean a rank may be loaded for free.
+GRAINS = np.array([10**9, 1000, 800, 650, 520, 420, 330, 260, 200, 150, 100, 50])  # Thousandths of a rank's mean load.
 
 
 def episode_cost(encoder_length: int, decoder_length: int) -> float:
     """The work of one encoder layer and one decoder layer on an episode."""
-    return sum(_costs(encoder_length, decoder_length))
+    return float(sum(_costs(encoder_length, decoder_length)))
 
 
 def spread(costs: Sequence[float], parts: int) -> list[list[int]]:
@@ -32,31 +32,29 @@ def spread(costs: Sequence[float], parts: int) -> list[list[int]]:
 def choose_ranks(encoder_lengths: Sequence[int], decoder_lengths: Sequence[int], ring_size: int) -> list[list[int]]:
     """For each episode, the ranks that share it equally: as few as keep every kind of work even.
 
-    Episodes are placed from the largest down. Each takes the number of ranks for which the growth of the busiest
-    rank's work, plus the price of splitting, is least.
+    An episode is split until no piece exceeds a grain, and the pieces go, from the largest episode down, to the ranks
+    that have least of the kinds of work that they bring. All grains are tried at once, and the one wins whose busiest
+    rank ends first, counting the price of the splits.
     """
     episodes = list(zip(encoder_lengths, decoder_lengths, strict=True))
-    chosen = [[0] for _ in episodes]
     if ring_size == 1 or not episodes:
-        return chosen
-    costs = np.array([_costs(*episode) for episode in episodes])  # (episodes, kinds)
-    peaks = costs.sum(0) * ((1 + SLACK) / ring_size)
-    loads = np.zeros((ring_size, costs.shape[1]))
-    extra = np.arange(ring_size)  # Row n of the tables below is about using n + 1 ranks.
+        return [[0] for _ in episodes]
+    costs = np.array([_costs(*episode) for episode in episodes], dtype=np.int64)  # (episodes, kinds)
+    fractions = (costs / (costs.sum(0) + 1) * 1000 * ring_size).astype(
+        np.int64
+    )  # In thousandths of a rank's mean load.
+    pieces = np.clip(-(-fractions.max(1)[:, None] // GRAINS), 1, ring_size)  # (episodes, grains)
+    loads = np.zeros((len(GRAINS), ring_size, costs.shape[1]), dtype=np.int64)
+    holds = np.zeros((len(episodes), len(GRAINS), ring_size), dtype=bool)
     for episode in np.argsort(-costs.sum(1), kind="stable"):
-        shares = costs[episode] / (extra[:, None] + 1)
-        # Among ranks with room, prefer the one that is idlest in the kinds of work that this episode brings.
-        idlest = np.argsort((loads * (costs[episode] / (peaks + 1))).sum(1), kind="stable")
-        excess = np.maximum(loads[idlest] + shares[:, None] - peaks, 0).sum(2)  # (extra ranks, ranks)
-        price = SEND_WORK * (2 * episodes[episode][0] + episodes[episode][1]) + PIECE_WORK
-        best = int((np.sort(excess).diagonal() + price * extra).argmin())
-        ranks = idlest[np.argsort(excess[best], kind="stable")[: best + 1]]
-        loads[ranks] += shares[best]
-        peaks = np.maximum(peaks, loads.max(0))
-        chosen[episode] = sorted(ranks.tolist())
-    return chosen
+        places = (loads @ fractions[episode]).argsort(kind="stable").argsort()
+        holds[episode] = places < pieces[episode, :, None]
+        loads += holds[episode, ..., None] * (costs[episode] // pieces[episode, :, None, None])
+    prices = np.array([SEND_WORK * (2 * encoder + decoder) + PIECE_WORK for encoder, decoder in episodes])
+    best = (loads.max(1).sum(1) + prices @ (pieces - 1) // ring_size).argmin()
+    return [ranks.nonzero()[0].tolist() for ranks in holds[:, best]]
 
 
-def _costs(encoder: int, decoder: int) -> tuple[float, ...]:
+def _costs(encoder: int, decoder: int) -> tuple[int, ...]:
     """Ranks wait for each other in every attention, so a surplus of one kind of work does not make up for another."""
-    return encoder**2, decoder * (decoder + 1) / 2, decoder * encoder, TOKEN_WORK * encoder, TOKEN_WORK * decoder
+    return encoder**2, decoder * (decoder + 1) // 2, decoder * encoder, TOKEN_WORK * encoder, TOKEN_WORK * decoder

@@ -12,11 +12,10 @@ from torch import Tensor
 from arcring.attention.blocks import Block
 
 # Costs, in the time of one query-key pair.
-BUCKET_COST = 2500
+BUCKET_COST = 2000
 ROW_COST = 8
 STRIP_HEIGHT = 40  # A causal bucket is cut into strips of about this many queries, which skip most of the future.
 BUCKET_PAIRS = 1 << 16  # A larger bucket is cut into several, so that its scores stay in the cache.
-ALIGNMENT = 4
 
 
 @dataclass
@@ -55,7 +54,7 @@ def find_buckets(blocks: Sequence[Block]) -> list[Bucket]:
     """From the largest shape down, each joins the bucket that wastes least on it, if that is cheaper than a new one."""
     shapes = defaultdict(list)
     for number, block in enumerate(blocks):
-        shapes[_aligned(block.height), _aligned(block.width)].append(number)
+        shapes[block.height, block.width].append(number)
     buckets: list[Bucket] = []
     for (height, width), members in sorted(shapes.items(), key=lambda item: -_cost(*item[0])):
         least, best = BUCKET_COST + len(members) * _cost(height, width), None
@@ -135,10 +134,6 @@ def _cache_sized(bucket: Bucket, causal: bool) -> list[Bucket]:
     pairs = len(bucket.members) * bucket.width * (min(bucket.height, STRIP_HEIGHT) if causal else bucket.height)
     parts = min(-(-pairs // BUCKET_PAIRS), len(bucket.members))
     return [Bucket(bucket.height, bucket.width, bucket.members[part::parts]) for part in range(parts)]
-
-
-def _aligned(length: int) -> int:
-    return length + -length % ALIGNMENT
 
 
 def _cost(height: int, width: int) -> int:

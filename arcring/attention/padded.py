@@ -60,11 +60,11 @@ class PaddedCall:
             q, k, v = _pad(q, queries), _pad(k, keys), _pad(v, keys)
             lse, delta = _pad(lse[..., None], queries) * LOG2_E, (dout * _pad(out, queries)).sum(1, keepdim=True)
         dq, dk, dv = map(torch.empty_like, (q, k, v))
+        scratch = q.new_empty(max(b.count * strip.height * strip.width for b in batches for strip in b.strips))
         for batch in batches:
-            dk_all, dv_all = (x[batch.rows].view(batch.count, -1, size) for x in (dk, dv))
             for strip, k_part, v_part in _strips(batch, k, v):
                 q_part, dout_part = _matrices(q, strip), _matrices(dout, strip)
-                dscores = torch.bmm(dout_part, v_part.mT)
+                dscores = torch.bmm(dout_part, v_part.mT, out=_scores_in(scratch, batch, strip))
                 if self.complete:
                     weights = kept_weights.pop(0)
                     softmax_backward_(dscores, weights)
@@ -74,11 +74,11 @@ class PaddedCall:
                     dscores.sub_(_matrices(delta, strip)).mul_(weights)
                 _matrices(dq, strip).baddbmm_(dscores, k_part, beta=0, alpha=size**-0.5)
                 if strip is batch.strips[0]:
-                    dk_all.baddbmm_(dscores.mT, q_part, beta=0, alpha=size**-0.5)
-                    torch.bmm(weights.mT, dout_part, out=dv_all)
+                    _columns(dk, batch, strip).baddbmm_(dscores.mT, q_part, beta=0, alpha=size**-0.5)
+                    torch.bmm(weights.mT, dout_part, out=_columns(dv, batch, strip))
                 else:  # A product written straight into a slice is not batched.
-                    dk_all[:, : strip.width].add_(torch.bmm(dscores.mT, q_part), alpha=size**-0.5)
-                    dv_all[:, : strip.width].add_(torch.bmm(weights.mT, dout_part))
+                    _columns(dk, batch, strip).add_(torch.bmm(dscores.mT, q_part), alpha=size**-0.5)
+                    _columns(dv, batch, strip).add_(torch.bmm(weights.mT, dout_part))
         return _unpad(dq, queries, heads, dtype), _unpad(dk, keys, heads, dtype), _unpad(dv, keys, heads, dtype)
 
     def _layout(self, q: Tensor) -> tuple[list[Batch], Padding, Padding]:
@@ -90,14 +90,25 @@ class PaddedCall:
 
 def _strips(batch: Batch, k: Tensor, v: Tensor) -> Iterator[tuple[Strip, Tensor, Tensor]]:
     """Each strip with the keys and values that it sees."""
-    k, v = (x[batch.rows].view(batch.count, -1, x.shape[1]) for x in (k, v))
-    yield batch.strips[0], k, v
-    for strip in batch.strips[1:]:
-        yield strip, k[:, : strip.width], v[:, : strip.width]
+    for strip in batch.strips:
+        yield strip, _columns(k, batch, strip), _columns(v, batch, strip)
 
 
 def _matrices(x: Tensor, strip: Strip) -> Tensor:
-    return x[strip.rows].view(-1, strip.height, x.shape[1])
+    size = x.shape[1]
+    count = (strip.rows.stop - strip.rows.start) // strip.height
+    return x.as_strided((count, strip.height, size), (strip.height * size, size, 1), strip.rows.start * size)
+
+
+def _columns(x: Tensor, batch: Batch, strip: Strip) -> Tensor:
+    size = x.shape[1]
+    return x.as_strided(
+        (batch.count, strip.width, size), (batch.strips[0].width * size, size, 1), batch.rows.start * size
+    )
+
+
+def _scores_in(scratch: Tensor, batch: Batch, strip: Strip) -> Tensor:
+    return scratch.as_strided((batch.count, strip.height, strip.width), (strip.height * strip.width, strip.width, 1))
 
 
 def _pad(x: Tensor, padding: Padding) -> Tensor:

@@ -15,8 +15,8 @@ from arcring.attention.calls import Call, cpu_calls, varlen_calls
 from arcring.attention.layout import Holding, Layout
 from arcring.attention.rows import Rows, Span, total
 
-# With balanced keys, a stage may receive this many times the largest rank's share. Other layouts receive one share.
-BALANCED_STAGE_SHARES = 4
+# With balanced keys, a rank may receive this many in one stage, or as many as the fullest rank holds if that is more.
+STAGE_TOKENS = 16384
 
 
 class Stage(NamedTuple):
@@ -112,13 +112,13 @@ def check_layouts(queries: Layout, keys: Layout, causal: bool) -> None:
 
 
 def _group_hops(queries: Layout, keys: Layout) -> list[list[int]]:
-    """The hops of each stage, the same on every rank, so that no rank receives more than a few shares at once."""
+    """The hops of each stage, the same on every rank. Balanced hops are uneven alone and even together."""
     size = keys.ring_size
     if size == 1 or keys.kind != "balanced":
         return [[hop] for hop in range(1, size)]
     held = _token_counts(keys)
     traffic = (_token_counts(queries) > 0).astype(np.int64) @ held.T  # (receiver, sender); at most this if causal
-    budget, ranks = BALANCED_STAGE_SHARES * held.sum(1).max(), np.arange(size)
+    budget, ranks = max(STAGE_TOKENS, held.sum(1).max()), np.arange(size)
     groups: list[list[int]] = []
     received = np.zeros(size, dtype=np.int64)
     for hop in range(1, size):
