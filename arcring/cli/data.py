@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
+from tqdm import tqdm
 
 from arcring.cli.arguments import parse
 from arcring.data.drawing import draw_task
@@ -57,7 +58,8 @@ def main(argv: Sequence[str]) -> None:
         return
     other = None if options.overlap is None else load_source(options.overlap)
     if options.pack is not None:
-        write_pack(options.pack, stream_source(options.source))
+        progress = tqdm(stream_source(options.source), "packing", unit=" tasks", disable=None, delay=1, leave=False)
+        write_pack(options.pack, progress)
     tasks = load_source(options.source) if options.pack is None else open_pack(options.pack)
     tasks.verify()
     report = {"source": options.source, **summarise(tasks)}

@@ -15,7 +15,7 @@ from arcring.errors import UserError
 
 MAX_DOCUMENT = 256 << 20  # characters of one JSON value: a whole file, or a line of JSON Lines
 MAX_RATIO = 500  # of unpacked to packed bytes, beyond FREE_BYTES
-FREE_BYTES = 32 << 20
+FREE_BYTES = 4 << 20
 GZIP_MAGIC = b"\x1f\x8b"
 ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
 _BLANK = " \t\r\n\ufeff"
@@ -58,7 +58,7 @@ class _Unpacked(io.RawIOBase):
 
 def open_text(stream: IO[bytes], name: str) -> tuple[IO[str], str]:
     """The text in `stream`, and its first characters."""
-    buffered: Any = stream if isinstance(stream, io.BufferedReader) else io.BufferedReader(stream)  # type: ignore[type-var]
+    buffered: Any = stream if isinstance(stream, io.BufferedReader) else io.BufferedReader(stream)
     if buffered.peek(2).startswith(GZIP_MAGIC):
         buffered = io.BufferedReader(_Unpacked(buffered, name), 1 << 16)
     head = buffered.peek(512)[:4096]
@@ -139,7 +139,22 @@ def _parse(text: str, name: str, first_line: int) -> Any:
         if error.pos >= len(text) or error.msg.startswith("Unterminated string"):
             raise UserError(f"{place}: the JSON is cut short. Copy or write the file again.") from None
         found = text[error.pos : error.pos + 20].split("\n")[0]
-        raise UserError(f"{place}: not valid JSON at {found!r} ({error.msg}). Correct the file.") from None
+        raise UserError(f"{place}: not valid JSON at {found!r}: {_syntax_cause(error)}.") from None
+
+
+def _syntax_cause(error: json.JSONDecodeError) -> str:
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 20]
+    if rest.startswith("```"):
+        return "this is a Markdown code fence. Remove it"
+    if rest.startswith(("//", "/*", "#")):
+        return "JSON has no comments. Remove them"
+    if rest.startswith(("'", "\u201c", "\u2018")):
+        return 'JSON quotes with plain " marks. Replace the others, or write the file with json.dump'
+    if "trailing comma" in error.msg or (before.endswith(",") and rest.startswith(("]", "}"))):
+        return "JSON allows no comma after the last item. Remove it"
+    if "\ufffd" in rest or "\0" in rest:
+        return "these bytes are not text. Copy the file again, or save it as UTF-8"
+    return f"{error.msg.removesuffix(' at').lower()}. Correct the file, or remove it"
 
 
 def _decode(text: str, name: str) -> Any:

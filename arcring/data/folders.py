@@ -27,7 +27,21 @@ class Entry:
 
 
 def file_entry(path: Path, folder: str = "") -> Entry:
-    return Entry(str(path), PurePosixPath(folder, path.name), partial(path.open, "rb"))
+    opener = partial(_open_zipped_file, path) if _is_zipped_file(path) else lambda: path.open("rb")
+    return Entry(str(path), PurePosixPath(folder, path.name), opener)
+
+
+def _is_zipped_file(path: Path) -> bool:
+    """X.json.zip with one file in it, as Kaggle serves single files, stands for that file."""
+    if not path.name.lower().endswith(".json.zip") or not starts_with(path, ZIP_MAGIC):
+        return False
+    return sum(map(len, _archive(path, (), []))) == 1
+
+
+def _open_zipped_file(path: Path) -> IO[bytes]:
+    # An open member keeps the file open after its archive is closed.
+    [stream] = [entry.open() for entries in _archive(path, (), []) for entry in entries]
+    return stream
 
 
 def starts_with(path: Path, magic: bytes | tuple[bytes, ...]) -> bool:
@@ -40,7 +54,7 @@ def starts_with(path: Path, magic: bytes | tuple[bytes, ...]) -> bool:
 
 
 def is_container(path: Path) -> bool:
-    return path.is_dir() or starts_with(path, ZIP_MAGIC)
+    return not _is_zipped_file(path) if starts_with(path, ZIP_MAGIC) else path.is_dir()
 
 
 def listings(path: Path, passed_over: list[str]) -> Iterator[list[Entry]]:
@@ -68,7 +82,7 @@ def _folder(path: Path, inside: tuple[str, ...], seen: set[Path], passed_over: l
                 passed_over.append("/".join((*inside, child.name)))
             elif child.is_dir():
                 nested.append(_folder(child, (*inside, child.name), seen, passed_over))
-            elif child.suffix.lower() == ".zip":
+            elif child.suffix.lower() == ".zip" and not _is_zipped_file(child):
                 nested.append(_archive(child, inside, passed_over))
             else:
                 entries.append(file_entry(child, "/".join(inside)))

@@ -19,23 +19,35 @@ _PAIR_LISTS = ("train", "test", "examples")
 def holds_pairs(value: Any, depth: int = 5) -> bool:
     """Whether `value` is meant as tasks, faulty or not. Other JSON in a folder is passed over."""
     if isinstance(value, Mapping):
-        for key, member in value.items():
-            if not is_list(member):
-                continue
-            name = plain_key(key)
-            if name in ("input", "output") and not _starts_with(member, str):
-                return True
-            if name in _PAIR_LISTS and (len(member) == 0 or _starts_with(member, Mapping | list)):
-                return True
+        if any(_is_task_member(plain_key(key), member) for key, member in value.items()):
+            return True
         value = list(value.values())
-    return depth > 0 and isinstance(value, list | tuple) and any(holds_pairs(item, depth - 1) for item in value)
+    if depth == 0 or not isinstance(value, list):
+        return False
+    return any(holds_pairs(item, depth - 1) for item in value if isinstance(item, dict | list))
+
+
+def _is_task_member(name: str, member: Any) -> bool:
+    if name in ("input", "output"):
+        return is_list(member) and not _starts_with(member, str)
+    if name == "train" and (member is None or (is_list(member) and len(member) == 0)):
+        return True
+    if name in _PAIR_LISTS and _starts_with(member, Mapping):
+        # Records such as {"step": 1, "loss": 0.5} make a log, not a task.
+        return not member[0] or any(plain_key(key) == "input" or is_list(item) for key, item in member[0].items())
+    return name in _PAIR_LISTS and _starts_with(member, list)
 
 
 def is_one_task(value: Any) -> bool:
     """Whether `value` is a single task, as against an `{id: task}` object or a list of tasks."""
     if isinstance(value, Mapping):
-        return any(plain_key(key) in _PAIR_LISTS for key in value)
-    return not (is_list(value) and any(isinstance(item, Mapping) and is_one_task(item) for item in value[:1]))
+        # "test" may also be the id of a task.
+        return any(plain_key(key) in _PAIR_LISTS and not _is_task_object(member) for key, member in value.items())
+    return not (is_list(value) and any(map(_is_task_object, value[:1])))
+
+
+def _is_task_object(value: Any) -> bool:
+    return isinstance(value, Mapping) and any(plain_key(key) in _PAIR_LISTS for key in value)
 
 
 def is_solutions(value: Any) -> bool:
@@ -114,8 +126,8 @@ def _among(value: Mapping) -> str:
 
 def with_solutions(tasks: Iterator[Task], solutions: Any, name: str) -> Iterator[Task]:
     """`tasks` with the test outputs of Kaggle's solutions file `name`."""
-    if not isinstance(solutions, Mapping):
-        raise UserError(f"{name}: solutions should be an object, {{task_id: [grid, ...]}}.")
+    if not isinstance(solutions, Mapping) or any(_starts_with(grids, Mapping) for grids in solutions.values()):
+        raise UserError(f"{name}: by its name this holds solutions, {{task_id: [grid, ...]}}. Correct or rename it.")
     unused, missing = dict(solutions), []
     for task in tasks:
         if task.id in unused:

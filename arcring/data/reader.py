@@ -1,6 +1,7 @@
 """Stream the tasks of a file, folder or archive, telling each file's format by its content."""
 
 import itertools
+import json
 import logging
 import re
 from collections import Counter
@@ -19,11 +20,17 @@ from arcring.errors import UserError
 logger = logging.getLogger(__name__)
 
 _JSON_SUFFIX = re.compile(r"\.(json|jsonl|ndjson)(\.txt|\.gz|\.zip)?$", re.IGNORECASE)
-_TASK_TEXT = re.compile(r'[\s\ufeff]*[\[{].*"(train|test|input|output|examples|source)"\s*:\s*[\["]', re.I | re.DOTALL)
+_TASK_TEXT = re.compile(
+    r'[\s\ufeff\[]*\{(?=\s*").*("(train|test|input|examples)"\s*:\s*\[|"source"\s*:\s*")', re.I | re.DOTALL
+)
 
 
 class _NoTasks(UserError):
     """Sound JSON that is not meant as tasks. That is a mistake only if the user named this very file."""
+
+    def __init__(self, name: str, value: Any) -> None:
+        super().__init__(f"{name} {_what_it_is(value)}.")
+        self.label = "solutions with no X_challenges file" if formats.is_solutions(value) else "JSON, but no task"
 
 
 def read_tasks(path: Path) -> Iterator[Task]:
@@ -49,7 +56,8 @@ def _named_file_tasks(path: Path) -> Iterator[tuple[Task, str]]:
     entry, beside = file_entry(path), {}
     if _solutions_key(entry):
         with reading(str(path.parent)):
-            beside = {_key(other): other for other in map(file_entry, sorted(path.parent.iterdir()))}
+            others = [other for other in path.parent.iterdir() if "solution" in other.name.lower()]
+            beside = {_key(file_entry(other)): file_entry(other) for other in sorted(others) if not other.is_dir()}
     return _file_tasks(entry, beside.get(_solutions_key(entry)))
 
 
@@ -67,8 +75,8 @@ def _container_tasks(path: Path) -> Iterator[tuple[Task, str]]:
             try:
                 yield from _file_tasks(entry, solutions[entry])
                 found = True
-            except _NoTasks:
-                passed_over.insert(0, f"{entry.path} (JSON, but no task)")
+            except _NoTasks as stray:
+                passed_over.insert(0, f"{entry.path} ({stray.label})")
     if not found:
         seen = f" Passed over: {some(passed_over)}." if passed_over else ""
         raise UserError(f"{path}: holds no task files.{seen} Give a folder or archive of ARC tasks in JSON.")
@@ -84,6 +92,8 @@ def _may_hold_tasks(entry: Entry) -> bool:
         with reading(entry.name), entry.open() as stream:
             return bool(_TASK_TEXT.match(open_text(stream, entry.name)[1]))
     except UserError:
+        if entry.path.suffix.lower() == ".gz":
+            raise
         return False
 
 
@@ -116,9 +126,11 @@ def _parse_file(entry: Entry) -> Iterator[Task]:
         documents = read_documents(stream, entry.name)
         head = list(itertools.islice(documents, 2))
         values = [value for _, value in head]
-        if values != [[]] and not any(map(formats.holds_pairs, values)):
+        if values in ([[]], [{}], [None]):
+            raise UserError(f"{entry.name} holds only {json.dumps(values[0])}. Write the task again, or remove it.")
+        if not any(map(formats.holds_pairs, values)):
             if not any(formats.holds_pairs(value) for _, value in documents):
-                raise _NoTasks(f"{entry.name} {_what_it_is(values[0])}.")
+                raise _NoTasks(entry.name, values[0])
             raise UserError(f"{entry.name}: line {head[0][0]} {_what_it_is(values[0])}.")
         if len(head) == 1:
             yield from _parse_value(values[0], entry.name, _stem(entry.path))

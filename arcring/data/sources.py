@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 # arckit names each file for the commit of the official repository, so a name always means the same tasks.
 _ARCKIT_FILES = {"arc1": "arcagi_aa922be.json", "arc2": "arcagi2_f3283f7.json"}
 BUILT_IN = tuple(f"{name}:{split}" for name in _ARCKIT_FILES for split in ("train", "eval"))
+_WORTH_PACKING = 50_000  # pairs
 _OPTIONS = {"weight": (float, "a number above 0"), "max_side": (int, "a whole number above 0")}
 
 
@@ -72,7 +73,10 @@ def absolute_source(text: str) -> str:
 def load_source(text: str) -> TaskSet:
     source = parse_source(text)
     if source.location in BUILT_IN or not is_pack(_existing(source.location)):
-        return TaskSet.from_tasks(stream_source(text))
+        tasks = TaskSet.from_tasks(stream_source(text))
+        if len(tasks.shapes) > _WORTH_PACKING:
+            logger.info("%s is large. `arcring data SRC --pack OUT` writes a copy that opens at once.", source.location)
+        return tasks
     tasks = open_pack(_path(source.location))
     if source.max_side is None:
         return tasks

@@ -52,11 +52,13 @@ def _is_submission(entry: Entry, alone: bool) -> bool:
 def _read(entry: Entry) -> Submission:
     with reading(entry.name), entry.open() as stream:
         value = read_document(stream, entry.name)
-    if not isinstance(value, Mapping) or holds_pairs(value, depth=1):
+    if not isinstance(value, Mapping) or any(
+        isinstance(item, Mapping) and holds_pairs(item) for item in value.values()
+    ):
         found = "tasks" if holds_pairs(value) else describe(value)
         raise UserError(f"{entry.name}: holds {found}, but a submission is {{task_id: [{_ENTRY_FORM}, ...]}}.")
     oddities: dict[str, list[str]] = {}
-    submission = {}
+    submission: Submission = {}
     for task_id, answers in value.items():
         place = f"{entry.name}: task {task_id!r}"
         submission[task_id] = []
@@ -75,6 +77,8 @@ def _parse_entry(value: Any, place: str) -> tuple[tuple[Grid, Grid], str]:
     fields = parse_fields(value, place, f"an answer is {_ENTRY_FORM}")
     if "attempt1" not in fields:
         raise UserError(f'{place} has no "attempt_1", but an answer is {_ENTRY_FORM}.')
+    if "attempt0" in fields:
+        raise UserError(f'{place} has an "attempt_0", but attempts are numbered from 1: {_ENTRY_FORM}.')
     first = parse_grid(fields["attempt1"], f"{place}.attempt_1")
     if fields.get("attempt2") is None:
         return (first, first), 'no "attempt_2", which Kaggle requires'

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,8 +11,8 @@ from arcring.data.tasks import Grid
 from arcring.errors import UserError
 
 MAX_SIDE = 1024
-LISTS = (list, tuple, np.ndarray)
 _COLOURS = bytes(range(10))
+_SPELLINGS = {*range(10), *"0123456789"}
 
 
 def parse_grid(value: Any, place: str) -> Grid:
@@ -54,10 +53,15 @@ def _checked_cells(rows: Sequence[Any], place: str) -> bytes:
         if max(len(rows), len(row)) > MAX_SIDE:
             raise UserError(f"{place} is {len(rows)}x{len(row)}, over the limit of {MAX_SIDE} cells a side.")
         for column, cell in enumerate(row):
-            if isinstance(cell, bool) or not isinstance(cell, numbers.Real) or cell not in range(10):
+            if not _is_colour(cell):
                 raise UserError(f"{here}, column {column} is {describe(cell)}, but a colour is a number from 0 to 9.")
         cells.extend(map(int, row))
     return bytes(cells)
+
+
+def _is_colour(cell: Any) -> bool:
+    """3, 3.0 and "3" are; 3.5 and true are not."""
+    return type(cell) is not bool and isinstance(cell, int | float | str | np.number) and cell in _SPELLINGS
 
 
 def parse_fields(value: Any, place: str, expected: str) -> dict[str, Any]:
@@ -85,7 +89,7 @@ def plain_key(key: object) -> str:
 
 
 def is_list(value: Any) -> bool:
-    return isinstance(value, LISTS) and getattr(value, "ndim", 1) > 0
+    return isinstance(value, list | tuple | np.ndarray) and getattr(value, "ndim", 1) > 0
 
 
 def describe(value: Any) -> str:
