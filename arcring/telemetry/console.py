@@ -141,6 +141,13 @@ class Progress:
         if self._shown_at is None or done >= self._total or now - self._shown_at >= SECONDS_BETWEEN_LINES:
             self._show()
 
+    def report(self, done: int, total: int) -> None:
+        """As `update`, for work whose size is known only once it has begun."""
+        self._total = total
+        if self._bar is not None:
+            self._bar.total = total
+        self.update(done)
+
     def _time_left(self, now: float, done: int) -> str:
         since, done_then = self._origin
         if not done_then < done < self._total:

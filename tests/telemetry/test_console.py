@@ -66,6 +66,14 @@ def test_a_log_file_gets_the_first_line_the_last_and_one_every_few_seconds(capsy
     assert lines[1] == "train step 106/200  loss 0.1235  speed 12,346  01:34 left"
 
 
+def test_work_can_name_its_size_after_it_has_begun(capsys):
+    console.configure_logging(True)
+    with console.Progress(0, 0, "evaluate", "answer") as progress:
+        for done in range(4):
+            progress.report(done, 3)
+    assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()] == ["0/3", "3/3"]
+
+
 def test_a_terminal_gets_a_bar_that_messages_do_not_break():
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 100))
