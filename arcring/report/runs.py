@@ -81,12 +81,13 @@ def _result_folders(folder: Path, settings: Record) -> list[Path]:
     # The folder's own results come first: the settings of a copied run name the original's.
     root = folder / "results"
     if not root.is_dir() and settings.get("results_dir"):
-        root = Path(settings["results_dir"])
+        root = Path(settings["results_dir"]).expanduser()
     return sorted({path.parent for name in ("scores.json", "submission.json") for path in root.glob(f"*/{name}")})
 
 
 def _describe_result(folder: Path, shelf: TaskShelf, run_notes: list[str]) -> Record:
-    scores = _read_object(folder / "scores.json", run_notes)
+    # A set without solutions has no scores, and a protocol.json in their place.
+    scores = _read_object(folder / "scores.json", run_notes) or _read_object(folder / "protocol.json", run_notes)
     notes: list[str] = []
     try:
         answers = _judge_answers(folder / "submission.json", scores.get("source"), shelf, notes)
@@ -104,7 +105,7 @@ def _judge_answers(path: Path, source: str | None, shelf: TaskShelf, notes: list
     found = {}
     try:
         if source is None:
-            raise UserError(f"{path.with_name('scores.json')} does not name their source.")
+            raise UserError(f"no scores.json or protocol.json in {path.parent} names their source.")
         found = shelf.find(source, list(submission))
         if missing := len(submission) - len(found):
             _note(notes, f"{source} no longer holds {missing} of these tasks, so only their attempts are shown.")

@@ -73,6 +73,18 @@ def test_attempts_are_still_shown_when_their_source_has_gone(run):
     assert "tasks.json" in result["notes"][0] and result["scores"]["score"] == 0.5
 
 
+def test_a_set_without_solutions_shows_its_tasks_and_no_verdict(run):
+    tasks = json.loads((run / "tasks.json").read_text())
+    blind = {name: task | {"test": [{"input": [[7]]}] * len(task["test"])} for name, task in tasks.items()}
+    edit_json(run / "tasks.json", **blind)
+    (run / "results/eval/scores.json").unlink()
+    (run / "results/eval/protocol.json").write_text(json.dumps({"format": 1, "source": str(run / "tasks.json")}))
+    report = gather([run])
+    [result] = report["runs"][0]["results"]
+    assert (set(verdicts(result).values()), result["notes"]) == ({"unknown"}, [])
+    assert report["tasks"][0]["test"] == [["7"]]
+
+
 def test_answers_that_disagree_with_the_scores_are_pointed_out(run):
     edit_json(run / "results/eval/submission.json", **{"second-try": []})
     [result] = describe(run)["results"]

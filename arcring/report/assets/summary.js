@@ -34,20 +34,22 @@ function runCard(run, index) {
 
 const PROTOCOL = new Map([
   ["weights", (kind) => (kind === "ema" ? "averaged weights" : `${kind} weights`)],
-  ["views", (count) => counted(count, "view")],
+  ["views", (count) => `up to ${counted(count, "view")}`],
   ["rescore_views", (count) => (count ? `rescored over ${counted(count, "view")}` : "no rescoring")],
   ["adaptation_steps", (count) => (count ? `${counted(count, "step")} of adaptation` : "no adaptation")],
   ["demonstrations_trained_on", (count) => `trained on the demonstrations of ${count ? whole(count) : "none"} of these tasks`],
   ["test_inputs_trained_on", (count) => `trained on ${count ? whole(count) : "none"} of these test inputs`],
-  ["too_large", (count) => (count ? `${whole(count)} too large for the model` : null)],
+  ["too_large", (count) => (count ? `${counted(count, "test pair")} too large for the model` : null)],
+  ["initialised_from", (path) => `initialised from ${path}`],
 ]);
 
 function scoreCard({ name, scores }, index) {
   const protocol = scores.protocol ?? {};
   const keys = [...new Set([...PROTOCOL.keys(), ...Object.keys(protocol)])].filter((key) => protocol[key] != null);
   const phrases = keys.map((key) => (PROTOCOL.get(key) ?? ((value) => `${key} ${JSON.stringify(value)}`))(protocol[key]));
+  if (protocol.demonstrations_trained_on === null) phrases.push("training data unknown");
   const [low, high] = scores.score_interval ?? [];
-  const headline = scores.score == null ? quiet("Answers without a score: the solutions are not known.") : [
+  const headline = scores.score == null ? quiet("These answers have no score.") : [
     html("div", { class: "row" }, html("span", { class: "headline" }, percent(scores.score)),
       html("span", { class: "quiet" }, `on ${counted(scores.tasks, "task")}`, low != null && `, 95% interval ${percent(low)} to ${percent(high)}`)),
     meter([0, scores.score, colour(index)], [low ?? 0, high ?? 0, colour(index), 0.3]),
