@@ -5,8 +5,6 @@ class ArcringError(Exception):
     """A failure whose message says all that the user needs, such as a full disk."""
 
     exit_status = 1
-    shared = True
-    """Whether every rank raises this error, so that rank 0 alone need report it."""
 
 
 class UserError(ArcringError):

@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from arcring.config.settings import Settings
@@ -36,10 +36,10 @@ def without_launch(values: Mapping[str, Any]) -> Values:
     return {name: value for name, value in values.items() if GROUP_OF[name] != "launch"}
 
 
-def check_values(raw: Mapping[str, Any], origin: str) -> Values:
+def check_values(items: Iterable[tuple[str, Any]], origin: str) -> Values:
     """Give each key its field's spelling and each value its field's type, or say what is wrong in `origin`."""
     values: Values = {}
-    for key, value in raw.items():
+    for key, value in items:
         name = key.strip().lstrip("-").replace("-", "_").lower()
         if name not in TYPES:
             close = difflib.get_close_matches(name, TYPES, n=1)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from arcring.config.settings import ModelSettings
 from arcring.data.draws import derive_seed
 from arcring.data.tokens import FEATURES, TASK, Tokenizer
-from arcring.model.blocks import Attend, Block, DecoderBlock, Residual, norm
+from arcring.model.blocks import Attend, Block, DecoderBlock, FeedForward, Projection, Residual, norm
 from arcring.model.rotary import frequencies, rotations
 
 
@@ -69,6 +69,12 @@ class Transformer(nn.Module):
 
     def logits(self, x: Tensor) -> Tensor:
         return F.linear(norm(_at_least_float32(x)), _at_least_float32(self.head.weight))
+
+    def compile_blocks(self) -> None:
+        """Compile the stretches between attention calls, once for every number of tokens."""
+        for module in self.modules():
+            if isinstance(module, Projection | FeedForward):
+                module.compile(dynamic=True)
 
     def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors, one at a time. Each depends on the seed and its name alone, never on the topology."""

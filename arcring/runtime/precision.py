@@ -1,10 +1,14 @@
-"""The number formats that a device is fast at."""
+"""The number formats that a device is fast at, and process-wide switches for speed."""
 
+import ctypes
 import os
+import platform
 
 import torch
 
 from arcring.config.settings import SpeedSettings
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -23,3 +27,12 @@ def configure_arithmetic(settings: SpeedSettings, device: torch.device) -> None:
     else:
         # Tiny attention weights and moments become denormal as a model sharpens, and those take a slow path.
         torch.set_flush_denormal(True)
+    _keep_freed_memory()
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc returns large blocks to the kernel, and every step then faults the same pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)

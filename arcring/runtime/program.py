@@ -3,10 +3,14 @@
 import os
 import sys
 import time
+import traceback
 from collections.abc import Callable
+from typing import NoReturn
 
-from arcring.errors import ArcringError
+from arcring.errors import ArcringError, UserError
 from arcring.runtime.stopping import StopWatch, die_with_launcher
+
+SECONDS_FOR_MAIN_TO_REPORT = 4.0
 
 
 def is_main_process() -> bool:
@@ -14,16 +18,59 @@ def is_main_process() -> bool:
 
 
 def run_program(body: Callable[[StopWatch], None]) -> None:
-    """Run `body` with signals turned into a wish to stop, and report an ArcringError once for the whole job."""
+    """Run `body` with signals turned into a wish to stop, and report a known failure in one message for the job."""
     watch = StopWatch()
     watch.catch_signals()
     die_with_launcher()
     try:
         body(watch)
-    except ArcringError as error:
-        if not is_main_process():
-            # torchrun ends all ranks when one exits. Rank 0 has the same error and needs a moment to say it.
-            time.sleep(1)
-        if is_main_process() or not error.shared:
-            print(f"arcring: error: {error}", file=sys.stderr, flush=True)
-        sys.exit(error.exit_status)
+    except SystemExit as exit_:  # The flag parser has spoken, on rank 0.
+        if exit_.code:
+            _main_reports(watch)
+        raise
+    except Exception as error:
+        known = explain(error)
+        if known is None:
+            traceback.print_exc()
+        elif not _main_reports(watch):
+            print(f"arcring: error: {known}", file=sys.stderr)
+        _exit(known.exit_status if known else 1)
+
+
+def explain(error: BaseException) -> ArcringError | None:
+    """The error as a message for the user, unless it is a fault of the program."""
+    if isinstance(error, ArcringError):
+        return error
+    if isinstance(error, OSError):
+        return describe_os_error(error)
+    if isinstance(error, RuntimeError) and "gloo/transport" in str(error):
+        return ArcringError(
+            "another rank has died, or has not answered within --timeout. Run the same command again to resume."
+        )
+    return None
+
+
+def describe_os_error(error: OSError) -> ArcringError:
+    cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    if isinstance(error, PermissionError | NotADirectoryError | FileExistsError | IsADirectoryError):
+        return UserError(f"{cause}. Choose another path.")
+    return ArcringError(f"{cause}. Mend that and run the same command again.")
+
+
+def _main_reports(watch: StopWatch) -> bool:
+    """On another rank, give rank 0 time to report the same error. Once it has, torchrun signals the rest."""
+    deadline = time.monotonic() + SECONDS_FOR_MAIN_TO_REPORT
+    while not is_main_process() and time.monotonic() < deadline:
+        if watch.signalled:
+            return True
+        time.sleep(0.05)
+    return False
+
+
+def _exit(status: int) -> NoReturn:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        sys.exit(status)
+    # A normal exit would join threads and groups that may be waiting for a rank that is gone.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

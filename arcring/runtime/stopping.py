@@ -50,14 +50,14 @@ class StopWatch:
         self.reserve = 0.0
         """Seconds that winding up will take. The time limit is brought forward by as much."""
         self.stop_file: Path | None = None
-        self._signalled = Reason.NONE
+        self.signalled = Reason.NONE
 
     def catch_signals(self) -> None:
         for number in SIGNALS:
             signal.signal(number, self._on_signal)
 
     def _on_signal(self, number: int, _frame: FrameType | None) -> None:
-        self._signalled = max(self._signalled, SIGNALS[signal.Signals(number)])
+        self.signalled = max(self.signalled, SIGNALS[signal.Signals(number)])
 
     @property
     def elapsed(self) -> float:
@@ -66,9 +66,9 @@ class StopWatch:
     def reason(self) -> Reason:
         if self.stop_file is not None and self.stop_file.exists():
             return Reason.STOP_FILE
-        if not self._signalled and self.time_limit is not None and self.elapsed + self.reserve >= self.time_limit:
+        if not self.signalled and self.time_limit is not None and self.elapsed + self.reserve >= self.time_limit:
             return Reason.TIME_LIMIT
-        return self._signalled
+        return self.signalled
 
 
 def die_with_launcher() -> None:

@@ -1,7 +1,9 @@
 """The ranks of a job, and the small things that they tell each other."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,6 +13,8 @@ import torch
 import torch.distributed as dist
 
 from arcring.errors import ArcringError, UserError
+from arcring.runtime.program import describe_os_error
+from arcring.runtime.stopping import Reason, Stopped, StopWatch
 
 T = TypeVar("T")
 
@@ -47,6 +51,11 @@ class World:
         dist.all_reduce(values, dist.ReduceOp.MAX, group=self.control)
         return values.tolist()
 
+    def stop_if_asked(self, watch: StopWatch) -> None:
+        """Raise Stopped on every rank if any has a reason to stop."""
+        if reason := self.largest(watch.reason())[0]:
+            raise Stopped(Reason(reason))
+
     def on_all(self, action: Callable[[], T]) -> T:
         """Run `action` on each rank. If it raises an ArcringError on any, every rank raises that error."""
         result, error = _attempt(action)
@@ -54,6 +63,25 @@ class World:
             if failure is not None:
                 raise failure
         return result
+
+    def on_all_unless_stopped(self, action: Callable[[], T], watch: StopWatch) -> T:
+        """As `on_all`, for a long action that changes nothing and so can be abandoned when the ranks agree to stop."""
+        outcome: Future[T] = Future()
+
+        def work() -> None:
+            try:
+                outcome.set_result(action())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=work, daemon=True).start()
+        while True:
+            wait([outcome], timeout=1)
+            busy, reason = self.largest(not outcome.done(), watch.reason())
+            if not busy:
+                return self.on_all(outcome.result)
+            if reason:
+                raise Stopped(Reason(reason))
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0, and give every rank its result or its ArcringError."""
@@ -75,13 +103,6 @@ def _attempt(action: Callable[[], Any]) -> tuple[Any, ArcringError | None]:
         return None, describe_os_error(error)
 
 
-def describe_os_error(error: OSError) -> ArcringError:
-    place = f"{error.filename}: " if error.filename else ""
-    if isinstance(error, PermissionError | NotADirectoryError | FileExistsError | IsADirectoryError):
-        return UserError(f"{place}{error.strerror}. Choose a path that can be written.")
-    return ArcringError(f"{place}{error.strerror or error}.")
-
-
 @contextmanager
 def join_world(device: str = "auto", timeout: float = 600, threads: int | None = None) -> Iterator[World]:
     """Join the ranks that torchrun started, or make a world of one."""
@@ -91,11 +112,11 @@ def join_world(device: str = "auto", timeout: float = 600, threads: int | None =
     # torchrun sets OMP_NUM_THREADS=1, which would starve an offloaded optimizer.
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     torch.set_num_threads(threads or max(1, cores // node_size))
-    wait = timedelta(seconds=timeout)
+    patience = timedelta(seconds=timeout)
     ours = not dist.is_initialized()
     if ours:
-        _init_process_group(chosen, size, wait)
-    yield World(chosen, dist.get_rank(), size, node_size, wait, dist.new_group(backend="gloo", timeout=wait))
+        _init_process_group(chosen, size, patience)
+    yield World(chosen, dist.get_rank(), size, node_size, patience, dist.new_group(backend="gloo", timeout=patience))
     if ours:  # Not after an error: a peer may be gone, and NCCL would wait for it.
         dist.destroy_process_group()
 

@@ -100,6 +100,7 @@ class Progress:
         self._origin = (time.monotonic(), initial)
         self._shown_at: float | None = None
         self._unshown: str | None = None
+        self._finished = False
 
     def __enter__(self) -> Self:
         if logger.isEnabledFor(logging.INFO) and _has_terminal():
@@ -133,12 +134,14 @@ class Progress:
                     self._bar.set_postfix_str(_describe(figures), refresh=False)
                 self._bar.update(done - self._bar.n)
             return
-        now = time.monotonic()
+        if self._finished:
+            return
+        now, self._finished = time.monotonic(), 0 < self._total <= done
         count = f"{self._description} {self._unit} {done}/{self._total}".strip()
         self._unshown = "  ".join(filter(None, [count, _describe(figures), self._time_left(now, done)]))
         if self._shown_at is None:
             self._origin = (now, done)  # The first unit pays for warming up, and says little about the rest.
-        if self._shown_at is None or done >= self._total or now - self._shown_at >= SECONDS_BETWEEN_LINES:
+        if self._shown_at is None or self._finished or now - self._shown_at >= SECONDS_BETWEEN_LINES:
             self._show()
 
     def report(self, done: int, total: int) -> None:

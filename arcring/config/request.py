@@ -1,0 +1,118 @@
+"""What a command line asks for, and how that combines with the defaults or with a saved run."""
+
+import json
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import tyro
+
+from arcring.config.settings import Settings
+from arcring.config.values import GROUP_OF, Values, build, check_values, flatten, without_launch
+from arcring.errors import UserError
+
+FORMAT = 1
+MAX_FILE_BYTES = 1 << 20
+LENGTHS = ("steps", "train_tokens", "epochs")  # Each wins over those after it.
+PRESETS = {
+    file.name.removesuffix(".toml"): file
+    for file in sorted(resources.files("arcring.presets").iterdir(), key=lambda file: file.name)
+    if file.name.endswith(".toml")
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    flags: Values
+    """Only the flags that the command names."""
+    config_values: Values
+
+    @classmethod
+    def parse(cls, argv: Sequence[str], quiet: bool = False) -> "Request":
+        parsed = tyro.cli(
+            Settings, prog="arcring train", args=argv, config=(tyro.conf.OmitArgPrefixes,), console_outputs=not quiet
+        )
+        named = {word[2:].partition("=")[0].replace("-", "_") for word in argv if word.startswith("--")}
+        flags = {name: value for name, value in flatten(parsed).items() if {name, f"no_{name}"} & named}
+        config = parsed.launch.config
+        return cls(flags, {} if config is None else read_config(config))
+
+    @property
+    def config(self) -> str | None:
+        return self.flags.get("config")
+
+    def fresh(self) -> Settings:
+        """The settings of a new run: defaults, then the file, then flags."""
+        return build(_override(self.config_values, self.flags))
+
+    def resumed(self, saved: Settings, saved_config: str | None, saved_config_values: Values) -> Settings:
+        """A saved run's settings, with what this command names anew.
+
+        What the file already said when the run was saved is not new, so it does not undo that run's flags. Nor is any
+        value of the run's own preset, which a later release may tune.
+        """
+        same_preset = self.config == saved_config and self.config in PRESETS
+        news = {
+            name: value
+            for name, value in self.config_values.items()
+            if GROUP_OF[name] == "launch" or not (same_preset or (name, value) in saved_config_values.items())
+        }
+        return build(_override(_override(without_launch(flatten(saved)), news), self.flags))
+
+
+def _override(lower: Mapping[str, Any], higher: Mapping[str, Any]) -> Values:
+    """A length that `higher` gives replaces the one in `lower`, even if that one is of a kind that would win."""
+    values = dict(lower)
+    for place, name in enumerate(LENGTHS):
+        if higher.get(name) is not None:
+            values |= dict.fromkeys(LENGTHS[:place])
+    return values | dict(higher)
+
+
+def read_config(name: str) -> Values:
+    """The values of a preset or a TOML file."""
+    if name in PRESETS:
+        return _parse_toml(PRESETS[name].read_text(), f"preset {name}")
+    try:
+        with Path(name).expanduser().open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UserError(
+            f"--config {name}: {error.strerror}. Give a TOML file, or one of the presets {', '.join(PRESETS)}."
+        ) from None
+    if len(content) > MAX_FILE_BYTES:
+        raise UserError(f"{name} is over {MAX_FILE_BYTES >> 20} MiB, which no settings file is. Check the path.")
+    encoding = json.detect_encoding(content)  # It goes by the byte-order mark and the zero bytes, so it suits any text.
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = 1 + content.count(b"\n", 0, error.start)
+        raise UserError(f"{name}: line {line} is not valid {encoding}. Save the file as UTF-8.") from None
+    return _parse_toml(text, name)
+
+
+def _parse_toml(text: str, origin: str) -> Values:
+    try:
+        document = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{origin} is not valid TOML: {error}. Write lines such as lr = 3e-4.") from None
+    except RecursionError:
+        raise UserError(f"{origin} is nested too deeply. Write lines such as lr = 3e-4.") from None
+    found = document.pop("format", FORMAT)
+    if found != FORMAT:
+        raise UserError(f"{origin} has format {found!r}, but this arcring reads format {FORMAT}. Upgrade arcring.")
+    # Tables only group keys for the reader.
+    items = [
+        item for key, value in document.items() for item in (value.items() if type(value) is dict else [(key, value)])
+    ]
+    values = check_values(items, origin)
+    if "config" in values:
+        raise UserError(f"{origin}: a settings file cannot name another. Remove `config` and copy the values.")
+    try:
+        build(values)
+    except UserError as error:
+        raise UserError(f"{origin}: {error}") from None
+    return values

@@ -1,0 +1,76 @@
+"""Training episodes. Episode N is a function of the seed and N, so one cursor is all the state that data has."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arcring.config.settings import MAX_CONTEXT_PAIRS, EpisodeSettings, ModelSettings
+from arcring.data.corpus import Corpus
+from arcring.data.draws import Draws, permutation
+from arcring.data.episodes import NULL_TASK_ROW, Episode, draw_slots
+from arcring.data.views import IDENTITY, TURNS, View, draw_colours, free_colours
+
+VERSION = 1
+"""A saved cursor means the same episodes only under the same version."""
+
+
+class Sampler:
+    def __init__(
+        self,
+        corpus: Corpus,
+        model: ModelSettings,
+        settings: EpisodeSettings,
+        seed: int,
+        task_rows: Mapping[str, int],
+    ) -> None:
+        self.corpus, self.model, self.settings, self.seed, self.task_rows = corpus, model, settings, seed, task_rows
+        self._order = lru_cache(maxsize=2)(self._draw_order)
+        self._traits = lru_cache(maxsize=4096)(self._find_traits)
+
+    def episodes(self, start: int, stop: int) -> list[Episode]:
+        return [self.episode(number) for number in range(start, stop)]
+
+    def episode(self, number: int) -> Episode:
+        epoch, place = divmod(number, len(self.corpus))
+        member = int(self._order(epoch)[place])
+        part, row = self.corpus.members[member]
+        tasks, pairs = self.corpus.parts[part].tasks, self._usable_pairs(part, row)
+        free, task_row = self._traits(member)
+        settings, draws = self.settings, Draws("episode", self.seed, number)
+
+        most = min(settings.most_context_pairs, len(pairs) - 1)
+        fewest = most if settings.min_context_pairs is None else min(settings.min_context_pairs, most)
+        count = fewest + draws.below(most - fewest + 1)
+        query, *context = (tasks.pair(pairs[index]) for index in draws.sample(len(pairs), 1 + count))
+        turn = draws.below(TURNS[settings.symmetries])
+        colours = draw_colours(free, draws) if draws.uniform() < settings.recolour_rate else IDENTITY
+        if draws.uniform() < settings.null_task_rate:
+            task_row = NULL_TASK_ROW
+        return Episode(context, draw_slots(count, draws), query.input, query.output, View(turn, colours), task_row)
+
+    def mean_tokens(self, samples: int = 1000) -> float:
+        return sum(sum(episode.lengths(self.model)) for episode in self.episodes(0, samples)) / samples
+
+    def _draw_order(self, epoch: int) -> NDArray[np.intp]:
+        """An epoch's tasks. Evenly spaced picks give each its share, and with equal weights exactly one episode."""
+        count = len(self.corpus)
+        weights = np.array([part.weight for part in self.corpus.parts])[self.corpus.members[:, 0]]
+        ends = np.cumsum(weights / weights.max())
+        offset = (Draws("offset", self.seed, epoch).below(1024) + 0.5) / 1024
+        picks = ends.searchsorted((np.arange(count) + offset) * (ends[-1] / count))
+        return picks[permutation(count, "order", self.seed, epoch)]
+
+    def _usable_pairs(self, part: int, row: int) -> NDArray[np.intp]:
+        tasks, _, usable = self.corpus.parts[part]
+        first = tasks.pair_starts[row]
+        return first + np.flatnonzero(usable[first : tasks.pair_starts[row + 1]])
+
+    def _find_traits(self, member: int) -> tuple[tuple[int, ...], int]:
+        """The colours that a task's views may permute, and its row of the task embedding."""
+        part, row = self.corpus.members[member]
+        tasks, pairs = self.corpus.parts[part].tasks, self._usable_pairs(part, row)
+        demos = pairs[pairs < tasks.pair_starts[row] + tasks.demo_counts[row]][:MAX_CONTEXT_PAIRS]
+        free = free_colours([tasks.pair(index) for index in demos], self.model.task_embedding)
+        return free, self.task_rows.get(tasks.keys[row], NULL_TASK_ROW)

@@ -1,0 +1,1 @@
+"""The presets: settings files that `--config NAME` finds by name."""

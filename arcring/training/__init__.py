@@ -1,0 +1,1 @@
+"""Sharded training: batches, the step, optimizers, the loop and evaluation."""

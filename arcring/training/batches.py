@@ -1,0 +1,102 @@
+"""From a micro-batch of episodes to one rank's tokens and attention plans. Nothing here communicates."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from arcring.attention import plan_layouts
+from arcring.attention.balance import episode_cost, spread
+from arcring.attention.plan import Plan, plan_attention
+from arcring.attention.ring import planned_attention
+from arcring.data.episodes import Episode
+from arcring.data.tokens import Tokenizer
+from arcring.model.transformer import Attention
+from arcring.training.topology import Topology
+
+Lengths = Sequence[tuple[int, int]]  # Each episode's encoder and decoder tokens.
+
+
+@dataclass(frozen=True)
+class Batch:
+    """This rank's tokens for one forward pass."""
+
+    encoder: Tensor
+    decoder: Tensor
+    targets: Tensor
+    owners: Tensor
+    """For each decoder token, its episode's place in the micro-batch."""
+    plans: tuple[Plan, ...]
+    topology: Topology
+
+    def to(self, device: torch.device) -> "Batch":
+        if device.type == "cpu":
+            return self
+        tensors = (self.encoder, self.decoder, self.targets, self.owners)
+        encoder, decoder, targets, owners = (each.pin_memory().to(device, non_blocking=True) for each in tensors)
+        plans = tuple(plan.to(device) for plan in self.plans)
+        return replace(self, encoder=encoder, decoder=decoder, targets=targets, owners=owners, plans=plans)
+
+    def attention(self) -> Attention:
+        return Attention(*(partial(planned_attention, plan=plan, group=self.topology.group) for plan in self.plans))
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    lengths: Lengths
+    """Of all its episodes, over the whole job."""
+    passes: list[Batch]
+
+
+def micro_batch(
+    episodes: Sequence[Episode], tokenizer: Tokenizer, topology: Topology, token_budget: int | None = None
+) -> MicroBatch:
+    lengths = [episode.lengths(tokenizer.model) for episode in episodes]
+    shares = share_out(lengths, topology, token_budget)[topology.ring :: topology.rings]
+    return MicroBatch(lengths, [_pack(episodes, places, tokenizer, topology) for places in shares])
+
+
+def local_batch(episodes: Sequence[Episode], tokenizer: Tokenizer, device: torch.device) -> Batch:
+    """All of `episodes` on one device."""
+    return _pack(episodes, range(len(episodes)), tokenizer, Topology()).to(device)
+
+
+def share_out(lengths: Lengths, topology: Topology, token_budget: int | None = None) -> list[list[int]]:
+    """The episodes of each ring in each pass. Every ring makes as many passes, since each is an FSDP collective."""
+    costs = [episode_cost(*pair) for pair in lengths]
+    if token_budget is None:
+        return spread(costs, topology.rings)
+    room = token_budget * topology.ring_size
+    passes = max(1, -(-sum(min(sum(pair), room) for pair in lengths) // (room * topology.rings)))
+    while True:
+        shares = spread(costs, passes * topology.rings)
+        if all(len(places) <= 1 or sum(sum(lengths[place]) for place in places) <= room for places in shares):
+            return shares
+        passes += 1
+
+
+def _pack(episodes: Sequence[Episode], places: Sequence[int], tokenizer: Tokenizer, topology: Topology) -> Batch:
+    places = sorted(places, key=lambda place: episodes[place].lengths(tokenizer.model))
+    tokens = [tokenizer(episodes[place]) for place in places]
+    decoder_lengths = [len(each.decoder) for each in tokens]
+    encoder, decoder = plan_layouts(
+        [len(each.encoder) for each in tokens], decoder_lengths, topology.ring_size, topology.layout
+    )
+    rank = topology.ring_rank
+    encoder_part, decoder_part = encoder.indices(rank).numpy(), decoder.indices(rank).numpy()
+    nothing = np.zeros((0, len(tokenizer.offsets)), np.int32)
+    return Batch(
+        torch.from_numpy(np.concatenate([nothing, *(each.encoder for each in tokens)])[encoder_part]),
+        torch.from_numpy(np.concatenate([nothing, *(each.decoder for each in tokens)])[decoder_part]),
+        torch.from_numpy(np.concatenate([nothing[:, 0], *(each.targets for each in tokens)])[decoder_part]).long(),
+        torch.from_numpy(np.repeat(np.array(places, np.int64), decoder_lengths)[decoder_part]),
+        (
+            plan_attention(encoder, encoder, causal=False, rank=rank),
+            plan_attention(decoder, decoder, causal=True, rank=rank),
+            plan_attention(decoder, encoder, causal=False, rank=rank),
+        ),
+        topology,
+    )

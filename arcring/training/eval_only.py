@@ -1,0 +1,92 @@
+"""`--eval-only`: measure a checkpoint. It takes no lock and writes only results, so it is safe beside a live run."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from torch import Tensor
+
+from arcring.attention.check import check_kernels
+from arcring.checkpoint import Checkpoint, CheckpointVanished, open_checkpoint
+from arcring.config.request import Request
+from arcring.config.settings import Settings
+from arcring.data.corpus import Corpus
+from arcring.data.splits import EvalSet, Splits
+from arcring.errors import UserError
+from arcring.runtime.precision import compute_dtype, configure_arithmetic
+from arcring.runtime.stopping import Stopped, StopWatch
+from arcring.runtime.world import World
+from arcring.telemetry.console import phase
+from arcring.training.evaluation import Evaluator
+from arcring.training.setup import MODEL_SETTINGS, continued_settings, report_changes, run_folder
+from arcring.training.state import RunRecord
+from arcring.training.topology import Topology
+
+logger = logging.getLogger(__name__)
+
+ATTEMPTS = 5
+
+
+def evaluate_checkpoint(request: Request, world: World, topology: Topology, watch: StopWatch) -> None:
+    launch = request.fresh().launch
+    with phase("load the checkpoint"):
+        checkpoint, saved, settings, weights = _load(request, Path(launch.checkpoint or run_folder(launch)), world)
+    logger.info("evaluating %s (preset %s) at step %d", checkpoint.path, saved.config or "none", checkpoint.step)
+    report_changes(saved.settings, settings)
+    configure_arithmetic(settings.speed, world.device)
+    check_kernels(world.device, compute_dtype(settings.speed.precision, world.device), settings.model.head_dim)
+    stored_average = checkpoint.manifest.get("averaged", False)
+    averaged = stored_average or (settings.inference.use_ema and any(n.startswith("ema.") for n in checkpoint.shapes))
+    try:
+        with phase("load the data"):
+            sets, corpus = world.on_all_unless_stopped(lambda: _load_data(saved, settings, world.is_main), watch)
+        record = replace(saved, settings=settings)
+        evaluator = Evaluator(record, sets, corpus, run_folder(launch), world, topology, watch)
+        wanted = [(kind, each.name) for each in sets for kind in ("validation", "evaluation")]
+        evaluator.measure(weights, averaged, checkpoint.step, wanted, lambda kind, **figures: None)
+        logger.info("the results are in %s", evaluator.results_dir)
+    except Stopped as stop:
+        logger.info("%s by %s; the same command goes on from here", stop.reason.state, stop.reason)
+
+
+def _load(request: Request, path: Path, world: World) -> tuple[Checkpoint, RunRecord, Settings, dict[str, Tensor]]:
+    def read(found: Path) -> tuple[Checkpoint, RunRecord, Settings, dict[str, Tensor]]:
+        if not found.exists():
+            raise CheckpointVanished(found)
+        checkpoint = open_checkpoint(found, verify=False)
+        saved = RunRecord.from_checkpoint(checkpoint)
+        settings = continued_settings(request, saved, checkpoint, MODEL_SETTINGS)
+        return checkpoint, saved, settings, checkpoint.weights(settings.inference.use_ema)
+
+    def attempt() -> tuple[Checkpoint, RunRecord, Settings, dict[str, Tensor]]:
+        found = world.on_main(lambda: open_checkpoint(path).path)
+        return world.on_all(lambda: read(found))
+
+    for _ in range(ATTEMPTS - 1):
+        try:
+            return attempt()
+        except CheckpointVanished:
+            logger.info("the checkpoint was pruned while it was being read; taking the newest again")
+    return attempt()
+
+
+def _load_data(saved: RunRecord, settings: Settings, with_corpus: bool) -> tuple[list[EvalSet], Corpus | None]:
+    data = settings.data if settings.data.holdout else replace(settings.data, train_data=())
+    sets = [each.subset(settings.evaluation.eval_max_tasks) for each in Splits.load(data).eval_sets]
+    if not sets:
+        raise UserError("there is nothing to evaluate. Give --eval-data, such as arc1:eval or a folder of tasks.")
+    return sets, _training_corpus(saved, settings) if with_corpus else None
+
+
+def _training_corpus(saved: RunRecord, settings: Settings) -> Corpus | None:
+    """What the model was trained on, from where it was then or where the command says that it is now."""
+    for data in dict.fromkeys([saved.settings.data, settings.data]):
+        try:
+            splits = Splits.load(data if data.train_on_eval_demos else replace(data, eval_data=()))
+            corpus = splits.corpus(settings.model.max_side, saved.excluded)
+        except UserError:
+            continue
+        if corpus.fingerprint == saved.data_fingerprint:
+            return corpus
+    logger.warning("the run's training data has moved or changed, so the scores cannot say what of the set it held")
+    return None

@@ -1,0 +1,161 @@
+"""Measuring a model on the evaluation sets, and writing the results."""
+
+import logging
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from arcring.data.corpus import Corpus
+from arcring.data.episodes import fits
+from arcring.data.scoring import candidate_ceiling, score_submission
+from arcring.data.splits import EvalSet
+from arcring.data.submission import write_submission
+from arcring.files import write_json
+from arcring.inference.answers import Answers, answer_tasks, forget_journal
+from arcring.model.transformer import Transformer
+from arcring.runtime.precision import compute_dtype
+from arcring.runtime.stopping import StopWatch
+from arcring.runtime.world import World
+from arcring.telemetry.console import Progress
+from arcring.training.state import RunRecord
+from arcring.training.topology import Topology
+from arcring.training.validation import validate, validation_episodes
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+
+
+class Evaluator:
+    """Every rank builds one and calls it at the same points."""
+
+    def __init__(
+        self,
+        record: RunRecord,
+        sets: list[EvalSet],
+        corpus: Corpus | None,
+        run_dir: Path,
+        world: World,
+        topology: Topology,
+        watch: StopWatch,
+    ) -> None:
+        """`corpus` is what the model was trained on, where that is known."""
+        self.record, self.settings, self.sets = record, record.settings, sets
+        self.world, self.topology, self.watch = world, topology, watch
+        launch = self.settings.launch
+        self.results_dir = Path(launch.results_dir).expanduser() if launch.results_dir else run_dir / "results"
+        self._protocols = {each.name: self._protocol(each, corpus) for each in sets}
+
+    def measure(
+        self,
+        weights: Mapping[str, Tensor],
+        averaged: bool,
+        step: int,
+        wanted: Sequence[tuple[str, str]],
+        log: Callable[..., None],
+    ) -> None:
+        """Do each of `wanted`, a kind (validation or evaluation) and a set's name, and give its figures to `log`."""
+        settings, device = self.settings, self.world.device
+        model = Transformer(settings.model, 1 + len(self.record.task_keys))
+        model.with_weights(weights, device, compute_dtype(settings.speed.precision, device)).eval()
+        validates = bool(settings.evaluation.eval_freq or settings.evaluation.eval_every_steps)
+        for each in self.sets:
+            validation = None
+            if ("validation", each.name) in wanted or (("evaluation", each.name) in wanted and validates):
+                validation = self._validate(model, each, step)
+            if validation is not None and ("validation", each.name) in wanted:
+                log("validation", name=each.name, **validation)
+            if ("evaluation", each.name) in wanted:
+                journal = self.results_dir / each.name / (".eval-only" if settings.launch.eval_only else ".partial")
+                answers = self._answer(model, each, journal, _identity(weights, settings.speed.precision))
+                if self.world.is_main:
+                    log("evaluation", name=each.name, **self._write(each, answers, step, averaged, validation))
+                    forget_journal(journal)
+
+    def _validate(self, model: Transformer, eval_set: EvalSet, step: int) -> dict[str, float] | None:
+        episodes = validation_episodes(eval_set.tasks, self.settings, self.record.task_rows)
+        if not episodes:
+            return None
+        figures = validate(model, episodes, self.settings, self.world, self.topology, self.watch).figures()
+        logger.info(
+            "validation of %s at step %d: loss %.4f, top-1 %.4f, %d of %d examples solved when teacher-forced",
+            *(eval_set.name, step, figures["loss"], figures["top1"], figures["solved"], figures["examples"]),
+        )
+        return figures
+
+    def _answer(self, model: Transformer, eval_set: EvalSet, journal: Path, identity: str) -> Answers:
+        with Progress(0, 0, f"evaluate {eval_set.name}", "answer") as bar:
+            return answer_tasks(
+                model,
+                eval_set.tasks.without_solutions(),
+                task_rows=self.record.task_rows,
+                episodes=self.settings.episodes,
+                settings=self.settings.inference,
+                world=self.world,
+                watch=self.watch,
+                journal=journal,
+                identity=identity,
+                progress=bar.report,
+            )
+
+    def _write(
+        self, eval_set: EvalSet, answers: Answers, step: int, averaged: bool, validation: dict[str, float] | None
+    ) -> dict[str, Any]:
+        folder, tasks = self.results_dir / eval_set.name, eval_set.tasks
+        protocol = self._protocols[eval_set.name] | {"weights": "ema" if averaged else "raw"}
+        about = {"format": FORMAT, "name": eval_set.name, "step": step, "source": eval_set.source, "protocol": protocol}
+        write_submission(folder / "submission.json", answers.submission)
+        if not any(task.tests and all(pair.output is not None for pair in task.tests) for task in tasks):
+            write_json(folder / "protocol.json", about)
+            (folder / "scores.json").unlink(missing_ok=True)
+            logger.info("%s has no solutions; its answers are in %s", eval_set.name, folder / "submission.json")
+            return {}
+        scores = score_submission(answers.submission, tasks)
+        scores |= {"pass_at_2": scores["score"], "ceiling": candidate_ceiling(answers.candidates, tasks)}
+        write_json(folder / "scores.json", about | scores | ({"validation": validation} if validation else {}))
+        (folder / "protocol.json").unlink(missing_ok=True)
+        logger.info("evaluation of %s at step %d: %s", eval_set.name, step, _describe(scores, protocol))
+        return scores
+
+    def _protocol(self, eval_set: EvalSet, corpus: Corpus | None) -> dict[str, Any]:
+        max_side, inference = self.settings.model.max_side, self.settings.inference
+        too_large = sum(not fits(pair, max_side) for task in eval_set.tasks for pair in task.tests)
+        if too_large:
+            logger.warning(
+                "%s: %d test pairs have a grid over --max-side %d and count as unsolved",
+                *(eval_set.name, too_large, max_side),
+            )
+        unknown = dict.fromkeys(["demonstrations_trained_on", "test_inputs_trained_on"])
+        exposure = unknown if corpus is None else corpus.exposure(eval_set.tasks)
+        if leaked := exposure["test_inputs_trained_on"]:
+            logger.warning("%s: this run trains on %d of its test inputs, so its scores flatter", eval_set.name, leaked)
+        return {
+            **exposure,
+            "initialised_from": self.record.init_from,
+            "views": inference.views,
+            "rescore_views": inference.rescore_views,
+            "adaptation_steps": 0,
+            "too_large": too_large,
+        }
+
+
+def _identity(weights: Mapping[str, Tensor], precision: str) -> str:
+    """Names the weights by content: a step that is replayed on another topology gives slightly different ones."""
+    checksum = 0
+    for name in sorted(weights):
+        checksum = zlib.crc32(weights[name].detach().to("cpu", torch.float32).contiguous().numpy().data, checksum)
+    return f"{checksum:08x}-{precision}"
+
+
+def _describe(scores: Mapping[str, Any], protocol: Mapping[str, Any]) -> str:
+    low, high = scores["score_interval"]
+    seen = protocol["demonstrations_trained_on"]
+    return (
+        f"score {scores['score']:.3f} on {scores['tasks']} tasks (95% interval {low:.2f} to {high:.2f}), "
+        f"pass@1 {scores['pass_at_1']:.3f}, any candidate {scores['ceiling']:.3f}; up to {protocol['views']} views; "
+        + ("training data unknown" if seen is None else f"trained on the demonstrations of {seen} of the tasks")
+    )

@@ -1,0 +1,148 @@
+"""A run's figures, and their way to metrics.jsonl, the trackers and the screen. Only rank 0 writes."""
+
+import logging
+import math
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from arcring import __version__
+from arcring.config.values import flatten
+from arcring.files import write_json
+from arcring.model.cost import training_flops
+from arcring.runtime.precision import compute_dtype
+from arcring.telemetry.console import Progress
+from arcring.telemetry.machine import MachineMonitor, matmul_peak
+from arcring.telemetry.records import MetricsLog, Record
+from arcring.telemetry.trackers import Trackers
+from arcring.training.batches import MicroBatch
+from arcring.training.setup import Setup
+from arcring.training.step import Trainer
+from arcring.training.tally import Totals
+
+logger = logging.getLogger(__name__)
+
+CONFIG_FORMAT = 1
+
+
+class Reporter:
+    def __init__(self, setup: Setup, run_dir: Path, trainer: Trainer) -> None:
+        self._position, self._total_steps, self._trainer = setup.position, setup.total_steps, trainer
+        self._settings, world, step = setup.record.settings, trainer.world, setup.position.step
+        self.bar = Progress(setup.total_steps, step, "train", "step")
+        self._first_step, self._first_elapsed = step, setup.position.elapsed_s
+        self._last_elapsed = setup.position.elapsed_s
+        self._flops, self._tokens = 0.0, 0
+        self._update_figures: dict[str, float] = {}
+        self._log: MetricsLog | None = None
+        if not world.is_main:
+            return
+        config = self._config(setup)
+        options = self._settings.logging
+        self._trackers = Trackers(
+            run_dir,
+            run_id=setup.record.run_id,
+            settings=config["settings"],
+            resume_step=step,
+            tensorboard=options.tensorboard,
+            wandb_project=options.wandb_project,
+        )
+        write_json(run_dir / "config.json", config)
+        self._log = MetricsLog(run_dir, step)
+        self._monitor = MachineMonitor(world.device)
+        dtype = compute_dtype(self._settings.speed.precision, world.device)
+        self._peak = world.size * matmul_peak(world.device, dtype)
+        logger.info(
+            "%s parameters in %s on %s; %d x %d ranks (data x ring); %d steps, %d an epoch",
+            *(f"{config['parameters']:,}", str(dtype).removeprefix("torch."), world.device.type),
+            *(trainer.topology.rings, trainer.topology.ring_size, setup.total_steps, setup.calendar.steps_per_epoch),
+        )
+
+    def _config(self, setup: Setup) -> Record:
+        libraries = {name: version(name) for name in ("torch", "numpy", "arckit")}
+        return {
+            "format": CONFIG_FORMAT,
+            "run_id": setup.record.run_id,
+            "preset": setup.record.config,
+            "parameters": sum(each.numel() for each in self._trainer.optimizer.parameters.values()),
+            "total_steps": setup.total_steps,
+            "settings": flatten(self._settings),
+            "versions": {"arcring": __version__, "python": platform.python_version(), **libraries},
+        }
+
+    def count_work(self, micro: MicroBatch) -> None:
+        self._flops += training_flops(self._settings.model, micro.lengths)
+        self._tokens += sum(map(sum, micro.lengths))
+
+    def _logs_this_step(self) -> bool:
+        step = self._position.step
+        return step % self._settings.logging.log_every_steps == 0 or step == self._total_steps
+
+    @contextmanager
+    def watching_update(self) -> Iterator[None]:
+        """Under --optimizer-stats, measure how far the update inside moves the weights. Collective."""
+        self._update_figures, optimizer = {}, self._trainer.optimizer
+        if not (self._settings.logging.optimizer_stats and self._logs_this_step()):
+            yield
+            return
+        before = [weight.clone() for weight in optimizer.weights()]
+        yield
+        torch._foreach_sub_(before, optimizer.weights())
+        weight, update = optimizer.norm(optimizer.weights()), optimizer.norm(before)
+        self._update_figures = {"weight_norm": weight, "update_norm": update, "update_ratio": update / weight}
+
+    def step(self, totals: Totals, grad_norm: float) -> None:
+        position, phases = self._position, self._trainer.timer.take()
+        seconds, self._last_elapsed = position.elapsed_s - self._last_elapsed, position.elapsed_s
+        flops, tokens, self._flops, self._tokens = self._flops, self._tokens, 0.0, 0
+        if self._log is None:
+            return
+        skipped, figures = not math.isfinite(grad_norm), totals.figures()
+        if skipped:
+            logger.warning("skipped step %d, whose gradient is not finite", position.step)
+        if skipped or self._logs_this_step():
+            seconds_per_step = (position.elapsed_s - self._first_elapsed) / (position.step - self._first_step)
+            self.write(
+                "train",
+                **figures,
+                grad_norm=grad_norm,
+                lr=position.lr,
+                skipped=skipped,
+                log_z_mean=totals.log_z / totals.target_tokens,
+                log_z_max=totals.log_z_max,
+                tokens_per_s=tokens / seconds,
+                peak_share=flops / seconds / self._peak,
+                time_left_s=seconds_per_step * (self._total_steps - position.step),
+                **phases,
+                **self._update_figures,
+                **self._monitor.sample(),
+            )
+        shown = {"epoch": position.epoch, "loss": figures["loss"], "top1": figures["top1"], "lr": position.lr}
+        self.bar.update(position.step, **shown, **{"tokens/s": tokens / seconds})
+
+    def write(self, kind: str, **figures: Any) -> None:
+        if self._log is not None:
+            position = self._position
+            clock = {"tokens": position.tokens, "elapsed_s": position.elapsed_s}
+            record = {"kind": kind, "step": position.step, "epoch": position.epoch, **figures, **clock}
+            self._log.write(record)
+            self._trackers.log(record)
+
+    def find(self, kind: str, name: str) -> Record | None:
+        """What has been logged at the current step."""
+        return self._log and self._log.find(kind, self._position.step, name)
+
+    def sync(self) -> None:
+        """A checkpoint must not reach the disk before the lines of its steps."""
+        if self._log is not None:
+            self._log.sync()
+
+    def close(self) -> None:
+        if self._log is not None:
+            self._trackers.close()
+            self._log.close()

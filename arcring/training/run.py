@@ -1,0 +1,183 @@
+"""A run under way: each thing that the loop can do to it. Every rank makes the same calls in the same order."""
+
+import logging
+import math
+import time
+from pathlib import Path
+
+import torch
+
+from arcring.attention.check import check_kernels
+from arcring.checkpoint import Checkpoint, Lease, Saver
+from arcring.errors import ArcringError
+from arcring.runtime.precision import compute_dtype, configure_arithmetic
+from arcring.runtime.stopping import Reason, Stopped, StopWatch
+from arcring.runtime.world import World
+from arcring.telemetry.console import phase
+from arcring.training.batches import MicroBatch
+from arcring.training.evaluation import Evaluator
+from arcring.training.reporter import Reporter
+from arcring.training.schedule import Span, learning_rate
+from arcring.training.setup import Setup
+from arcring.training.step import Trainer
+from arcring.training.tally import Totals
+from arcring.training.topology import Topology
+
+logger = logging.getLogger(__name__)
+
+SECONDS_TO_EXIT = 2.0
+SLOW_DISK_BYTES_PER_SECOND = 100e6
+
+
+class Run:
+    def __init__(
+        self, setup: Setup, run_dir: Path, world: World, topology: Topology, watch: StopWatch, lease: Lease | None
+    ) -> None:
+        self.record, self.position, self.total_steps = setup.record, setup.position, setup.total_steps
+        self.sampler, self.calendar, self.settings = setup.sampler, setup.calendar, setup.record.settings
+        self.run_dir, self.world, self.watch = run_dir, world, watch
+        settings, saving = self.settings, self.settings.saving
+        with phase("check the kernels"):
+            configure_arithmetic(settings.speed, world.device)
+            check_kernels(world.device, compute_dtype(settings.speed.precision, world.device), settings.model.head_dim)
+        with phase("build the model"):
+            weights = setup.parent_weights() if setup.parent is not None else None
+            self.trainer = Trainer(settings, world, topology, 1 + len(self.record.task_keys), weights)
+        if (resumed := setup.resumed) is not None:
+            with phase("load the checkpoint"):
+                world.on_all(lambda: self._restore(resumed))
+        self.saver = Saver(
+            run_dir,
+            lease,
+            keep_last=saving.keep_last,
+            keep_every=saving.keep_every,
+            background=saving.background_save,
+            timeout=world.timeout,
+        )
+        self.reporter = world.on_all(lambda: Reporter(setup, run_dir, self.trainer))
+        self.evaluator = Evaluator(self.record, setup.eval_sets, self.sampler.corpus, run_dir, world, topology, watch)
+        self._saved_cursor = self.position.cursor
+        self._saved_at = self._lap_start = time.monotonic()
+        self._longest_lap = 0.0
+        state_bytes = 4 * sum(tensor.numel() for tensor in self.trainer.tensors().values())
+        self._seconds_to_stop = SECONDS_TO_EXIT + 2 * state_bytes / world.size / SLOW_DISK_BYTES_PER_SECOND
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        optimizer = self.trainer.optimizer
+        optimizer.updates = self.position.updates
+        if self.position.cursor > self.position.step_start:
+            for parameter in optimizer.parameters.values():
+                parameter.grad = torch.zeros_like(parameter)
+        tensors = self.trainer.tensors()
+        # An average that this launch turns on starts from the trained weights.
+        new = [name for name in tensors if name.startswith("ema.") and name not in checkpoint.shapes]
+        checkpoint.load({name.replace("ema.", "model.", 1): tensors.pop(name) for name in new})
+        checkpoint.load(tensors)
+
+    def heed_requests(self) -> None:
+        """Between micro-batches: agree on whether to stop, and on whether it is time to save."""
+        minutes = self.settings.saving.save_every_minutes
+        overdue = 0 < minutes * 60 <= time.monotonic() - self._saved_at and not self.position.bad_steps
+        self.watch.reserve = self._seconds_to_stop + 1.5 * self._longest_lap
+        reason, save, failed = self.world.largest(self.watch.reason(), overdue, self.saver.failed)
+        if failed:
+            self.saver.wait()
+        if reason:
+            raise Stopped(Reason(reason))
+        if save:
+            self.save()
+        self._lap_start = time.monotonic()
+
+    def accumulate(self, span: Span, micro: MicroBatch) -> None:
+        self.trainer.accumulate(micro, span.start)
+        self.reporter.count_work(micro)
+        self.position.cursor = span.stop
+        if not span.ends_step:
+            self._end_lap()
+
+    def update(self, span: Span) -> None:
+        position, settings = self.position, self.settings
+        totals = position.step_totals + self.trainer.tally.take()
+        epochs_done = position.step_start // self.calendar.tasks
+        position.step, position.epoch, position.ended_epoch = position.step + 1, epochs_done + 1, span.ends_epoch
+        position.lr = learning_rate(settings.optim, position.step, self.total_steps, epochs_done)
+        with self.reporter.watching_update():
+            grad_norm = self.trainer.update(position.lr, totals.target_tokens)
+        position.updates = self.trainer.optimizer.updates
+        position.step_start = position.cursor = position.epoch * self.calendar.tasks if span.ends_epoch else span.stop
+        position.step_totals = Totals()
+        position.tokens += totals.tokens
+        position.bad_steps = 0 if math.isfinite(grad_norm) else position.bad_steps + 1
+        if not position.bad_steps:
+            position.epoch_totals += totals
+        self._end_lap()
+        self.reporter.step(totals, grad_norm)
+        if span.ends_epoch:
+            self.reporter.write("epoch", **position.epoch_totals.figures())
+            position.epoch_totals = Totals()
+        if position.bad_steps >= settings.training.max_bad_steps:
+            self.saver.wait()
+            raise ArcringError(
+                f"the gradient was not finite in {position.bad_steps} steps in a row, up to step {position.step}. "
+                "They changed nothing and were not saved. Resume with a lower --lr, or --precision float32."
+            )
+
+    def _end_lap(self) -> None:
+        seconds = time.monotonic() - self._lap_start
+        self.position.elapsed_s += seconds
+        self._longest_lap = max(seconds, 0.98 * self._longest_lap)
+
+    def do_what_is_due(self) -> None:
+        """Save, validate and evaluate after a step. What the log shows as done is not done again."""
+        position, saving, cadence = self.position, self.settings.saving, self.settings.evaluation
+        if not position.step or position.cursor > position.step_start:
+            return
+        at_end = position.step >= self.total_steps
+
+        def due(epochs: int, steps: int | None) -> bool:
+            by_epoch = epochs and (at_end or (position.ended_epoch and position.epoch % epochs == 0))
+            return bool(by_epoch or (steps and (at_end or position.step % steps == 0)))
+
+        if at_end or (due(saving.save_freq, saving.save_every_steps) and not position.bad_steps):
+            self.save()
+        kinds = ["validation"] * due(cadence.eval_freq, cadence.eval_every_steps)
+        kinds += ["evaluation"] * due(cadence.test_epochs, cadence.test_every_steps)
+        if kinds and self.evaluator.sets:
+            self._measure(kinds)
+            if saving.keep_best is not None:
+                self._keep_if_best(saving.keep_best)
+
+    def _measure(self, kinds: list[str]) -> None:
+        wanted = [(kind, each.name) for kind in kinds for each in self.evaluator.sets]
+        missing = self.world.on_main(lambda: [each for each in wanted if not self.reporter.find(*each)])
+        if missing:
+            averaged = self.settings.inference.use_ema and bool(self.trainer.optimizer.averaged)
+            weights = self.trainer.whole_weights(averaged)
+            self.evaluator.measure(weights, averaged, self.position.step, missing, self.reporter.write)
+
+    def _keep_if_best(self, figure: str) -> None:
+        name = self.evaluator.sets[0].name
+        lines = self.world.on_main(lambda: [self.reporter.find(kind, name) for kind in ("validation", "evaluation")])
+        value = next((line[figure] for line in lines if line and figure in line), None)
+        key, sign = f"{name}/{figure}", -1 if figure == "loss" else 1
+        if value is not None and sign * value > sign * self.position.best.get(key, -sign * math.inf):
+            self.position.best = {key: value}
+            self.save(best=True)
+
+    def save(self, best: bool = False) -> None:
+        position, optimizer = self.position, self.trainer.optimizer
+        if position.cursor == self._saved_cursor and not best:
+            return
+        in_step = position.cursor > position.step_start
+        if in_step:
+            position.step_totals += self.trainer.tally.take()
+        if in_step and not math.isfinite(optimizer.norm(optimizer.gradients())):
+            position, tensors = position.rewound(), self.trainer.tensors(gradients=False)
+        else:
+            tensors = self.trainer.tensors()
+        if not math.isfinite(optimizer.norm(optimizer.weights())):
+            self.saver.wait()
+            raise ArcringError(f"the weights overflowed by step {position.step} and were not saved. Lower --lr.")
+        self.reporter.sync()
+        self.saver.save(tensors, self.record.state(position), step=position.step, epoch=position.epoch, best=best)
+        self._saved_cursor, self._saved_at = self.position.cursor, time.monotonic()

@@ -1,0 +1,168 @@
+"""Deciding what a launch means: the settings, data and position of a new run or of a resumed one."""
+
+import logging
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torch import Tensor
+
+from arcring.checkpoint import Checkpoint, open_checkpoint
+from arcring.config.request import Request
+from arcring.config.settings import LaunchSettings, Settings, flag
+from arcring.config.values import GROUP_OF, Values, build, flatten, without_launch
+from arcring.data.episodes import NULL_TASK_ROW
+from arcring.data.sampler import Sampler
+from arcring.data.splits import EvalSet, Splits, describe_corpus, with_absolute_sources
+from arcring.errors import UserError
+from arcring.training.schedule import Calendar, learning_rate
+from arcring.training.state import Position, RunRecord
+
+logger = logging.getLogger(__name__)
+
+MODEL_SETTINGS = tuple(name for name, group in GROUP_OF.items() if group == "model")
+
+
+@dataclass(frozen=True)
+class Setup:
+    record: RunRecord
+    position: Position
+    sampler: Sampler
+    eval_sets: list[EvalSet]
+    calendar: Calendar
+    total_steps: int
+    resumed: Checkpoint | None
+    parent: Checkpoint | None
+    """Where a new run's weights come from."""
+
+    def parent_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Tasks that the parent knew keep their embeddings. The others start from its null row."""
+        assert self.parent is not None
+        rows = RunRecord.from_checkpoint(self.parent).task_rows
+        for name, weight in self.parent.weights(self.record.settings.inference.use_ema).items():
+            if name == "task_embedding":
+                weight = weight[[NULL_TASK_ROW, *(rows.get(key, NULL_TASK_ROW) for key in self.record.task_keys)]]
+            yield name, weight
+
+
+def run_folder(launch: LaunchSettings) -> Path:
+    return Path(launch.out_dir or os.environ.get("CHECKPOINT_ARTIFACT_PATH") or "checkpoints").expanduser()
+
+
+def prepare(request: Request, checkpoint: Path | None) -> Setup:
+    """Reads files, and neither writes nor communicates. `checkpoint` has been verified."""
+    resumed = None if checkpoint is None else open_checkpoint(checkpoint, verify=False)
+    saved = None if resumed is None else RunRecord.from_checkpoint(resumed)
+    position = Position() if resumed is None else Position.from_json(resumed.state["progress"])
+    init_from = request.fresh().launch.init_from
+    parent = open_checkpoint(Path(init_from)) if init_from is not None and resumed is None else None
+    if resumed is not None and saved is not None:
+        settings = continued_settings(request, saved, resumed, (*MODEL_SETTINGS, "optimizer"))
+        logger.info("resuming %s (preset %s) at step %d", resumed.path, saved.config or "none", position.step)
+        report_changes(saved.settings, settings)
+    else:
+        settings = _new_settings(request, parent)
+
+    splits = Splits.load(settings.data)
+    corpus = splits.corpus(settings.model.max_side, None if saved is None else saved.excluded)
+    if saved is None:
+        keys = tuple(corpus.task_keys()) if settings.model.task_embedding else ()
+        origin = None if parent is None else str(parent.path.resolve())
+        record = RunRecord(uuid.uuid4().hex[:12], settings, None, {}, corpus.fingerprint, corpus.excluded, keys, origin)
+    elif corpus.fingerprint != saved.data_fingerprint:
+        raise _other_data(saved.settings, settings)
+    else:
+        record = replace(saved, settings=settings)
+    if request.config is not None:
+        record = replace(record, config=request.config, config_values=request.config_values)
+    describe_corpus(corpus, settings.model.max_side)
+
+    eval_sets = [each.subset(settings.evaluation.eval_max_tasks) for each in splits.eval_sets]
+    _check_keep_best(settings, eval_sets)
+    sampler = Sampler(corpus, settings.model, settings.episodes, settings.training.seed, record.task_rows)
+    calendar = Calendar(settings.training, len(corpus))
+    tokens = sampler.mean_tokens() if settings.training.train_tokens else 0
+    total_steps = calendar.total_steps(position.step, position.step_start, tokens)
+    if saved is not None:
+        _warn_of_lifted_rate(saved.settings, settings, position, total_steps)
+    return Setup(record, position, sampler, eval_sets, calendar, total_steps, resumed, parent)
+
+
+def continued_settings(request: Request, saved: RunRecord, checkpoint: Checkpoint, fixed: Iterable[str]) -> Settings:
+    """The saved settings with the command's changes. A change to one of `fixed` is refused."""
+    settings = request.resumed(saved.settings, saved.config, saved.config_values)
+    _refuse_changes(saved.settings, settings, fixed, checkpoint)
+    return replace(settings, data=with_absolute_sources(settings.data))
+
+
+def report_changes(saved: Settings, settings: Settings) -> None:
+    for name, (before, now) in _changes(saved, settings).items():
+        logger.info("changed %s from %s to %s", flag(name), _show(before), _show(now))
+
+
+def _new_settings(request: Request, parent: Checkpoint | None) -> Settings:
+    settings = request.fresh()
+    if parent is not None:
+        inherited = RunRecord.from_checkpoint(parent).settings
+        named = {*request.flags, *request.config_values}
+        unnamed = {name: value for name, value in vars(inherited.model).items() if name not in named}
+        settings = build(flatten(settings) | unnamed)
+        _refuse_changes(inherited, settings, MODEL_SETTINGS, parent)
+        logger.info("starting from the weights of %s, at its step %d", parent.path, parent.step)
+    return replace(settings, data=with_absolute_sources(settings.data))
+
+
+def _changes(saved: Settings, settings: Settings) -> Values:
+    now = flatten(settings)
+    return {name: (value, now[name]) for name, value in without_launch(flatten(saved)).items() if value != now[name]}
+
+
+def _show(value: object) -> str:
+    return (" ".join(value) or "nothing") if isinstance(value, tuple) else str(value)
+
+
+def _refuse_changes(saved: Settings, settings: Settings, fixed: Iterable[str], checkpoint: Checkpoint) -> None:
+    changes = _changes(saved, settings)
+    refused = [f"{flag(name)} {changes[name][0]}, not {changes[name][1]}" for name in fixed if name in changes]
+    if refused:
+        raise UserError(
+            f"{checkpoint.path} was trained with {'; '.join(refused)}. That cannot change. "
+            "Leave the setting out, or begin a new run in another --out-dir."
+        )
+
+
+def _other_data(saved: Settings, settings: Settings) -> UserError:
+    changes = [
+        f"{flag(name)} was {_show(before)} and is {_show(now)}"
+        for name, (before, now) in _changes(saved, settings).items()
+        if GROUP_OF[name] == "data"
+    ]
+    sources = settings.data.train_data + (settings.data.eval_data if settings.data.train_on_eval_demos else ())
+    cause = "; ".join(changes) or f"the tasks in --train-data {_show(sources)} have changed"
+    return UserError(
+        f"the training data differs from this run's: {cause}. "
+        "Restore it, or begin a new run in another --out-dir, with --init-from to keep the weights."
+    )
+
+
+def _check_keep_best(settings: Settings, eval_sets: list[EvalSet]) -> None:
+    figure, cadence = settings.saving.keep_best, settings.evaluation
+    if figure is None:
+        return
+    if not eval_sets or not eval_sets[0].tasks.has_solutions:
+        raise UserError(f"--keep-best {figure} needs solutions in the first set of --eval-data.")
+    if figure in ("loss", "top1", "solved"):
+        if not (cadence.eval_freq or cadence.eval_every_steps):
+            raise UserError(f"--keep-best {figure} needs validation. Set --eval-freq or --eval-every-steps.")
+    elif not (cadence.test_epochs or cadence.test_every_steps):
+        raise UserError(f"--keep-best {figure} needs full evaluation. Set --test-epochs or --test-every-steps.")
+
+
+def _warn_of_lifted_rate(saved: Settings, settings: Settings, position: Position, total_steps: int) -> None:
+    step = position.step + 1
+    if saved.optim == settings.optim and settings.optim.warmup_steps < step <= total_steps:
+        rate = learning_rate(settings.optim, step, total_steps, position.epoch - (not position.ended_epoch))
+        if rate > position.lr > 0 and position.step > settings.optim.warmup_steps:
+            logger.warning("the longer run lifts the decayed learning rate from %.3g to %.3g", position.lr, rate)
