@@ -69,7 +69,7 @@ def test_a_log_file_gets_the_first_line_the_last_and_one_every_few_seconds(capsy
 def test_work_can_name_its_size_after_it_has_begun(capsys):
     console.configure_logging(True)
     with console.Progress(0, 0, "evaluate", "answer") as progress:
-        for done in range(4):
+        for done in (0, 1, 2, 3, 3):
             progress.report(done, 3)
     assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()] == ["0/3", "3/3"]
 

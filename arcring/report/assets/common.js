@@ -40,7 +40,7 @@ const gigabytes = orDash((value) => `${significant(value / 1e9)} GB`);
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 const compact = orDash((value) => {
   const size = Math.abs(value);
-  if (size >= 1e15 || (size > 0 && size < 1e-2)) return significant(value).toExponential();
+  if (size >= 1e15 || (size > 0 && size < 1e-3)) return significant(value).toExponential();
   const [unit, suffix] = [[1e12, "T"], [1e9, "B"], [1e6, "M"], [1e3, "k"]].find(([unit]) => size >= unit) ?? [1, ""];
   return significant(value / unit) + suffix;
 });

@@ -5,11 +5,7 @@ function facts(pairs) {
   return html("dl", { class: "facts" }, known.map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value))));
 }
 
-function meter(...spans) {
-  const part = ([from, to, paint, opacity = 1]) =>
-    html("div", { style: `left: ${100 * from}%; width: ${100 * (to - from)}%; background: ${paint}; opacity: ${opacity}` });
-  return html("div", { class: "meter" }, spans.map(part));
-}
+const meter = (share, paint) => html("div", { class: "meter" }, html("div", { style: `width: ${100 * share}%; background: ${paint}` }));
 
 function table(heads, rows) {
   const line = (tag, cells) => html("tr", {}, cells.map((cell) => html(tag, {}, cell)));
@@ -23,7 +19,7 @@ function runCard(run, index) {
   const progress = `step ${whole(step)}` + (run.total_steps ? ` of ${whole(run.total_steps)}` : "");
   return html("div", { class: "card" },
     html("div", { class: "row" }, html("h3", {}, runName(index)), badge(run.state), html("span", { class: "quiet" }, progress)),
-    run.total_steps > 0 && meter([0, Math.min(1, step / run.total_steps), colour(index)]),
+    run.total_steps > 0 && meter(step / run.total_steps, colour(index)),
     facts([
       ["Preset", run.preset], ["Parameters", compact(run.parameters)], ["Tokens", compact(tokens)],
       ["Training time", duration(elapsed_s)], ["Time left", run.state === "finished" ? null : duration(time_left_s)],
@@ -52,7 +48,7 @@ function scoreCard({ name, scores }, index) {
   const headline = scores.score == null ? quiet("These answers have no score.") : [
     html("div", { class: "row" }, html("span", { class: "headline" }, percent(scores.score)),
       html("span", { class: "quiet" }, `on ${counted(scores.tasks, "task")}`, low != null && `, 95% interval ${percent(low)} to ${percent(high)}`)),
-    meter([0, scores.score, colour(index)], [low ?? 0, high ?? 0, colour(index), 0.3]),
+    meter(scores.score, colour(index)),
   ];
   return html("div", { class: "card score" },
     html("div", { class: "row" }, html("h3", {}, runName(index), " on ", name), html("span", { class: "quiet" }, `step ${whole(scores.step)}`)),
