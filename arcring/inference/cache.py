@@ -39,7 +39,10 @@ class Store:
     def read(self, layer: int, places: int, q: Tensor) -> Tensor:
         """Attend from one token of each of the first rows, (rows, heads, head_dim), to the first `places`."""
         k, v = self.kv[layer, :, : len(q), :, :places]
-        return F.scaled_dot_product_attention(q[:, :, None], k, v, self.mask[: len(q), :, :, :places])[:, :, 0]
+        q, mask = q[:, :, None], self.mask[: len(q), :, :, :places]
+        if q.is_cpu and q.dtype == torch.float32:  # For a single query, the CPU's fused kernel is the slower way.
+            return (torch.add(mask, q @ k.mT, alpha=q.shape[-1] ** -0.5).softmax(-1) @ v)[:, :, 0]
+        return F.scaled_dot_product_attention(q, k, v, mask)[:, :, 0]
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,9 @@ class Exam:
         task_rows: Mapping[str, int],
         episodes: EpisodeSettings,
         settings: InferenceSettings,
+        name: str = "",
     ) -> None:
+        """`name` keeps apart the results of two exams of the same tasks."""
         self.model, self._settings = model, settings
         self._tokens = settings.generate_tokens or default_tokens(model)
         self._repeater = Repeater(model.feature_embedding.device)
@@ -79,12 +81,16 @@ class Exam:
                     for count in (settings.views, settings.rescore_views)
                 ]
                 named = [
-                    {f"{task.id}/{index}/{kind}{number}": episode for number, episode in enumerate(group)}
+                    {f"{task.id}/{index}/{name}{kind}{number}": episode for number, episode in enumerate(group)}
                     for kind, group in zip("gr", views, strict=True)
                 ]
                 self._by_task[task.id].append(Question(*named))
         self._questions = [question for questions in self._by_task.values() for question in questions]
-        self.keys = [key for question in self._questions for key in (*question.views, *question.rescoring_views)]
+        self.keys = [key for task in self._by_task for key in self.keys_of(task)]
+        self.too_large = sum(not question.views for question in self._questions)
+
+    def keys_of(self, task: str) -> list[str]:
+        return [key for question in self._by_task[task] for key in (*question.views, *question.rescoring_views)]
 
     def generation_jobs(self) -> list[Job]:
         waves: list[list[Item]] = [[] for _ in range(len(WAVES) + 1)]
@@ -114,7 +120,7 @@ class Exam:
             task: [[as_grid(text) for text in self._rank(question, results)] for question in questions]
             for task, questions in self._by_task.items()
         }
-        return Answers(submit(candidates), candidates, sum(not question.views for question in self._questions))
+        return Answers(submit(candidates), candidates, self.too_large)
 
     def _rank(self, question: Question, results: Results) -> list[str]:
         scores = [results[key] for key in question.rescoring_views if key in results]

@@ -14,8 +14,10 @@ REPLAYS_AHEAD = 64
 
 
 class Repeater:
+    _capture_failed = False  # Once it has, this process tries no more.
+
     def __init__(self, device: torch.device, static: bool | None = None) -> None:
-        self._capture = device.type == "cuda"
+        self._capture = device.type == "cuda" and not Repeater._capture_failed
         self.static = self._capture if static is None else static
         """Whether steps should keep their shapes for as long as they can, at the price of some idle work."""
 
@@ -45,5 +47,6 @@ class Repeater:
             torch.cuda.set_stream(stream)  # A failed capture leaves its own stream current.
             logger.warning("Decoding goes on more slowly without CUDA graphs, whose capture failed: %s", error)
             self._capture = self.static = False
+            Repeater._capture_failed = True
             return None
         return graph

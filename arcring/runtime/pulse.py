@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 
 from arcring.errors import ArcringError
+from arcring.runtime.program import describe_os_error
 from arcring.runtime.stopping import Reason, Stopped, StopWatch
-from arcring.runtime.world import World, describe_os_error
+from arcring.runtime.world import World
 
 SECONDS_BETWEEN_ROUNDS = 0.5
 

@@ -4,11 +4,13 @@ import torch
 
 from arcring.config.settings import EpisodeSettings
 from arcring.data.episodes import query_episodes
+from arcring.inference.cache import Cache, Store
 from arcring.inference.decoding import Sheet, generate
 from arcring.inference.graphs import Repeater
-from arcring.inference.reference import generate_uncached
+from arcring.inference.reference import _attend, generate_uncached
 from arcring.inference.rescoring import log_probabilities
 from arcring.inference.voting import as_text
+from arcring.model.transformer import Attention
 from tests.inference.examples import random_model, random_tasks
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
@@ -44,10 +46,11 @@ def test_cached_generation_equals_uncached(options, query_in, context_pairs, dev
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_bfloat16_gives_valid_grids(device):
-    model = random_model(torch.bfloat16, neighbours=True).to(device)
-    for answer in generate(model, episodes_of(model), 10_000):
-        assert answer.grid.max() < 10 and max(answer.grid.shape) <= 5 and np.isfinite(answer.log_probability)
+def test_bfloat16_mostly_agrees_with_float32(device):
+    exact, rounded = (random_model(dtype, neighbours=True).to(device) for dtype in (torch.float32, torch.bfloat16))
+    answers = [generate(model, episodes_of(model), 10_000) for model in (exact, rounded)]
+    same = [as_text(one.grid) == as_text(other.grid) for one, other in zip(*answers, strict=True)]
+    assert sum(same) > len(same) / 2
 
 
 @pytest.mark.parametrize("neighbours", [False, True])
@@ -70,8 +73,6 @@ def test_tokens_built_on_the_device_equal_the_tokenizers(neighbours):
 
 @pytest.mark.parametrize("query_in", ["decoder", "encoder"])
 def test_rescoring_together_equals_each_grid_alone(query_in):
-    from arcring.inference.reference import _attend
-    from arcring.model.transformer import Attention
 
     model = random_model(query_in=query_in, neighbours=True)
     episodes = episodes_of(model)[::2]
@@ -84,3 +85,14 @@ def test_rescoring_together_equals_each_grid_alone(query_in):
                 model(encoder, decoder, attention), targets.long(), reduction="sum"
             )
             assert score == pytest.approx(-loss.item(), rel=1e-4)
+
+
+def test_a_step_never_reads_a_value_back_from_the_device():
+    """A CUDA graph could not capture that. Meta tensors have no values, so any such read raises."""
+    model = random_model(torch.bfloat16, neighbours=True, task_embedding=True)
+    episodes = episodes_of(model)[:2]
+    model.to("meta")
+    sheet = Sheet(model, episodes, [(2, 3), (1, 2)])
+    cache = Cache(model, Store.empty(model, 2, 20), [20, 3], Store.empty(model, 2, 12), prompt=4)
+    sheet.step(cache, rows=2, window=6)
+    assert sheet.symbols.is_meta

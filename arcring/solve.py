@@ -1,0 +1,29 @@
+"""Answer tasks with a trained model.
+
+python -m arcring.solve --checkpoint RUN --tasks SRC --submission submission.json
+torchrun --nproc-per-node 8 -m arcring.solve ...
+"""
+
+import sys
+from collections.abc import Sequence
+
+from arcring.runtime.program import is_main_process, run_program
+from arcring.runtime.stopping import StopWatch
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    def body(watch: StopWatch) -> None:
+        # Imported here, where signals are caught. A wrong flag need not wait for torch either.
+        from arcring.solving.options import parse_options
+
+        options, changes = parse_options(sys.argv[1:] if argv is None else argv, quiet=not is_main_process())
+
+        from arcring.solving.command import run
+
+        run(options, changes, watch)
+
+    run_program(body)
+
+
+if __name__ == "__main__":
+    main()

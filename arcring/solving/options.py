@@ -1,0 +1,74 @@
+"""The flags of `arcring solve`."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Annotated, Literal
+
+import tyro
+
+from arcring.config.settings import EpisodeSettings, InferenceSettings, LaunchSettings, require
+from arcring.config.values import Values
+
+
+@dataclass(frozen=True)
+class AdaptationSettings:
+    """Test-time training of a copy of the model on the tasks' demonstrations."""
+
+    adapt_steps: int = 0
+    """Optimizer steps for each group of tasks. 0 turns adaptation off."""
+    adapt_lr: float | None = None
+    """The peak learning rate. The default is a third of the run's --lr."""
+    adapt_batch_size: int = 16
+    """Episodes per step."""
+    adapt_tasks: int = 1
+    """Tasks in a group, which share one copy of the model."""
+
+    def __post_init__(self) -> None:
+        require(self, "adapt_steps", 0)
+        require(self, "adapt_lr", 0, above=True)
+        require(self, "adapt_batch_size adapt_tasks", 1)
+
+
+@dataclass(frozen=True)
+class Options:
+    """Answer tasks and write a submission. If it is stopped, the same command again goes on from there.
+
+    The inference options, --context-pairs and --precision are the trained run's unless you name them, whatever default
+    is shown here.
+    """
+
+    checkpoint: Path
+    """A run folder, a checkpoint or an export."""
+    tasks: Annotated[str, tyro.conf.arg(metavar="SRC")]
+    """arc1:train, arc1:eval, arc2:train, arc2:eval, a folder or a file. Solutions are used only to print scores."""
+    submission: Path
+    """The file to write, in Kaggle's form. It is complete at every moment, and improves as work finishes."""
+    context_pairs: int | Literal["all"] = "all"
+    """Pairs that the encoder reads. `all` is at most 10."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The blocks' number format. `auto` is bfloat16 on a GPU that is fast at it."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is CUDA where there is a GPU."""
+    time_limit: float | None = None
+    """Write the best answers so far and stop before this many seconds have passed."""
+    threads: int | None = None
+    """CPU threads per rank. The default shares the node's cores among its ranks."""
+    timeout: float = LaunchSettings.timeout
+    """Seconds that a rank waits for another before the job fails."""
+    inference: InferenceSettings = field(default_factory=InferenceSettings)
+    adaptation: AdaptationSettings = AdaptationSettings()
+
+    def __post_init__(self) -> None:
+        EpisodeSettings(self.context_pairs)
+        LaunchSettings(time_limit=self.time_limit, threads=self.threads, timeout=self.timeout)
+
+
+def parse_options(argv: Sequence[str], quiet: bool = False) -> tuple[Options, Values]:
+    """The options, and those of the run's settings that the command names."""
+    options = tyro.cli(
+        Options, prog="arcring solve", args=list(argv), config=(tyro.conf.OmitArgPrefixes,), console_outputs=not quiet
+    )
+    named = {word[2:].partition("=")[0].replace("-", "_") for word in argv if word.startswith("--")}
+    values = asdict(options.inference) | {"context_pairs": options.context_pairs, "precision": options.precision}
+    return options, {name: value for name, value in values.items() if {name, f"no_{name}"} & named}

@@ -1,0 +1,37 @@
+import numpy as np
+import pytest
+
+from arcring.inference.exam import Item, batches
+from arcring.inference.sharing import assign
+from arcring.inference.voting import Ballot, as_grid, as_text, rank
+
+
+def ballots(*answers):
+    return [Ballot(grid, score, f"near {grid}", 1.0) for grid, score in answers]
+
+
+def test_votes_come_first_and_likelihood_breaks_ties():
+    assert rank(ballots(("a", -3), ("b", -1), ("c", -9), ("c", -9)), {}) == ["c", "b", "a"]
+
+
+def test_rescoring_can_overturn_votes_but_only_among_the_leaders():
+    cast = ballots(("a", -1), ("a", -1), ("a", -1), ("b", -1), ("b", -1), ("c", 0))
+    assert rank(cast, {"a": [-1, -30], "b": [-5, -5]}) == ["b", "a", "c"]
+    assert rank(cast, {"a": [-5, -5], "b": [-5, -4.9]}) == ["a", "b", "c"]
+
+
+def test_a_unanimous_answer_is_followed_by_the_closest_runner_up():
+    assert rank([Ballot("a", -1, "far", 5.0), Ballot("a", -1, "close", 0.5)], {}) == ["a", "close"]
+    assert rank([], {}) == []
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 3), (3, 2), (1, 12)])
+def test_a_grid_survives_as_text(shape):
+    grid = np.random.default_rng(0).integers(0, 10, shape, dtype=np.uint8)
+    assert np.array_equal(as_grid(as_text(grid.T)), grid.T)
+
+
+def test_batches_keep_to_their_tokens_and_ranks_get_even_work():
+    items = [Item(str(tokens), None, tokens) for tokens in (10, 500, 30, 45, 50, 10, 10)]
+    assert [[item.tokens for item in batch] for batch in batches(items, 100)] == [[500], [50, 45], [30, 10, 10], [10]]
+    assert assign([6, 3, 2, 1, 1], 2) == [0, 1, 1, 1, 0]
