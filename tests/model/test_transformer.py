@@ -1,0 +1,89 @@
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from arcring.config.request import Request
+from arcring.config.settings import EpisodeSettings, ModelSettings
+from arcring.data.corpus import Corpus
+from arcring.data.sampler import Sampler
+from arcring.model.cost import training_flops
+from arcring.model.rotary import frequencies, rotate, rotations
+from arcring.model.transformer import Attention, Transformer
+from arcring.training.batches import local_batch
+from tests.puzzles import random_tasks
+
+SMALL = ModelSettings(2, 2, 16, 2, 8, 24, neighbours=True, task_embedding=True, view_embedding=True)
+EPISODES = Sampler(Corpus([(random_tasks(4), 1)], 30), SMALL, EpisodeSettings(), 0, {}).episodes(0, 4)
+
+
+def build(**options):
+    model = Transformer(SMALL, 2, **options)
+    return model.with_weights(dict(model.initial_weights(0)))
+
+
+def logits(model, episodes):
+    batch = local_batch(episodes, model.tokenizer, torch.device("cpu"))
+    result = model(batch.encoder, batch.decoder, batch.attention())
+    return [result[batch.owners == place] for place in range(len(episodes))]
+
+
+def test_an_episode_does_not_see_its_neighbours_in_the_batch():
+    model = build()
+    torch.testing.assert_close(logits(model, EPISODES), [logits(model, [each])[0] for each in EPISODES])
+
+
+def test_the_model_reads_its_context_and_task():
+    model, episode = build(), EPISODES[0]
+    (plain,) = logits(model, [episode])
+    swapped = [
+        pair._replace(output=other.output) for pair, other in zip(episode.context, episode.context[::-1], strict=True)
+    ]
+    for change in ({"context": swapped}, {"task_row": 1}):
+        assert not torch.allclose(logits(model, [episode._replace(**change)])[0], plain, atol=1e-6)
+
+
+@pytest.mark.parametrize("head_dim", [8, 24, 32, 64])
+def test_rotary_scores_depend_on_the_distance_along_each_axis_alone(head_dim):
+    torch.manual_seed(0)
+    q, k = torch.randn(2, 1, 1, head_dim)
+
+    def score(here, there):
+        turn = [rotations(torch.tensor([place]), frequencies(head_dim)) for place in (here, there)]
+        return (rotate(q, turn[0]) * rotate(k, turn[1])).sum().item()
+
+    assert score([1, 2, 0], [4, 3, 0]) == pytest.approx(score([11, 22, 5], [14, 23, 5]), abs=1e-4)
+    assert len({round(score([0, 0, 0], there), 3) for there in ([0, 0, 0], [1, 0, 0], [0, 1, 0])}) == 3
+
+
+@pytest.mark.parametrize("recompute", ["feed-forward", "block"])
+def test_recomputing_keeps_the_dropout_masks_and_saves_less(recompute):
+    def run(model):
+        saved = []
+        torch.manual_seed(0)
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
+            loss = torch.cat(logits(model, EPISODES)).square().sum()
+        return torch.autograd.grad(loss, list(model.parameters())), sum(saved)
+
+    (expected, all_saved), (gradients, saved) = run(build(dropout=0.3)), run(build(dropout=0.3, recompute=recompute))
+    torch.testing.assert_close(gradients, expected)
+    assert saved < all_saved and not torch.allclose(expected[-1], run(build())[0][-1])
+
+
+def test_the_count_of_matrix_products_equals_torchs():
+    model = build()
+    batch = local_batch(EPISODES, model.tokenizer, torch.device("cpu"))
+
+    def no_products(q, k, v):
+        return q + k.sum() + v.sum()
+
+    with FlopCounterMode(display=False) as counter:
+        model(batch.encoder, batch.decoder, Attention(*[no_products] * 3)).sum().backward()
+    lengths = [each.lengths(SMALL) for each in EPISODES]
+    pairs = sum(2 * (e * e + d * (d + 1) // 2 + d * e) for e, d in lengths)
+    assert training_flops(SMALL, lengths) == counter.get_total_flops() + 12 * 16 * pairs
+
+
+def test_the_tiny_preset_has_under_50_000_parameters():
+    settings = Request.parse(["--config", "tiny"]).fresh()
+    assert sum(each.numel() for each in Transformer(settings.model).parameters()) < 50_000
+    assert settings.training.dropout == 0
