@@ -34,6 +34,8 @@ def ring_attention(
     zeros. Every rank of `group` (by default, the world) must make the same calls, forward and backward, with the same
     layouts, even if it holds no tokens. A ring of one needs no group.
     """
+    if torch.compiler.is_compiling():  # Tracing would compile anew for every layout.
+        return torch.compiler.disable(ring_attention)(q, k, v, queries, keys, causal, group)
     _check_tensors(q, k, v)
     check_layouts(queries, keys, causal)
     rank = 0

@@ -13,7 +13,7 @@ from arcring.attention.rows import Rows
 from arcring.attention.segments import Gradients, Segments
 
 # On the CPU:
-SMALL_WIDTH = 288  # A complete block is padded if its queries see at most this many keys on average...
+SMALL_WIDTH = 256  # A complete block is padded if its queries see at most this many keys on average...
 SMALL_WORK = 1 << 17  # ...and it has at most this many pairs.
 SMALL_PARTIAL_WORK = 1 << 14  # The same for a full block that is merged with others.
 DIAGONAL = 256  # The fused kernel computes up to 511 future keys for each query, so it is given no causal block.

@@ -52,7 +52,7 @@ def _kernel_error(kernel: Kernel, device: torch.device, dtype: torch.dtype, head
     errors = []
     for causal in False, True:
         heights = [37] if device.type == "cpu" else [37, 1, 70]
-        widths = heights if causal else [45, 9, 3][: len(heights)]
+        widths = heights if causal else [45, 9, 33][: len(heights)]
         segments = Segments([Block((0, h), (0, w), causal) for h, w in zip(heights, widths, strict=True)], device)
         inputs = _random_inputs(sum(heights), sum(widths), 2, head_dim, dtype)
         *expected, expected_lse = _dense(inputs, heights, widths, causal)

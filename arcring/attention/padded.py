@@ -34,8 +34,6 @@ class PaddedCall:
         dtype, (_, heads, size) = q.dtype, q.shape
         q, k, v = _pad(q, queries), _pad(k, keys), _pad(v, keys)
         out, lse = torch.empty_like(q), q.new_empty(len(q))
-        if self.complete:
-            kept += q, k, v
         for batch in batches:
             for strip, k_part, v_part in _strips(batch, k, v):
                 scores = torch.baddbmm(strip.mask, _matrices(q, strip), k_part.mT, alpha=size**-0.5)
@@ -54,10 +52,8 @@ class PaddedCall:
         batches, queries, keys = self._layout(q)
         dtype, (_, heads, size) = q.dtype, q.shape
         dout = _pad(dout, queries).index_fill_(0, queries.filler, 0)
-        if self.complete:
-            q, k, v, *kept_weights = kept
-        else:
-            q, k, v = _pad(q, queries), _pad(k, keys), _pad(v, keys)
+        q, k, v, kept_weights = _pad(q, queries), _pad(k, keys), _pad(v, keys), iter(kept)
+        if not self.complete:
             lse, delta = _pad(lse[..., None], queries) * LOG2_E, (dout * _pad(out, queries)).sum(1, keepdim=True)
         dq, dk, dv = map(torch.empty_like, (q, k, v))
         scratch = q.new_empty(max(b.count * strip.height * strip.width for b in batches for strip in b.strips))
@@ -66,7 +62,7 @@ class PaddedCall:
                 q_part, dout_part = _matrices(q, strip), _matrices(dout, strip)
                 dscores = torch.bmm(dout_part, v_part.mT, out=_scores_in(scratch, batch, strip))
                 if self.complete:
-                    weights = kept_weights.pop(0)
+                    weights = next(kept_weights)
                     softmax_backward_(dscores, weights)
                 else:
                     weights = torch.baddbmm(strip.mask, q_part, k_part.mT, alpha=size**-0.5 * LOG2_E)

@@ -1,4 +1,4 @@
-"""Run a plan: the next keys and values travel while the current ones are used, and backward recomputes the scores."""
+"""Run a plan: the next keys and values travel while the current ones are used, and travel again in backward."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -20,6 +20,8 @@ Post = Callable[[dict[int, Tensor], dict[int, Tensor]], Wait]  # Start sends and
 
 def planned_attention(q: Tensor, k: Tensor, v: Tensor, plan: Plan, group: dist.ProcessGroup | None) -> Tensor:
     """Differentiable attention on this rank's (tokens, heads, head_dim) tensors. `warm_up` a new group first."""
+    if torch.compiler.is_compiling():  # Tracing would compile anew for every plan.
+        return torch.compiler.disable(planned_attention)(q, k, v, plan, group)
     if q.shape[0] != plan.query_count or k.shape[0] != plan.key_count:
         raise ValueError(
             f"Rank {plan.rank} of the ring holds {plan.query_count} queries and {plan.key_count} keys, but q has "
@@ -78,8 +80,7 @@ def ring_forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan, post: Post) -> tup
     calls = [call for step in plan.steps for call in step.calls]
     if len(plan.steps) == len(calls) == 1 and calls[0].queries.covers(len(q)):
         out, lse = calls[0].forward(q, k, v, kept)
-        # Autograd would forbid the caller to change in place an output that is a view.
-        return out.detach(), [q.new_empty(0) if lse is None else lse, *kept]
+        return out, [q.new_empty(0) if lse is None else lse, *kept]
     out = q.new_zeros(q.shape, dtype=wide(q.dtype) if any(call.merges for call in calls) else q.dtype)
     lse = q.new_full(q.shape[:2], -torch.inf, dtype=wide(q.dtype))
     for step, keys, values in _circulate(k, v, plan.steps, post):

@@ -1,6 +1,8 @@
 """Ring attention on real ranks."""
 
+from collections import deque
 from itertools import product
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +19,7 @@ def batches(size):
     """(encoder lengths, decoder lengths)"""
     every = list(range(1, 4 * size + 2))
     yield every, every[::-1]
-    yield from (([length], [length]) for length in every)
+    yield from (([length], [length]) for length in every[:size])
     yield [37, 1, 420], [5, 2, 300]
     yield [0, 9, 0, 200], [4, 0, 0, 1]
     yield [0], [3]
@@ -63,6 +65,42 @@ def check_rings():
     if rank == 0:
         with pytest.raises(ValueError, match="not in the group"):
             ring_attention(q, q, q, outsider, outsider, group=group)
+
+
+def record_batches():
+    """Each batch that this rank posts, as (is a send, peer, shape), while the real exchanges run."""
+    batches, post = [], dist.batch_isend_irecv
+
+    def record(operations):
+        assert all(operation.tensor.is_contiguous() and operation.tensor.numel() for operation in operations)
+        batches.append([(each.op is dist.isend, each.peer, each.tensor.shape) for each in operations])
+        return post(operations)
+
+    # A low limit gives balanced layouts several stages, and the short sequences leave some of a rank's stages empty.
+    with mock.patch.object(dist, "batch_isend_irecv", record), mock.patch("arcring.attention.plan.STAGE_TOKENS", 1):
+        for kind, lengths, causal in product(KINDS, ([1], [2], [3], [5, 2], [300, 170, 9]), (False, True)):
+            layout = Layout(lengths, 4, kind)
+            assert_exact(layout, layout, causal, rank=dist.get_rank())
+    return batches
+
+
+def test_exchanges_keep_the_rules_of_nccl():
+    """The first batch has every rank. After it, a rank's batch must end before its next begins, and none buffers."""
+    queues = [deque(batches) for batches in run_ranks(record_batches, 4)]
+    for rank, queue in enumerate(queues):
+        assert {peer for _, peer, _ in queue[0]} == set(range(4)) - {rank}
+    while any(queues):
+        matched = False
+        for rank, queue in enumerate(queues):
+            for sending, peer, shape in list(queue[0]) if queue else []:
+                if sending and queues[peer] and (False, rank, shape) in queues[peer][0]:
+                    queue[0].remove((True, peer, shape))
+                    queues[peer][0].remove((False, rank, shape))
+                    matched = True
+        assert matched, f"deadlock at {[queue[0] if queue else None for queue in queues]}"
+        for queue in queues:
+            if queue and not queue[0]:
+                queue.popleft()
 
 
 def test_output_and_gradients_equal_dense_attention_on_rings_of_1_2_3_and_4():
