@@ -1,6 +1,8 @@
 """The `arcring` command. Run `arcring --help` for its subcommands."""
 
 import importlib
+import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -33,6 +35,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             importlib.import_module(COMMANDS[name][0]).main(arguments)
         else:
             raise UserError(f"there is no command {name!r}. Choose from {', '.join(COMMANDS)}.")
+        sys.stdout.flush()
     except ArcringError as error:
         print(f"arcring: error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough. Python would flush once more at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)

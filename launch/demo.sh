@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Install, train the demo preset on two CPU ranks, and print its score. Further flags go to arcring.train.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+launch/install.sh
+OMP_NUM_THREADS=1 exec .venv/bin/torchrun --nproc-per-node 2 -m arcring.train \
+    --config demo --device cpu --out-dir checkpoints/demo "$@"
