@@ -17,6 +17,11 @@ def is_main_process() -> bool:
     return int(os.environ.get("RANK", 0)) == 0
 
 
+def _leads_node() -> bool:
+    """A node's ranks all meet the same mistake of the user's, so one speaks for them."""
+    return int(os.environ.get("LOCAL_RANK", 0)) == 0
+
+
 def run_program(body: Callable[[StopWatch], None]) -> None:
     """Run `body` with signals turned into a wish to stop, and report a known failure in one message for the job."""
     watch = StopWatch()
@@ -25,14 +30,15 @@ def run_program(body: Callable[[StopWatch], None]) -> None:
     try:
         body(watch)
     except SystemExit as exit_:  # The flag parser has spoken, on rank 0.
-        if exit_.code:
-            _main_reports(watch)
-        raise
+        if not exit_.code:
+            raise
+        _main_reports(watch)
+        _exit(UserError.exit_status)
     except Exception as error:
         known = explain(error)
         if known is None:
             traceback.print_exc()
-        elif not _main_reports(watch):
+        elif not _main_reports(watch) and (_leads_node() or not isinstance(known, UserError)):
             print(f"arcring: error: {known}", file=sys.stderr)
         _exit(known.exit_status if known else 1)
 
@@ -43,9 +49,16 @@ def explain(error: BaseException) -> ArcringError | None:
         return error
     if isinstance(error, OSError):
         return describe_os_error(error)
-    if isinstance(error, RuntimeError) and "gloo/transport" in str(error):
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    if kinds & {"OutOfMemoryError", "MemoryError"} or "DefaultCPUAllocator" in str(error):
         return ArcringError(
-            "another rank has died, or has not answered within --timeout. Run the same command again to resume."
+            f"out of memory ({error}). Set --token-budget or --recompute, or use more ranks or a smaller model."
+        )
+    if "DistError" in kinds or (isinstance(error, RuntimeError) and "gloo/transport" in str(error)):
+        detail = str(error).strip().partition("\n")[0]
+        return ArcringError(
+            f"another rank has died, or has not answered within --timeout ({detail}). "
+            "Run the same command again to resume."
         )
     return None
 

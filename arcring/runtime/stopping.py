@@ -10,6 +10,8 @@ from pathlib import Path
 from types import FrameType
 
 PR_SET_PDEATHSIG = 1
+SECONDS_TO_EXIT = 2.0
+SELF = Path("/proc/self")
 
 
 class Reason(IntEnum):
@@ -30,7 +32,12 @@ class Reason(IntEnum):
         return ("no reason", "the time limit", "a signal", "an interrupt", "the STOP file")[self]
 
 
-SIGNALS = {signal.SIGTERM: Reason.PREEMPTION, signal.SIGUSR1: Reason.PREEMPTION, signal.SIGINT: Reason.INTERRUPT}
+SIGNALS = {
+    signal.SIGTERM: Reason.PREEMPTION,
+    signal.SIGUSR1: Reason.PREEMPTION,
+    signal.SIGHUP: Reason.PREEMPTION,
+    signal.SIGINT: Reason.INTERRUPT,
+}
 
 
 class Stopped(Exception):
@@ -45,7 +52,7 @@ class StopWatch:
     """This rank's own wish to stop."""
 
     def __init__(self) -> None:
-        self.started = time.monotonic()
+        self.started = time.monotonic() - _age_of_torchrun()
         self.time_limit: float | None = None
         self.reserve = 0.0
         """Seconds that winding up will take. The time limit is brought forward by as much."""
@@ -54,7 +61,8 @@ class StopWatch:
 
     def catch_signals(self) -> None:
         for number in SIGNALS:
-            signal.signal(number, self._on_signal)
+            if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):  # As under nohup.
+                signal.signal(number, self._on_signal)
 
     def _on_signal(self, number: int, _frame: FrameType | None) -> None:
         self.signalled = max(self.signalled, SIGNALS[signal.Signals(number)])
@@ -69,6 +77,19 @@ class StopWatch:
         if not self.signalled and self.time_limit is not None and self.elapsed + self.reserve >= self.time_limit:
             return Reason.TIME_LIMIT
         return self.signalled
+
+
+def _age_of_torchrun() -> float:
+    """Seconds since the torchrun that started this worker began, if any: its start and restarts are wall time too."""
+    parent = Path(f"/proc/{os.getppid()}")
+    try:
+        words = (parent / "cmdline").read_bytes().split(b"\0")
+        if not any(word.rpartition(b"/")[2] in (b"torchrun", b"torch.distributed.run") for word in words[:4]):
+            return 0.0
+        ours, its = (int((each / "stat").read_bytes().rpartition(b")")[2].split()[19]) for each in (SELF, parent))
+    except OSError:
+        return 0.0
+    return max(0, ours - its) / os.sysconf("SC_CLK_TCK")
 
 
 def die_with_launcher() -> None:

@@ -2,6 +2,8 @@
 
 import os
 import threading
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -17,6 +19,9 @@ from arcring.runtime.program import describe_os_error
 from arcring.runtime.stopping import Reason, Stopped, StopWatch
 
 T = TypeVar("T")
+
+SECONDS_FOR_LATE_RANKS = 8.0
+"""How long a rank that has been told to stop still waits for the others to start."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +109,9 @@ def _attempt(action: Callable[[], Any]) -> tuple[Any, ArcringError | None]:
 
 
 @contextmanager
-def join_world(device: str = "auto", timeout: float = 600, threads: int | None = None) -> Iterator[World]:
+def join_world(
+    device: str = "auto", timeout: float = 600, threads: int | None = None, watch: StopWatch | None = None
+) -> Iterator[World]:
     """Join the ranks that torchrun started, or make a world of one."""
     size = int(os.environ.get("WORLD_SIZE", 1))
     node_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
@@ -115,7 +122,7 @@ def join_world(device: str = "auto", timeout: float = 600, threads: int | None =
     patience = timedelta(seconds=timeout)
     ours = not dist.is_initialized()
     if ours:
-        _init_process_group(chosen, size, patience)
+        _init_process_group(chosen, size, patience, watch)
     yield World(chosen, dist.get_rank(), size, node_size, patience, dist.new_group(backend="gloo", timeout=patience))
     if ours:  # Not after an error: a peer may be gone, and NCCL would wait for it.
         dist.destroy_process_group()
@@ -135,13 +142,43 @@ def choose_device(wanted: str, local_rank: int = 0, node_size: int = 1) -> torch
     return torch.device("cuda", local_rank)
 
 
-def _init_process_group(device: torch.device, size: int, timeout: timedelta) -> None:
+def _init_process_group(device: torch.device, size: int, timeout: timedelta, watch: StopWatch | None) -> None:
     store: dist.Store = dist.HashStore()
     rank = 0
     if size > 1:
+        if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
+            raise UserError(f"WORLD_SIZE is {size}, but {missing[0]} is not set. Use torchrun, or unset WORLD_SIZE.")
         store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
-        # After an elastic restart the launcher's store still holds the addresses of the attempt before.
-        store = dist.PrefixStore(f"arcring/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        store = dist.PrefixStore(_roll_call(dist.PrefixStore("arcring", store), rank, size, timeout, watch), store)
     # Offloaded gradients are CPU tensors, so a CUDA job needs gloo too.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+
+def _roll_call(store: dist.Store, rank: int, size: int, timeout: timedelta, watch: StopWatch | None) -> str:
+    """Wait for all ranks, and agree on a name for this attempt.
+
+    After an elastic restart the launcher's store still holds the addresses of the attempt before, and nodes count
+    restarts differently. So each rank leaves a new name, under which rank 0 answers with its own.
+    """
+    name, attempt, present = uuid.uuid4().hex, None, 0
+    answered: set[str] = set()
+    store.append("callers", f"{name} ")
+    deadline = time.monotonic() + timeout.total_seconds()
+    while True:
+        for caller in set(store.get("callers").decode().split()) - answered if rank == 0 else ():
+            store.set(f"answer/{caller}", name)
+            answered.add(caller)
+        if attempt is not None:
+            present = store.add(f"present/{attempt}", 0)
+        elif store.check([f"answer/{name}"]):
+            attempt = store.get(f"answer/{name}").decode()
+            present = store.add(f"present/{attempt}", 1)
+        if attempt is not None and present == size:
+            return attempt
+        if watch is not None and watch.signalled:
+            deadline = min(deadline, time.monotonic() + SECONDS_FOR_LATE_RANKS)
+        if time.monotonic() > deadline:
+            limit = "before a signal came" if watch is not None and watch.signalled else "within --timeout"
+            raise ArcringError(f"not all {size} ranks started {limit}. Nothing was lost; run the same command again.")
+        time.sleep(0.02)

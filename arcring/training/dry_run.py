@@ -6,7 +6,7 @@ from arcring.model.cost import training_flops
 from arcring.model.transformer import Transformer
 from arcring.runtime.world import World
 from arcring.training.batches import micro_batch
-from arcring.training.setup import Setup, prepare, run_folder
+from arcring.training.setup import Setup, find_parent, prepare, run_folder
 from arcring.training.topology import Topology
 
 SAMPLED_EPISODES = 1000
@@ -16,7 +16,8 @@ def print_plan(request: Request, world: World, topology: Topology) -> None:
     def describe() -> str:
         folder = run_folder(request.fresh().launch)
         has_checkpoint = any(folder.glob("AtomicDirectory_checkpoint_*"))
-        setup = prepare(request, open_checkpoint(folder).path if has_checkpoint else None)
+        checkpoint = open_checkpoint(folder).path if has_checkpoint else None
+        setup = prepare(request, checkpoint, find_parent(request, resuming=has_checkpoint))
         return "\n".join(f"{name:<24}{value}" for name, value in _plan(setup, topology).items())
 
     plan = world.on_main(describe)

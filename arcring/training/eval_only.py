@@ -30,7 +30,8 @@ ATTEMPTS = 5
 def evaluate_checkpoint(request: Request, world: World, topology: Topology, watch: StopWatch) -> None:
     launch = request.fresh().launch
     with phase("load the checkpoint"):
-        checkpoint, saved, settings, weights = _load(request, Path(launch.checkpoint or run_folder(launch)), world)
+        path = Path(launch.checkpoint or run_folder(launch)).expanduser()
+        checkpoint, saved, settings, weights = _load(request, path, world)
     logger.info("evaluating %s (preset %s) at step %d", checkpoint.path, saved.config or "none", checkpoint.step)
     report_changes(saved.settings, settings)
     configure_arithmetic(settings.speed, world.device)

@@ -3,6 +3,7 @@
 import logging
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,8 @@ class Evaluator:
         self.world, self.topology, self.watch = world, topology, watch
         launch = self.settings.launch
         self.results_dir = Path(launch.results_dir).expanduser() if launch.results_dir else run_dir / "results"
+        if launch.results_dir or launch.eval_only:  # A wrong path should not show only once the work is done.
+            world.on_main(lambda: self.results_dir.mkdir(parents=True, exist_ok=True))
         self._protocols = {each.name: self._protocol(each, corpus) for each in sets}
 
     def measure(
@@ -72,9 +75,9 @@ class Evaluator:
             if ("evaluation", each.name) in wanted:
                 journal = self.results_dir / each.name / (".eval-only" if settings.launch.eval_only else ".partial")
                 answers = self._answer(model, each, journal, _identity(weights, settings.speed.precision))
-                if self.world.is_main:
-                    log("evaluation", name=each.name, **self._write(each, answers, step, averaged, validation))
-                    forget_journal(journal)
+                scores = self.world.on_main(partial(self._write, each, answers, step, averaged, validation))
+                log("evaluation", name=each.name, **scores)
+                self.world.on_main(partial(forget_journal, journal))
 
     def _validate(self, model: Transformer, eval_set: EvalSet, step: int) -> dict[str, float] | None:
         episodes = validation_episodes(eval_set.tasks, self.settings, self.record.task_rows)

@@ -1,22 +1,23 @@
 """The three jobs of `arcring.train`, and a training job's life from taking the run folder to its last status."""
 
 import logging
-from contextlib import ExitStack, suppress
+import threading
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from arcring.checkpoint import Lease, recover
 from arcring.config.request import Request
 from arcring.errors import ArcringError, UserError
 from arcring.runtime.program import explain
-from arcring.runtime.stopping import Reason, Stopped, StopWatch
+from arcring.runtime.stopping import SECONDS_TO_EXIT, Reason, Stopped, StopWatch
 from arcring.runtime.world import World, join_world
 from arcring.telemetry.console import phase
-from arcring.telemetry.records import log_event, read_status, write_status
+from arcring.telemetry.records import METRICS_FILE, log_event, read_status, write_status
 from arcring.training.dry_run import print_plan
 from arcring.training.eval_only import evaluate_checkpoint
 from arcring.training.loop import train
 from arcring.training.run import Run
-from arcring.training.setup import Setup, prepare, run_folder
+from arcring.training.setup import Setup, find_parent, prepare, run_folder
 from arcring.training.topology import Topology
 
 logger = logging.getLogger(__name__)
@@ -28,10 +29,10 @@ def run_job(request: Request, watch: StopWatch) -> None:
         raise UserError("--checkpoint goes with --eval-only. To train from its weights use --init-from.")
     if launch.eval_only and (launch.init_from is not None or launch.dry_run):
         raise UserError("--eval-only goes with neither --init-from nor --dry-run. Name the weights with --checkpoint.")
-    watch.time_limit = launch.time_limit
+    watch.time_limit, watch.reserve = launch.time_limit, SECONDS_TO_EXIT
     with ExitStack() as stack:
         with phase("join the ranks"):
-            world = stack.enter_context(join_world(launch.device, launch.timeout, launch.threads))
+            world = stack.enter_context(join_world(launch.device, launch.timeout, launch.threads, watch))
             topology = Topology.connect(world, launch.ring_size, launch.layout)
         if launch.dry_run:
             print_plan(request, world, topology)
@@ -47,50 +48,60 @@ class TrainingJob:
         self.lease = Lease(run_dir) if world.is_main else None
 
     def run(self, request: Request) -> None:
-        if not self.world.on_main(self._take_folder):
-            logger.info("stopped while waiting for the lock on %s", self.run_dir)
-            return
-        self.watch.stop_file = self.run_dir / "STOP" if self.world.is_main else None
         try:
-            self._run_locked(request)
+            if self._take_folder():
+                self.watch.stop_file = self.run_dir / "STOP" if self.world.is_main else None
+                self._run_locked(request)
         finally:
             if self.lease is not None:
                 self.lease.release()
 
     def _take_folder(self) -> bool:
-        assert self.lease is not None
-        return self.lease.acquire(lambda: bool(self.watch.reason()))
+        """The ranks stay in touch meanwhile, since a dead job's lock may outlast --timeout."""
+        lease, leaving = self.lease, threading.Event()
+        try:
+            return self.world.on_all_unless_stopped(lambda: lease is None or lease.acquire(leaving.is_set), self.watch)
+        except Stopped as stop:
+            logger.info("%s by %s while waiting for the lock on %s", stop.reason.state, stop.reason, self.run_dir)
+            return False
+        finally:
+            leaving.set()
 
     def _run_locked(self, request: Request) -> None:
         with phase("find a checkpoint"):
             path, step = self.world.on_main(self._newest_checkpoint)
+            parent = self.world.on_main(lambda: find_parent(request, resuming=path is not None))
         try:
             with phase("load the data"):
-                setup = self.world.on_all_unless_stopped(lambda: prepare(request, path), self.watch)
+                setup = self.world.on_all_unless_stopped(lambda: prepare(request, path, parent), self.watch)
             if self.world.on_main(lambda: self._has_finished(setup)):
                 return
             self.world.stop_if_asked(self.watch)
         except Stopped as stop:
             self._end_early(stop.reason, step)
             return
-        run = Run(setup, self.run_dir, self.world, self.topology, self.watch, self.lease)
+        if reason := self._train(setup):
+            self._end_early(reason, setup.position.step)
+        else:
+            self._end("finished", setup.position.step)
+            logger.info("finished at step %d; the run is in %s", setup.position.step, self.run_dir)
+
+    def _train(self, setup: Setup) -> Reason:
+        position, event = setup.position, "resume" if setup.resumed else "start"
         try:
-            self._record("running", "resume" if path else "start", step, world_size=self.world.size)
-            reason = train(run)
+            self.world.on_main(lambda: self._record("running", event, position.step, world_size=self.world.size))
+            run = Run(setup, self.run_dir, self.world, self.topology, self.watch, self.lease)
+            with closing(run.reporter):
+                return train(run)
         except Exception as error:
             with suppress(ArcringError):  # The disk may be full, or the folder another job's by now.
-                self._record("failed", "failed", run.position.step, error=str(explain(error) or repr(error)))
+                self._record("failed", "failed", position.step, error=str(explain(error) or repr(error)))
             raise
-        finally:
-            run.reporter.close()
-        if reason:
-            self._end_early(reason, run.position.step)
-        else:
-            self._record("finished", "finished", run.position.step)
-            logger.info("finished at step %d; the run is in %s", run.position.step, self.run_dir)
 
     def _newest_checkpoint(self) -> tuple[Path | None, int]:
-        checkpoint = recover(self.run_dir)
+        checkpoint, log = recover(self.run_dir), self.run_dir / METRICS_FILE
+        if checkpoint is None and log.exists() and log.stat().st_size:
+            logger.warning("%s has logged steps but no checkpoint, so the run begins again at step 0", self.run_dir)
         return (checkpoint.path, checkpoint.step) if checkpoint else (None, 0)
 
     def _has_finished(self, setup: Setup) -> bool:
@@ -105,10 +116,14 @@ class TrainingJob:
         return True
 
     def _end_early(self, reason: Reason, step: int) -> None:
-        self._record(reason.state, reason.state, step, reason=str(reason))
-        if reason is Reason.STOP_FILE and self.watch.stop_file is not None:
-            self.watch.stop_file.unlink(missing_ok=True)
+        self._end(reason.state, step, reason=str(reason))
         logger.info("%s by %s at step %d; the same command resumes", reason.state, reason, step)
+
+    def _end(self, state: str, step: int, **details: object) -> None:
+        self._record(state, state, step, **details)
+        # A preempted run starts again by itself, so a STOP that came too late for this launch must stay for that one.
+        if state != "preempted" and self.watch.stop_file is not None:
+            self.watch.stop_file.unlink(missing_ok=True)
 
     def _record(self, state: str, event: str, step: int, **details: object) -> None:
         if self.lease is not None:

@@ -11,9 +11,10 @@ from arcring.attention.check import check_kernels
 from arcring.checkpoint import Checkpoint, Lease, Saver
 from arcring.errors import ArcringError
 from arcring.runtime.precision import compute_dtype, configure_arithmetic
-from arcring.runtime.stopping import Reason, Stopped, StopWatch
+from arcring.runtime.stopping import SECONDS_TO_EXIT, Reason, Stopped, StopWatch
 from arcring.runtime.world import World
 from arcring.telemetry.console import phase
+from arcring.telemetry.trackers import CLOSE_SECONDS
 from arcring.training.batches import MicroBatch
 from arcring.training.evaluation import Evaluator
 from arcring.training.reporter import Reporter
@@ -25,7 +26,6 @@ from arcring.training.topology import Topology
 
 logger = logging.getLogger(__name__)
 
-SECONDS_TO_EXIT = 2.0
 SLOW_DISK_BYTES_PER_SECOND = 100e6
 
 
@@ -41,7 +41,7 @@ class Run:
             configure_arithmetic(settings.speed, world.device)
             check_kernels(world.device, compute_dtype(settings.speed.precision, world.device), settings.model.head_dim)
         with phase("build the model"):
-            weights = setup.parent_weights() if setup.parent is not None else None
+            weights = world.on_all(lambda: list(setup.parent_weights())) if setup.parent is not None else None
             self.trainer = Trainer(settings, world, topology, 1 + len(self.record.task_keys), weights)
         if (resumed := setup.resumed) is not None:
             with phase("load the checkpoint"):
@@ -54,13 +54,16 @@ class Run:
             background=saving.background_save,
             timeout=world.timeout,
         )
-        self.reporter = world.on_all(lambda: Reporter(setup, run_dir, self.trainer))
         self.evaluator = Evaluator(self.record, setup.eval_sets, self.sampler.corpus, run_dir, world, topology, watch)
+        self.reporter = world.on_all(lambda: Reporter(setup, run_dir, self.trainer))
         self._saved_cursor = self.position.cursor
         self._saved_at = self._lap_start = time.monotonic()
         self._longest_lap = 0.0
         state_bytes = 4 * sum(tensor.numel() for tensor in self.trainer.tensors().values())
         self._seconds_to_stop = SECONDS_TO_EXIT + 2 * state_bytes / world.size / SLOW_DISK_BYTES_PER_SECOND
+        if settings.logging.tensorboard or settings.logging.wandb_project:
+            self._seconds_to_stop += CLOSE_SECONDS
+        watch.reserve = self._seconds_to_stop
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         optimizer = self.trainer.optimizer
@@ -130,9 +133,9 @@ class Run:
     def do_what_is_due(self) -> None:
         """Save, validate and evaluate after a step. What the log shows as done is not done again."""
         position, saving, cadence = self.position, self.settings.saving, self.settings.evaluation
-        if not position.step or position.cursor > position.step_start:
-            return
         at_end = position.step >= self.total_steps
+        if not position.step or (position.cursor > position.step_start and not at_end):
+            return
 
         def due(epochs: int, steps: int | None) -> bool:
             by_epoch = epochs and (at_end or (position.ended_epoch and position.epoch % epochs == 0))

@@ -17,6 +17,7 @@ from arcring.data.episodes import NULL_TASK_ROW
 from arcring.data.sampler import Sampler
 from arcring.data.splits import EvalSet, Splits, describe_corpus, with_absolute_sources
 from arcring.errors import UserError
+from arcring.telemetry.trackers import require_trackers
 from arcring.training.schedule import Calendar, learning_rate
 from arcring.training.state import Position, RunRecord
 
@@ -51,19 +52,27 @@ def run_folder(launch: LaunchSettings) -> Path:
     return Path(launch.out_dir or os.environ.get("CHECKPOINT_ARTIFACT_PATH") or "checkpoints").expanduser()
 
 
-def prepare(request: Request, checkpoint: Path | None) -> Setup:
-    """Reads files, and neither writes nor communicates. `checkpoint` has been verified."""
+def find_parent(request: Request, resuming: bool) -> Path | None:
+    """The verified checkpoint that --init-from means now. One rank decides, since that run may still be saving."""
+    named = request.fresh().launch.init_from
+    if named is not None and resuming:
+        logger.warning("--init-from %s is not used, since the run folder has a checkpoint of its own", named)
+    return None if named is None or resuming else open_checkpoint(Path(named).expanduser()).path
+
+
+def prepare(request: Request, checkpoint: Path | None, init_from: Path | None) -> Setup:
+    """Reads files, and neither writes nor communicates. Both paths have been verified."""
     resumed = None if checkpoint is None else open_checkpoint(checkpoint, verify=False)
     saved = None if resumed is None else RunRecord.from_checkpoint(resumed)
     position = Position() if resumed is None else Position.from_json(resumed.state["progress"])
-    init_from = request.fresh().launch.init_from
-    parent = open_checkpoint(Path(init_from)) if init_from is not None and resumed is None else None
+    parent = None if init_from is None else open_checkpoint(init_from, verify=False)
     if resumed is not None and saved is not None:
         settings = continued_settings(request, saved, resumed, (*MODEL_SETTINGS, "optimizer"))
         logger.info("resuming %s (preset %s) at step %d", resumed.path, saved.config or "none", position.step)
         report_changes(saved.settings, settings)
     else:
         settings = _new_settings(request, parent)
+    require_trackers(tensorboard=settings.logging.tensorboard, wandb_project=settings.logging.wandb_project)
 
     splits = Splits.load(settings.data)
     corpus = splits.corpus(settings.model.max_side, None if saved is None else saved.excluded)
