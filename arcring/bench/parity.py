@@ -1,0 +1,144 @@
+"""Compare a few steps on the launched topology with the plain reference, and one launch's tensors with another's."""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from arcring.attention.check import check_kernels
+from arcring.bench.reference import Outcome, reference_outcome
+from arcring.config.settings import Settings
+from arcring.data.episodes import Episode
+from arcring.errors import UserError
+from arcring.files import write_atomically
+from arcring.model.transformer import Transformer
+from arcring.runtime.precision import compute_dtype, configure_arithmetic
+from arcring.runtime.world import World
+from arcring.training.optimizer import Optimizer
+from arcring.training.setup import Setup
+from arcring.training.sharding import gather
+from arcring.training.step import Trainer
+from arcring.training.topology import Topology
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+TOLERANCES = {"float32": 1e-4, "tf32": 1e-2, "bfloat16": 1e-1}
+SMALLEST_SCALE = 1e-3  # As a share of the largest value in any tensor.
+MOST_MICRO_BATCHES = 2  # Enough to test accumulation. A step of a whole epoch would take the reference hours.
+
+Tensors = dict[str, Tensor]  # `STEP/loss` and `STEP/PARAMETER`.
+
+
+def tolerance_for(settings: Settings, device: torch.device) -> float:
+    if compute_dtype(settings.speed.precision, device) == torch.bfloat16:
+        return TOLERANCES["bfloat16"]
+    return TOLERANCES["tf32" if device.type == "cuda" and settings.speed.tf32 else "float32"]
+
+
+def differences(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> dict[str, float]:
+    """Each tensor's largest difference, as a share of its largest value. Infinite if a value is not finite."""
+    # A gradient that is zero in theory, such as that of a query with one key, is all rounding.
+    floor = max([1e-12, *(SMALLEST_SCALE * float(each.abs().max()) for each in expected.values() if each.numel() > 1)])
+    found = {}
+    for name in expected:
+        ours, theirs = (tensors[name].detach().cpu().double() for tensors in (actual, expected))
+        share = float((ours - theirs).abs().max() / theirs.abs().max().clamp(min=floor))
+        found[name] = share if math.isfinite(share) else math.inf
+    return found
+
+
+def trainer_outcome(trainer: Trainer, micro_batches: Sequence[Sequence[Episode]]) -> Outcome:
+    """Collective. The trainer keeps its gradients, ready for `update`."""
+    for number, episodes in enumerate(micro_batches):
+        trainer.accumulate(trainer.prepare(episodes), number)
+    totals = trainer.tally.take()
+    whole = gather(trainer.gradients(), trainer.world)
+    return Outcome(
+        totals.loss / totals.target_tokens,
+        {name: getattr(totals, name) for name in ("top1", "top2", "target_tokens", "solved", "examples")},
+        {name: summed.cpu() / totals.target_tokens for name, summed in whole.items()},
+    )
+
+
+def compare_steps(setup: Setup, world: World, topology: Topology, steps: int) -> Iterator[tuple[Tensors, Tensors]]:
+    """Collective. On rank 0, each step's tensors from the topology and from the reference.
+
+    The reference has its own unsharded optimizer, so a wrong update shows in the next step. That optimizer is fed the
+    topology's gradients, since Adam would turn rounding in a gradient near zero into a whole step of difference.
+    """
+    settings, task_rows = setup.record.settings, 1 + len(setup.record.task_keys)
+    settings = replace(settings, training=replace(settings.training, dropout=0.0))
+    configure_arithmetic(settings.speed, world.device)
+    check_kernels(world.device, compute_dtype(settings.speed.precision, world.device), settings.model.head_dim)
+    trainer = Trainer(settings, world, topology, task_rows, setup.parent and setup.parent_weights())
+    if world.is_main:
+        model = Transformer(settings.model, task_rows)
+        initial = setup.parent_weights() if setup.parent else model.initial_weights(settings.training.seed)
+        optimizer = Optimizer(model.with_weights(dict(initial)), settings.optim, World(torch.device("cpu")))
+    for step, micro_batches in enumerate(islice(_steps(setup), steps), 1):
+        ours = trainer_outcome(trainer, micro_batches)
+        trainer.update(settings.optim.lr, ours.counts["target_tokens"])
+        if world.is_main:
+            plain = reference_outcome(model, [episode for episodes in micro_batches for episode in episodes])
+            logger.info("step %d: loss %.6f, and %.6f in the reference", step, ours.loss, plain.loss)
+            for name, parameter in model.named_parameters():
+                parameter.grad = ours.gradients[name].clone()
+            optimizer.step(settings.optim.lr)
+            yield _tensors(step, ours), _tensors(step, plain)
+        world.gather(None)  # The others wait for the reference on the host, and not inside a GPU's collective.
+
+
+def _steps(setup: Setup) -> Iterator[list[list[Episode]]]:
+    micro_batches: list[list[Episode]] = []
+    for span in setup.calendar.spans(0, 0):
+        if len(micro_batches) < MOST_MICRO_BATCHES:
+            micro_batches.append(setup.sampler.episodes(span.start, span.stop))
+        if span.ends_step:
+            yield micro_batches
+            micro_batches = []
+
+
+def _tensors(step: int, outcome: Outcome) -> Tensors:
+    named = {"loss": torch.tensor(outcome.loss, dtype=torch.float64), **outcome.gradients}
+    return {f"{step}/{name}": tensor for name, tensor in named.items()}
+
+
+def write_dump(path: Path, tensors: Tensors, tolerance: float) -> None:
+    metadata = {"kind": "arcring parity", "format": str(FORMAT), "tolerance": repr(tolerance)}
+    write_atomically(path, save({name: tensor.contiguous() for name, tensor in tensors.items()}, metadata))
+
+
+def compare_dumps(first: Path, second: Path) -> tuple[dict[str, float], float]:
+    """The differences, and the tolerance of the less precise launch."""
+    (ours, our_tolerance), (theirs, their_tolerance) = _read_dump(first), _read_dump(second)
+    for name in sorted({*ours, *theirs}):
+        if name not in ours or name not in theirs or ours[name].shape != theirs[name].shape:
+            raise UserError(
+                f"{first} and {second} do not hold the same tensors, for instance {name}. "
+                "Dump both with the same model and --steps."
+            )
+    return differences(ours, theirs), max(our_tolerance, their_tolerance)
+
+
+def _read_dump(path: Path) -> tuple[Tensors, float]:
+    remedy = "Give a file that `arcring parity --dump` wrote."
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("kind") != "arcring parity" or not file.keys():
+                raise UserError(f"{path} is not a parity dump. {remedy}")
+            if int(metadata["format"]) > FORMAT:
+                raise UserError(
+                    f"{path} has format {metadata['format']}, but this arcring reads format {FORMAT}. Upgrade arcring."
+                )
+            return {name: file.get_tensor(name) for name in file.keys()}, float(metadata["tolerance"])  # noqa: SIM118
+    except (OSError, SafetensorError, KeyError, ValueError) as error:
+        raise UserError(f"cannot read {path}: {error}. {remedy}") from None

@@ -1,0 +1,127 @@
+"""The model at its plainest: one device, padded batches, masked SDPA and torch's own loss.
+
+It shares the modules and the tokenizer with the trainer. It uses nothing of `arcring.attention`, FSDP or `Tally`.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from arcring.data.episodes import Episode
+from arcring.data.tokens import NO_TARGET, Tokenizer
+from arcring.model.transformer import Attention, Transformer
+
+GROUP_TOKENS = 16384
+
+
+class Outcome(NamedTuple):
+    """What a step finds before the optimizer acts. The loss, and so each gradient, is the mean over target tokens."""
+
+    loss: float
+    counts: dict[str, int]
+    gradients: dict[str, Tensor]
+
+
+class PaddedBatch(NamedTuple):
+    """One row for each episode. Padding stands at the end of a row."""
+
+    encoder: Tensor  # (episodes, places, columns)
+    decoder: Tensor
+    targets: Tensor  # (episodes, places)
+    encoder_mask: Tensor  # (episodes, places): true at real tokens
+    decoder_mask: Tensor
+
+    def to(self, device: torch.device) -> "PaddedBatch":
+        return PaddedBatch(*(each.to(device) for each in self))
+
+    def logits(self, model: Transformer, attention: Attention | None = None) -> Tensor:
+        """(episodes, places, symbols). The default attention is masked SDPA."""
+        padded = partial(masked_attention, mask=self.encoder_mask)
+        attention = attention or Attention(padded, partial(_causal_attention, episodes=len(self.targets)), padded)
+        return model(self.encoder.flatten(0, 1), self.decoder.flatten(0, 1), attention).unflatten(0, self.targets.shape)
+
+    def summed_loss(self, logits: Tensor) -> Tensor:
+        return F.cross_entropy(logits.flatten(0, 1), self.targets.flatten(), ignore_index=NO_TARGET, reduction="sum")
+
+    def counts(self, logits: Tensor) -> dict[str, int]:
+        hits = logits.topk(2).indices == self.targets[..., None]
+        is_target = self.targets != NO_TARGET
+        return {
+            "top1": int(hits[..., 0].sum()),
+            "top2": int(hits.sum()),
+            "target_tokens": int(is_target.sum()),
+            "solved": int((hits[..., 0] == is_target).all(1).sum()),
+            "examples": len(self.targets),
+        }
+
+
+def pad_episodes(episodes: Sequence[Episode], tokenizer: Tokenizer, multiple: int = 1) -> PaddedBatch:
+    encoder, decoder, targets = (
+        [torch.from_numpy(stream) for stream in streams] for streams in zip(*map(tokenizer, episodes), strict=True)
+    )
+    masks = (
+        pad([torch.ones(len(each), dtype=torch.bool) for each in streams], multiple) for streams in (encoder, decoder)
+    )
+    return PaddedBatch(pad(encoder, multiple), pad(decoder, multiple), pad(targets, multiple, NO_TARGET).long(), *masks)
+
+
+def pad(rows: Sequence[Tensor], multiple: int = 1, value: int = 0) -> Tensor:
+    """Stack rows, filled up to the longest, to at least one place, and to a multiple of `multiple`."""
+    places = -(-max(1, *map(len, rows)) // multiple) * multiple
+    padded = rows[0].new_full((len(rows), places, *rows[0].shape[1:]), value)
+    for target, row in zip(padded, rows, strict=True):
+        target[: len(row)] = row
+    return padded
+
+
+def heads_first(x: Tensor, episodes: int) -> Tensor:
+    return rearrange(x, "(episodes places) heads size -> episodes heads places size", episodes=episodes)
+
+
+def tokens_first(x: Tensor) -> Tensor:
+    return rearrange(x, "episodes heads places size -> (episodes places) heads size")
+
+
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """SDPA gives zeros to an episode that has no keys."""
+    q, k, v = (heads_first(x, len(mask)) for x in (q, k, v))
+    return tokens_first(F.scaled_dot_product_attention(q, k, v, mask[:, None, None]))
+
+
+def _causal_attention(q: Tensor, k: Tensor, v: Tensor, episodes: int) -> Tensor:
+    """Padding lies in every real token's future, so the kernel's own causal mask hides it."""
+    q, k, v = (heads_first(x, episodes) for x in (q, k, v))
+    return tokens_first(F.scaled_dot_product_attention(q, k, v, is_causal=True))
+
+
+def reference_outcome(model: Transformer, episodes: Sequence[Episode]) -> Outcome:
+    """One step's outcome for a plain model on the CPU, whose own gradients are cleared before and after."""
+    model.zero_grad()
+    targets = sum(episode.target_tokens for episode in episodes)
+    loss = 0.0
+    counts: Counter[str] = Counter()
+    for group in _groups(episodes, model):
+        batch = pad_episodes(group, model.tokenizer)
+        logits = batch.logits(model)
+        share = batch.summed_loss(logits) / targets
+        share.backward()
+        loss += share.item()
+        counts.update(batch.counts(logits))
+    gradients = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+    model.zero_grad()
+    return Outcome(loss, dict(counts), gradients)
+
+
+def _groups(episodes: Sequence[Episode], model: Transformer) -> Iterator[list[Episode]]:
+    """A batch whose padded form is large is cut by length, which bounds the memory."""
+    rest = sorted(episodes, key=lambda episode: -sum(episode.lengths(model.settings)))
+    while rest:
+        count = max(1, GROUP_TOKENS // sum(rest[0].lengths(model.settings)))
+        yield rest[:count]
+        rest = rest[count:]

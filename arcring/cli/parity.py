@@ -1,0 +1,113 @@
+"""Check a cluster, or an optimisation, against the plain reference.
+
+torchrun --nproc-per-node 8 -m arcring parity --config gpu --dump here.safetensors
+arcring parity --compare here.safetensors there.safetensors
+"""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import tyro
+
+from arcring.bench.launch import restore_signals
+from arcring.bench.parity import Tensors, compare_dumps, compare_steps, differences, tolerance_for, write_dump
+from arcring.config.request import Request
+from arcring.config.settings import flag, require
+from arcring.errors import ArcringError, UserError
+from arcring.runtime.program import is_main_process, run_program
+from arcring.runtime.stopping import StopWatch
+from arcring.runtime.world import join_world
+from arcring.telemetry.console import configure_logging
+from arcring.training.setup import prepare
+from arcring.training.topology import Topology
+
+
+@dataclass(frozen=True)
+class Options:
+    """Run a few steps without dropout, on the launched ranks and on a plain unsharded CPU model with padded batches.
+
+    Prints the largest difference in the loss and in each parameter's raw gradient, as a share of its largest value, and
+    exits with status 1 beyond the tolerance. All other flags, such as --config, are those of `arcring train`.
+    """
+
+    steps: int = 3
+    """Optimizer steps to compare, each of at most two micro-batches."""
+    tolerance: float | None = None
+    """The largest difference that passes. The default is 1e-4 in float32, 1e-2 with TF32 and 1e-1 in bfloat16."""
+    dump: Path | None = None
+    """Also write the launched ranks' losses and gradients to this safetensors file."""
+    compare: tuple[Path, Path] | None = None
+    """Run nothing, and compare two dumps."""
+    json: bool = False
+    """Print one JSON object."""
+
+    def __post_init__(self) -> None:
+        require(self, "steps", 1)
+        require(self, "tolerance", 0)
+
+
+def main(argv: Sequence[str]) -> None:
+    run_program(partial(_run, argv))
+
+
+def _run(argv: Sequence[str], _watch: StopWatch) -> None:
+    restore_signals()
+    options, rest = tyro.cli(
+        Options, prog="arcring parity", args=argv, return_unknown_args=True, console_outputs=is_main_process()
+    )
+    configure_logging(is_main_process() and not options.json)
+    if options.compare is None:
+        found, tolerance = _launch(options, Request.parse(rest, quiet=not is_main_process()))
+    elif rest or options.dump:
+        raise UserError(f"--compare runs nothing, so {rest[0] if rest else '--dump'} has no effect. Leave it out.")
+    else:
+        found, tolerance = compare_dumps(*options.compare)
+    if is_main_process():
+        _report(found, tolerance if options.tolerance is None else options.tolerance, options.json)
+
+
+def _launch(options: Options, request: Request) -> tuple[dict[str, float], float]:
+    launch = request.fresh().launch
+    for name in ("eval_only", "checkpoint", "dry_run", "profile"):
+        if getattr(launch, name):
+            raise UserError(f"{flag(name)} does not go with parity. To start from trained weights use --init-from.")
+    found: dict[str, float] = {}
+    kept: Tensors = {}
+    with join_world(launch.device, launch.timeout, launch.threads) as world:
+        topology = Topology.connect(world, launch.ring_size, launch.layout)
+        setup = world.on_all(lambda: prepare(request, None))
+        for ours, plain in compare_steps(setup, world, topology, options.steps):
+            found |= differences(ours, plain)
+            kept |= ours if options.dump else {}
+    tolerance = tolerance_for(setup.record.settings, world.device)
+    if options.dump and world.is_main:
+        write_dump(options.dump, kept, tolerance)
+    return found, tolerance
+
+
+def _report(found: dict[str, float], tolerance: float, as_json: bool) -> None:
+    largest = {"loss": 0.0}
+    for key, value in found.items():
+        name = key.partition("/")[2]
+        largest[name] = max(value, largest.get(name, 0.0))
+    worst = max(largest, key=largest.__getitem__)
+    passed = largest[worst] <= tolerance
+    if as_json:
+        finite = {name: value if math.isfinite(value) else None for name, value in largest.items()}
+        loss = finite.pop("loss")
+        print(json.dumps({"format": 1, "passed": passed, "tolerance": tolerance, "loss": loss, "gradients": finite}))
+    else:
+        width = max(map(len, largest))
+        for name, value in largest.items():
+            print(f"{name:<{width}}  {value:8.1e}{'' if value <= tolerance else '  too large'}")
+    summary = f"the largest difference is {largest[worst]:.1e}, in {worst}, and the tolerance is {tolerance:g}"
+    if not passed:
+        raise ArcringError(
+            f"no parity: {summary}. To find the cause, try --precision float32 --no-tf32, then --ring-size 1."
+        )
+    if not as_json:
+        print(f"Parity holds: {summary}.")
