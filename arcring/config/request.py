@@ -1,8 +1,11 @@
 """What a command line asks for, and how that combines with the defaults or with a saved run."""
 
+import io
 import json
+import sys
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -32,9 +35,8 @@ class Request:
 
     @classmethod
     def parse(cls, argv: Sequence[str], quiet: bool = False) -> "Request":
-        parsed = tyro.cli(
-            Settings, prog="arcring train", args=argv, config=(tyro.conf.OmitArgPrefixes,), console_outputs=not quiet
-        )
+        with silenced(quiet):
+            parsed = tyro.cli(Settings, prog="arcring train", args=argv, config=(tyro.conf.OmitArgPrefixes,))
         named = {word[2:].partition("=")[0].replace("-", "_") for word in argv if word.startswith("--")}
         flags = {name: value for name, value in flatten(parsed).items() if {name, f"no_{name}"} & named}
         config = parsed.launch.config
@@ -61,6 +63,14 @@ class Request:
             if GROUP_OF[name] == "launch" or not (same_preset or (name, value) in saved_config_values.items())
         }
         return build(_override(_override(without_launch(flatten(saved)), news), self.flags))
+
+
+@contextmanager
+def silenced(quiet: bool) -> Iterator[None]:
+    """Keep the parser quiet on all ranks but one. tyro's own switch for that lets errors in values through."""
+    out, err = (io.StringIO(), io.StringIO()) if quiet else (sys.stdout, sys.stderr)
+    with redirect_stdout(out), redirect_stderr(err):
+        yield
 
 
 def _override(lower: Mapping[str, Any], higher: Mapping[str, Any]) -> Values:

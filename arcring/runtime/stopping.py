@@ -1,4 +1,4 @@
-"""Reasons to stop early. This module does not import torch, so that signals are caught from a process's first moment."""
+"""Reasons to stop early. This module imports no torch, so that signals are caught from a process's first moment."""
 
 import ctypes
 import os

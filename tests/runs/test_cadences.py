@@ -1,0 +1,132 @@
+"""What a run saves, keeps, logs and traces, and when."""
+
+import time
+from functools import partial
+
+import pytest
+
+from arcring.telemetry import trackers
+from arcring.telemetry.records import read_records
+from tests.runs.jobs import (
+    MICRO_BATCH,
+    Before,
+    contents,
+    launch,
+    lines,
+    read_json,
+    saved_steps,
+    signal_in,
+    steps,
+    wrap,
+)
+
+
+def test_the_run_folder_holds_what_is_documented(unbroken):
+    assert str((unbroken / "latest").readlink()) == "AtomicDirectory_checkpoint_6"
+    assert {"format", "step", "epoch", "files"} <= read_json(unbroken / "latest/manifest.json").keys()
+    config = read_json(unbroken / "config.json")
+    assert config["settings"]["steps"] == 7 and "torch" in config["versions"] and config["parameters"] < 50_000
+    figures = {"kind", "step", "epoch", "loss", "top1", "top2", "target_tokens", "solved", "examples"}
+    scores = {"name", "step", "score", "per_output", "fully_solved", "tasks"}
+    wanted = {"train": figures | {"grad_norm", "lr", "tokens_per_s"}, "epoch": figures, "evaluation": scores}
+    wanted["validation"] = figures | {"name"}
+    records = read_records(unbroken / "metrics.jsonl")
+    assert {line["kind"] for line in records} == wanted.keys()
+    assert all(wanted[line["kind"]] <= line.keys() for line in records)
+    assert scores | {"validation"} <= read_json(unbroken / "results/eval/scores.json").keys()
+    assert [line["examples"] for line in lines(unbroken, "train")] == [4, 4, 2, 4, 4, 2, 4]
+    epoch, parts = lines(unbroken, "epoch")[0], lines(unbroken, "train")[:3]
+    total = sum(line["loss"] * line["target_tokens"] for line in parts)
+    assert epoch["loss"] == pytest.approx(total / sum(line["target_tokens"] for line in parts))
+
+
+@pytest.mark.parametrize(
+    ("flags", "saved", "validated", "evaluated", "logged"),
+    [
+        ("--save-freq 2 --eval-freq 1 --test-epochs 2 --log-every-steps 4", [6, 7], [3, 6, 7], [6, 7], [4, 7]),
+        (
+            "--save-freq 0 --save-every-steps 2 --eval-every-steps 4 --test-every-steps 5 --log-every-steps 3",
+            *([2, 4, 6, 7], [4, 7], [5, 7], [3, 6, 7]),
+        ),
+        ("--save-freq 0 --no-background-save --log-every-steps 9", [7], [], [], [7]),
+        ("--steps-per-epoch 2 --eval-freq 2 --log-every-steps 9", [2, 4, 6, 7], [4, 7], [], [7]),
+    ],
+)
+def test_each_cadence_is_kept_and_the_last_step_closes_it(tiny, run, flags, saved, validated, evaluated, logged):
+    launch(*tiny, "--out-dir", run, "--steps", 7, "--keep-last", -1, *flags.split())
+    assert saved_steps(run) == saved
+    assert [steps(run, kind) for kind in ("validation", "evaluation", "train")] == [validated, evaluated, logged]
+
+
+def age_the_last_save(rank):
+    def accumulate(original, run, *args):
+        run._saved_at -= 2500 * rank
+        return original(run, *args)
+
+    wrap(MICRO_BATCH, accumulate)
+
+
+def test_ranks_whose_clocks_differ_agree_on_a_timed_save(tiny, run):
+    flags = ["--steps", 5, "--save-freq", 0, "--save-every-minutes", 60]
+    launch(*tiny, "--out-dir", run, *flags, ranks=2, hooks=[age_the_last_save])
+    assert saved_steps(run) == [2, 4, 5]
+
+
+def test_retention_keeps_the_last_and_every_mth_and_what_is_not_ours(tiny, run):
+    (run / "notes").mkdir(parents=True)
+    launch(*tiny, "--out-dir", run, "--steps", 8, "--save-every-steps", 1, "--keep-last", 2, "--keep-every", 3)
+    names = sorted(path.name.removeprefix("AtomicDirectory_checkpoint_") for path in run.glob("AtomicDirectory_*"))
+    assert names == ["2_force", "5_force", "6", "7"] and (run / "notes").exists()
+
+
+def test_the_best_checkpoint_outlives_pruning_and_a_resume(tiny, run):
+    flags = [*tiny, "--out-dir", run, "--eval-every-steps", 1, "--keep-best", "loss", "--keep-last", 1]
+    launch(*flags, "--steps", 4)
+    launch(*flags, "--steps", 7, "--lr", 1, ranks=2)
+    best = min(lines(run, "validation"), key=lambda line: line["loss"])["step"]
+    assert read_json(run / "best/manifest.json")["step"] == best < 7
+    assert saved_steps(run) == [best, 7] and (run / "best").readlink().name.endswith("_force")
+
+
+def test_training_goes_on_while_a_checkpoint_is_written(tiny, run, tmp_path):
+    trained = tmp_path / "trained"
+    hooks = [
+        Before(MICRO_BATCH, 5, trained.touch),
+        Before("arcring.checkpoint.saver:write_file", 1, await_, (trained,)),
+    ]
+    launch(*tiny, "--out-dir", run, "--steps", 5, hooks=hooks)
+    assert saved_steps(run) == [3, 5]
+
+
+def await_(path):
+    while not path.exists():
+        time.sleep(0.01)
+
+
+def test_a_dry_run_prints_the_plan_once_and_writes_nothing(standard, finished, tmp_path):
+    out = launch(*standard, "--out-dir", tmp_path / "new", "--dry-run", ranks=2).out
+    assert out.count("7 (0 done), 3 an epoch") == 1 and "rank 1, next batch" in out and not (tmp_path / "new").exists()
+    before = contents(finished)
+    assert "9 (7 done)" in launch("--out-dir", finished, "--dry-run", "--steps", 9).out
+    assert contents(finished) == before
+
+
+def test_the_profiler_traces_each_rank_and_changes_no_figure(standard, unbroken_pair, run):
+    launch(*standard, "--out-dir", run, "--profile", ranks=2, hooks=[signal_in(3)])
+    assert lines(run, "train") == lines(unbroken_pair, "train")[:3]
+    for rank in range(2):
+        assert "aten::mm" in {event["name"] for event in read_json(run / f"profile/rank{rank}.json")["traceEvents"]}
+
+
+def wait_for_trackers(seconds, _rank):
+    trackers.CLOSE_SECONDS = seconds
+
+
+def test_tensorboard_continues_over_a_resume(standard, run):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    patient = partial(wait_for_trackers, 120)
+    launch(*standard, "--out-dir", run, "--tensorboard", hooks=[patient, signal_in(4)])
+    launch("--out-dir", run, hooks=[patient])
+    shown = reader.EventAccumulator(str(run / "tensorboard/by_step")).Reload().Scalars("train/loss")
+    assert [event.step for event in shown] == list(range(1, 8))
+    assert [event.value for event in shown] == pytest.approx([line["loss"] for line in lines(run, "train")])
