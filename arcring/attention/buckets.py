@@ -38,7 +38,7 @@ class Batch(NamedTuple):
     """A bucket's place in the padded tensors. It has one matrix for each head of each member."""
 
     rows: slice  # Of the padded keys.
-    count: int
+    matrices: int
     strips: list[Strip]  # The widest first.
 
 

@@ -1,5 +1,6 @@
 """Pack a plan's blocks into the kernel calls that suit the device."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -14,9 +15,10 @@ from arcring.attention.segments import Gradients, Segments
 
 # On the CPU:
 SMALL_WIDTH = 256  # A complete block is padded if its queries see at most this many keys on average...
-SMALL_WORK = 1 << 17  # ...and it has at most this many pairs.
-SMALL_PARTIAL_WORK = 1 << 14  # The same for a full block that is merged with others.
-DIAGONAL = 256  # The fused kernel computes up to 511 future keys for each query, so it is given no causal block.
+SMALL_WORK = 1 << 16  # ...and it has at most this many pairs.
+SMALL_PARTIAL_WORK = 1 << 14  # The same for a block that is merged with others.
+COLUMN_WIDTH = 256  # The fused kernel computes up to 511 future keys for each query, unless it is given fewer keys.
+HALVE_ABOVE = 2048  # Above this, merging all the columns costs more than they save.
 
 
 class KernelCall:
@@ -57,13 +59,8 @@ def cpu_calls(stages: list[list[Block]], query_count: int, device: torch.device)
         calls[0].append(PaddedCall(complete, device, merges=False, complete=True))
     answered = np.zeros(query_count, dtype=bool)
     for stage_calls, blocks in zip(calls, [others, *stages[1:]], strict=True):
-        small, large = [], []
-        for block in blocks:
-            if block.causal:
-                for piece in _cut(block):
-                    (small if piece.causal else large).append(piece)
-            else:
-                (small if block.work <= SMALL_PARTIAL_WORK else large).append(block)
+        small = [block for block in blocks if block.work <= SMALL_PARTIAL_WORK]
+        large = [piece for block in blocks if block.work > SMALL_PARTIAL_WORK for piece in _cut(block)]
         for group in _by_kind(small):
             stage_calls.append(PaddedCall(group, device, merges=_answer(answered, group), complete=False))
         stage_calls += [KernelCall([block], device, merges=_answer(answered, [block])) for block in large]
@@ -90,14 +87,20 @@ def _split_complete(stages: list[list[Block]], query_count: int) -> tuple[list[B
 
 
 def _cut(block: Block) -> Iterator[Block]:
-    """Halve a causal block into two causal ones and a full one, until the causal ones are small."""
-    if block.height <= DIAGONAL:
+    """Halve a long causal block, and cut a shorter one into columns. The CPU's kernels put the diagonal at top left."""
+    (top, bottom), (left, right) = block.queries, block.keys
+    if not block.causal:
         yield block
-        return
-    (top, bottom), (left, right), half = block.queries, block.keys, -(-block.height // 16) * 8
-    yield from _cut(Block((top, top + half), (left, left + half), True))
-    yield Block((top + half, bottom), (left, left + half), False)
-    yield from _cut(Block((top + half, bottom), (left + half, right), True))
+    elif block.width > HALVE_ABOVE:
+        half = block.width // 2
+        yield from _cut(Block((top, top + half), (left, left + half), True))
+        yield Block((top + half, bottom), (left, left + half), False)
+        yield from _cut(Block((top + half, bottom), (left + half, right), True))
+    else:
+        columns = math.ceil(block.width / COLUMN_WIDTH)
+        width = 16 * math.ceil(block.width / (16 * columns))
+        for start in range(0, block.width, width):
+            yield Block((top + start, bottom), (left + start, min(left + start + width, right)), True)
 
 
 def _answer(answered: np.ndarray, blocks: Sequence[Block]) -> bool:

@@ -56,7 +56,7 @@ class PaddedCall:
         if not self.complete:
             lse, delta = _pad(lse[..., None], queries) * LOG2_E, (dout * _pad(out, queries)).sum(1, keepdim=True)
         dq, dk, dv = map(torch.empty_like, (q, k, v))
-        scratch = q.new_empty(max(b.count * strip.height * strip.width for b in batches for strip in b.strips))
+        scratch = q.new_empty(max(b.matrices * strip.height * strip.width for b in batches for strip in b.strips))
         for batch in batches:
             for strip, k_part, v_part in _strips(batch, k, v):
                 q_part, dout_part = _matrices(q, strip), _matrices(dout, strip)
@@ -99,12 +99,12 @@ def _matrices(x: Tensor, strip: Strip) -> Tensor:
 def _columns(x: Tensor, batch: Batch, strip: Strip) -> Tensor:
     size = x.shape[1]
     return x.as_strided(
-        (batch.count, strip.width, size), (batch.strips[0].width * size, size, 1), batch.rows.start * size
+        (batch.matrices, strip.width, size), (batch.strips[0].width * size, size, 1), batch.rows.start * size
     )
 
 
 def _scores_in(scratch: Tensor, batch: Batch, strip: Strip) -> Tensor:
-    return scratch.as_strided((batch.count, strip.height, strip.width), (strip.height * strip.width, strip.width, 1))
+    return scratch.as_strided((batch.matrices, strip.height, strip.width), (strip.height * strip.width, strip.width, 1))
 
 
 def _pad(x: Tensor, padding: Padding) -> Tensor:

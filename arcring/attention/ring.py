@@ -15,6 +15,7 @@ from arcring.attention.rows import Rows
 from arcring.attention.segments import Gradients, wide
 
 Wait = Callable[[], None]
+Returning = Callable[[], list[tuple[Rows, Tensor]]]
 Post = Callable[[dict[int, Tensor], dict[int, Tensor]], Wait]  # Start sends and receives, each by rank in the ring.
 
 
@@ -88,11 +89,8 @@ def ring_forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan, post: Post) -> tup
             new_out, new_lse = call.forward(q, keys, values, kept)
             if call.merges:
                 assert new_lse is not None
-                # Every row of a block sees a key, so new_lse is finite even where old_lse is still -inf.
-                old_lse = call.queries.take(lse)
-                weight = (new_lse - old_lse).sigmoid_().unsqueeze(2)
-                new_out = call.queries.take(out).lerp(new_out.to(out.dtype), weight)
-                new_lse = torch.logaddexp(old_lse, new_lse)
+                _merge(out, lse, call.queries, new_out, new_lse)
+                continue
             call.queries.put(out, new_out)
             if new_lse is not None:
                 call.queries.put(lse, new_lse)
@@ -105,7 +103,7 @@ def ring_backward(
     """The local step comes last, so that it hides the return of the other ranks' gradients."""
     lse, *kept = saved
     dq, dk, dv = _Sum(q), _Sum(k), _Sum(v)
-    returning = None
+    returning: Returning = list
     for step, keys, values in _circulate(k, v, plan.steps[::-1], post):
         dkeys, dvalues = (dk, dv) if step is plan.steps[0] else (_Sum(keys), _Sum(values))
         for call in step.calls:
@@ -113,13 +111,23 @@ def ring_backward(
             dq.add(call.queries, grads[0])
             dkeys.add(call.keys, grads[1])
             dvalues.add(call.keys, grads[2])
-        for rows, returned in returning() if returning else ():
+        for rows, returned in returning():
             dk.add(rows, returned[:, 0])
             dv.add(rows, returned[:, 1])
-        returning = None
+        returning = list
         if step.sends or step.receives:
             returning = _give_back(torch.stack((dkeys.total(), dvalues.total()), 1), step, post)
     return dq.total(), dk.total(), dv.total()
+
+
+def _merge(out: Tensor, lse: Tensor, rows: Rows, new_out: Tensor, new_lse: Tensor) -> None:
+    """Every row of a block sees a key, so `new_lse` is finite even where `lse` is still -inf."""
+    old_out, old_lse = rows.take(out), rows.take(lse)
+    old_out.lerp_(new_out.to(out.dtype), (new_lse - old_lse).sigmoid_().unsqueeze(2))
+    torch.logaddexp(old_lse, new_lse, out=old_lse)
+    if rows.index is not None:  # The rows were copies, not views.
+        rows.put(out, old_out)
+        rows.put(lse, old_lse)
 
 
 def _circulate(k: Tensor, v: Tensor, steps: Sequence[Step], post: Post) -> Iterator[tuple[Step, Tensor, Tensor]]:
@@ -147,7 +155,7 @@ def _circulate(k: Tensor, v: Tensor, steps: Sequence[Step], post: Post) -> Itera
         yield step, keys, values
 
 
-def _give_back(grads: Tensor, step: Step, post: Post) -> Callable[[], list[tuple[Rows, Tensor]]]:
+def _give_back(grads: Tensor, step: Step, post: Post) -> Returning:
     """Send the gradients of visiting keys and values home. The result waits for those of this rank's own."""
     if step.order.index is not None:
         grads = torch.empty_like(grads).index_copy_(0, step.order.index, grads)

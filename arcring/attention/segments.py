@@ -16,7 +16,7 @@ Gradients = tuple[Tensor, Tensor, Tensor]  # dq, dk, dv
 
 
 class Segments:
-    """The sizes of some blocks of one kind. The queries of block n see the keys of block n."""
+    """The sizes of some blocks of one kind. Causal ones are square on CUDA, whose kernels differ on other shapes."""
 
     def __init__(self, blocks: Sequence[Block], device: torch.device) -> None:
         self.causal = blocks[0].causal

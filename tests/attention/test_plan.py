@@ -69,7 +69,8 @@ def test_any_mix_of_padded_and_fused_calls_is_exact(attention, small, heads, hea
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(calls, "SMALL_WORK", small)
         patch.setattr(calls, "SMALL_PARTIAL_WORK", small)
-        patch.setattr(calls, "DIAGONAL", 16)
+        patch.setattr(calls, "COLUMN_WIDTH", 16)
+        patch.setattr(calls, "HALVE_ABOVE", 33)
         assert error(*attention, heads, head_dim) < 1e-9
 
 
