@@ -6,9 +6,10 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +21,9 @@ from arcring.runtime.stopping import Reason, Stopped, StopWatch
 
 T = TypeVar("T")
 
+CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
+LONGEST_TIMEOUT = 2e6
+"""Seconds. torch counts milliseconds in 32 bits, and hangs on more."""
 SECONDS_FOR_LATE_RANKS = 8.0
 """How long a rank that has been told to stop still waits for the others to start."""
 
@@ -116,16 +120,27 @@ def join_world(
     size = int(os.environ.get("WORLD_SIZE", 1))
     node_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
     chosen = choose_device(device, int(os.environ.get("LOCAL_RANK", 0)), node_size)
-    # torchrun sets OMP_NUM_THREADS=1, which would starve an offloaded optimizer.
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    torch.set_num_threads(threads or max(1, cores // node_size))
-    patience = timedelta(seconds=timeout)
+    torch.set_num_threads(threads or default_threads(node_size))
+    patience = timedelta(seconds=min(timeout, LONGEST_TIMEOUT))
     ours = not dist.is_initialized()
     if ours:
         _init_process_group(chosen, size, patience, watch)
     yield World(chosen, dist.get_rank(), size, node_size, patience, dist.new_group(backend="gloo", timeout=patience))
     if ours:  # Not after an error: a peer may be gone, and NCCL would wait for it.
         dist.destroy_process_group()
+
+
+def default_threads(node_size: int) -> int:
+    """OMP_NUM_THREADS if the user set it, or else a rank's share of the cores that the job may use."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    # For several ranks torchrun sets it to 1, which would starve an offloaded optimizer.
+    if asked.isdecimal() and int(asked) > (node_size > 1):
+        return int(asked)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # No container, or one without a limit.
+        quota, period = map(int, CPU_LIMIT.read_text().split())
+        cores = min(cores, quota // period)
+    return max(1, cores // node_size)
 
 
 def choose_device(wanted: str, local_rank: int = 0, node_size: int = 1) -> torch.device:

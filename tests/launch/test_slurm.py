@@ -14,7 +14,7 @@ import pytest
 
 from arcring.telemetry.records import read_records
 from tests.launch.commands import ENV, ROOT, free_port, last_step, started
-from tests.runs.jobs import ending, events, read_json, saved_steps, steps, tiny_flags, wait_until
+from tests.runs.jobs import events, read_json, saved_steps, steps, tiny_flags, wait_until
 
 CONFIG = """
 ClusterName=test

@@ -104,10 +104,11 @@ class Job:
         self._folder = tempfile.TemporaryDirectory()
         self._store = store or (free_store() if ranks > 1 else None)
         env = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "GLOO_SOCKET_IFNAME": "lo"} | (env or {})
+        flags = ["--threads", "1", *map(str, flags)]
         if self._store:
             env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self._store.port, "TORCHELASTIC_USE_AGENT_STORE": True}
         self.ranks = [
-            CONTEXT.Process(target=_rank_main, args=(list(map(str, flags)), rank, env, hooks, self._folder.name))
+            CONTEXT.Process(target=_rank_main, args=(flags, rank, env, hooks, self._folder.name))
             for rank in range(ranks)
             if rank not in absent
         ]

@@ -1,6 +1,5 @@
 """What a run saves, keeps, logs and traces, and when."""
 
-import time
 from functools import partial
 
 import pytest
@@ -17,6 +16,7 @@ from tests.runs.jobs import (
     saved_steps,
     signal_in,
     steps,
+    wait_until,
     wrap,
 )
 
@@ -92,15 +92,10 @@ def test_training_goes_on_while_a_checkpoint_is_written(tiny, run, tmp_path):
     trained = tmp_path / "trained"
     hooks = [
         Before(MICRO_BATCH, 5, trained.touch),
-        Before("arcring.checkpoint.saver:write_file", 1, await_, (trained,)),
+        Before("arcring.checkpoint.saver:write_file", 1, wait_until, (trained.exists, "the next step")),
     ]
     launch(*tiny, "--out-dir", run, "--steps", 5, hooks=hooks)
     assert saved_steps(run) == [3, 5]
-
-
-def await_(path):
-    while not path.exists():
-        time.sleep(0.01)
 
 
 def test_a_dry_run_prints_the_plan_once_and_writes_nothing(standard, finished, tmp_path):

@@ -118,6 +118,11 @@ def test_a_hung_rank_ends_the_job_after_the_timeout(standard, run):
     assert ending(run) == ("failed", 2)
 
 
+def test_a_timeout_that_means_never_works(tiny, run):
+    launch(*tiny, "--out-dir", run, "--steps", 1, "--timeout", 1e18, ranks=2)
+    assert ending(run) == ("finished", 1)
+
+
 def run_out_of_memory():
     raise torch.OutOfMemoryError("tried to allocate 1 PiB")
 

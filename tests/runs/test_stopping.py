@@ -80,7 +80,7 @@ def let_time_pass(seconds, _rank):
 def test_the_time_limit_stops_before_a_micro_batch_that_would_overrun_it(standard, unbroken, run):
     launch(*standard, "--out-dir", run, "--time-limit", 3900, hooks=[partial(let_time_pass, 1000)])
     assert ending(run) == ("preempted", 3) and read_json(run / "status.json")["reason"] == "the time limit"
-    launch("--out-dir", run, "--threads", 1, hooks=[partial(let_time_pass, 1000)])
+    launch("--out-dir", run, hooks=[partial(let_time_pass, 1000)])
     assert_same_run(run, unbroken)
 
 
