@@ -13,16 +13,16 @@ from pathlib import Path
 
 import tyro
 
-from arcring.bench.launch import restore_signals
+from arcring.bench.job import new_setup
+from arcring.bench.launch import refuse_flags_of_runs, restore_signals
 from arcring.bench.parity import Tensors, compare_dumps, compare_steps, differences, tolerance_for, write_dump
 from arcring.config.request import Request
-from arcring.config.settings import flag, require
+from arcring.config.settings import require
 from arcring.errors import ArcringError, UserError
 from arcring.runtime.program import is_main_process, run_program
 from arcring.runtime.stopping import StopWatch
 from arcring.runtime.world import join_world
 from arcring.telemetry.console import configure_logging
-from arcring.training.setup import prepare
 from arcring.training.topology import Topology
 
 
@@ -72,14 +72,12 @@ def _run(argv: Sequence[str], _watch: StopWatch) -> None:
 
 def _launch(options: Options, request: Request) -> tuple[dict[str, float], float]:
     launch = request.fresh().launch
-    for name in ("eval_only", "checkpoint", "dry_run", "profile"):
-        if getattr(launch, name):
-            raise UserError(f"{flag(name)} does not go with parity. To start from trained weights use --init-from.")
+    refuse_flags_of_runs(launch)
     found: dict[str, float] = {}
     kept: Tensors = {}
     with join_world(launch.device, launch.timeout, launch.threads) as world:
         topology = Topology.connect(world, launch.ring_size, launch.layout)
-        setup = world.on_all(lambda: prepare(request, None))
+        setup = new_setup(request, world)
         for ours, plain in compare_steps(setup, world, topology, options.steps):
             found |= differences(ours, plain)
             kept |= ours if options.dump else {}

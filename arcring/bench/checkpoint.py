@@ -1,0 +1,81 @@
+"""`arcring bench checkpoint`: how long training pauses for a save, against a plain `dcp.save` of the same state."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from arcring.bench.job import CommonOptions, Job
+from arcring.bench.race import OURS, Contender, Figure, agreement, mean, race, ratio
+from arcring.checkpoint import Saver, open_checkpoint
+from arcring.training.sharding import local
+from arcring.training.state import Position
+
+WHOLE, PLAIN = "arcring, waited for", "dcp.save"
+
+
+@dataclass(frozen=True)
+class Options(CommonOptions):
+    """Saving the weights and optimizer state of a model."""
+
+    folder: Path | None = None
+    """Write to a temporary folder in this one, which all ranks must share. The default is the system's."""
+
+
+def measure(options: Options, job: Job) -> Iterator[Figure]:
+    folder = Path(job.world.on_main(lambda: tempfile.mkdtemp(prefix="arcring-bench-", dir=options.folder)))
+    try:
+        yield from _measure_in(folder, options.repeats, job)
+    finally:
+        if job.world.is_main:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _measure_in(folder: Path, repeats: int, job: Job) -> Iterator[Figure]:
+    world, trainer = job.world, job.trainer()
+    with torch.no_grad():
+        for moment in trainer.optimizer.state.values():
+            local(moment).uniform_()
+    saver = Saver(folder / "ours", None, keep_last=1, keep_every=None, background=True, timeout=world.timeout)
+
+    def ours(wait: bool, step: int) -> Callable[[], None]:
+        def save() -> None:
+            saver.save(trainer.tensors(), job.setup.record.state(Position(step)), step=step, epoch=0)
+            if wait:
+                saver.wait()
+
+        return save
+
+    def plain(step: int) -> Callable[[], object]:
+        world.on_main(lambda: shutil.rmtree(folder / "plain", ignore_errors=True))
+        return lambda: dcp.save(trainer.tensors(), checkpoint_id=folder / "plain")
+
+    contenders = {
+        OURS: Contender(partial(ours, False), settle=saver.wait),
+        WHOLE: Contender(partial(ours, True)),
+        PLAIN: Contender(plain),
+    }
+    laps = race(world, contenders, 0, range(1, repeats + 1))
+    saver.close()
+
+    tensors = trainer.tensors()
+    yield Figure("MiB of state", sum(each.numel() * each.element_size() for each in tensors.values()) / (1 << 20))
+    yield mean("seconds that training pauses", laps[OURS].seconds)
+    yield mean("seconds until the checkpoint is published", laps[WHOLE].seconds)
+    yield mean("seconds of dcp.save", laps[PLAIN].seconds)
+    yield ratio("pause against dcp.save", laps[OURS].seconds, laps[PLAIN].seconds, at_most=0.2)
+    loaders = open_checkpoint(folder / "ours").load, partial(dcp.load, checkpoint_id=folder / "plain")
+    yield agreement(world, "tensors that differ once loaded", [_differing(tensors, load) for load in loaders], 0)
+
+
+@torch.no_grad()
+def _differing(tensors: dict[str, Tensor], load: Callable[[dict[str, Tensor]], None]) -> int:
+    loaded = {name: torch.zeros_like(tensor) for name, tensor in tensors.items()}
+    load(loaded)
+    return sum(not torch.equal(local(loaded[name]), local(tensor)) for name, tensor in tensors.items())

@@ -1,0 +1,96 @@
+"""`arcring bench generate`: batched decoding with a cache, against one episode at a time without one."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+import torch
+
+from arcring.bench.job import CommonOptions, Job
+from arcring.bench.parity import TOLERANCES, tolerance_for
+from arcring.bench.race import OURS, Contender, Figure, Laps, agreement, mean, race, ratio
+from arcring.config.settings import require
+from arcring.config.values import Values
+from arcring.data.episodes import SIZE_TOKENS, Episode
+from arcring.errors import ArcringError, UserError
+from arcring.inference.decoding import Generated, generate
+from arcring.inference.exam import default_tokens
+from arcring.inference.graphs import Repeater
+from arcring.inference.reference import generate_uncached
+
+UNCACHED, EAGER = "no cache", "no CUDA graphs"
+TIE = 1e-4  # Rounding may decide between colours whose log-probabilities are this close.
+
+
+@dataclass(frozen=True)
+class Options(CommonOptions):
+    """Greedy generation of a batch. Without --config or --init-from, an untrained model on tasks up to 10x10."""
+
+    DEFAULTS: ClassVar[Values] = {"train_data": ("arc2:train@max_side=10",), "max_side": 10, "batch_size": 64}
+
+    ranks: int | None = 1
+    """Always 1, since ranks generate without each other."""
+    repeats: int = 3
+    """Batches to measure, after one to warm up."""
+    sample: int = 2
+    """Episodes of each batch that the slow baseline answers. Speeds are compared in tokens a second."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self, "sample", 1)
+        if self.ranks != 1:
+            raise UserError("each rank generates alone, so this benchmark runs on one. Leave out --ranks.")
+
+
+def measure(options: Options, job: Job) -> Iterator[Figure]:
+    model, device = job.plain_model(job.dtype).eval(), job.world.device
+    tokens = job.settings.inference.generate_tokens or default_tokens(model)
+    batches = [[each._replace(answer=None) for each in episodes] for episodes in job.batches(options.repeats)]
+
+    def cached(repeater: Repeater, episodes: list[Episode]) -> Callable[[], list[Generated]]:
+        return lambda: generate(model, episodes, tokens, repeater=repeater)
+
+    def uncached(episodes: list[Episode]) -> Callable[[], list[Generated]]:
+        return lambda: [generate_uncached(model, each) for each in episodes[: options.sample]]
+
+    repeater = Repeater(device)
+    contenders = {OURS: Contender(partial(cached, repeater)), UNCACHED: Contender(uncached)}
+    if device.type == "cuda":
+        contenders[EAGER] = Contender(partial(cached, Repeater(torch.device("cpu"))))
+    laps = race(job.world, contenders, job.shorter_half(batches[0])[:1], batches)
+    if EAGER in laps and not repeater.static:
+        raise ArcringError("the capture of a CUDA graph failed, so there is nothing to compare with eager decoding.")
+
+    ours = _rate("tokens a second", laps[OURS])
+    yield ours
+    yield mean("cells in an answer", [each.grid.size for answers in laps[OURS].results for each in answers])
+    for name in (name for name in (UNCACHED, EAGER) if name in laps):
+        theirs = _rate(f"tokens a second with {name}", laps[name])
+        samples = [a / b for a, b in zip(ours.samples, theirs.samples, strict=True)]
+        yield theirs
+        yield Figure(f"speed against {name}", ours.value / theirs.value, samples, 20 if name == UNCACHED else None)
+        yield from _compare_answers(job, name, laps[OURS].results, laps[name].results)
+
+
+def _rate(name: str, laps: Laps) -> Figure:
+    return ratio(
+        name, [sum(SIZE_TOKENS + each.grid.size for each in answers) for answers in laps.results], laps.seconds
+    )
+
+
+def _compare_answers(
+    job: Job, name: str, ours: Sequence[list[Generated]], theirs: Sequence[list[Generated]]
+) -> Iterator[Figure]:
+    """Greedy answers part for good at a near tie. In 16 bits or TF32 that is common, so there it is only reported."""
+    pairs = [pair for both in zip(ours, theirs, strict=True) for pair in zip(*both, strict=False)]
+    same = [np.array_equal(a.grid, b.grid) for a, b in pairs]
+    yield Figure(f"share of answers that are the same with {name}", sum(same) / len(same))
+    tolerance = tolerance_for(job.settings, job.world.device)
+    errors = [
+        abs(a.log_probability - b.log_probability) / max(1, -b.log_probability) if equal else np.inf
+        for (a, b), equal in zip(pairs, same, strict=True)
+        if equal or (tolerance == TOLERANCES["float32"] and min(a.margin, b.margin) > TIE)
+    ]
+    yield agreement(job.world, f"largest difference in log-probability with {name}", errors, tolerance)

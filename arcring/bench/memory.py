@@ -1,0 +1,145 @@
+"""`arcring bench memory`: the bytes that torch's allocator hands out during a step. These are counted, not timed."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from arcring.attention.kernels import candidates
+from arcring.attention.segments import Gradients, Kernel, wide
+from arcring.bench.job import CommonOptions, Job, option_changes
+from arcring.bench.race import Figure, agreement
+from arcring.bench.steppers import packed_passes, trainer_step
+from arcring.config.settings import MAX_CONTEXT_PAIRS
+from arcring.config.values import Values
+from arcring.data.episodes import Episode
+from arcring.data.tasks import Pair
+from arcring.errors import UserError
+from arcring.training.sharding import local
+from arcring.training.step import Trainer
+from arcring.training.topology import Topology
+
+MIB = 1 << 20
+SCRATCH_PER_THREAD = 2 * MIB  # More than the tiles of the CPU's fused kernel, whatever the length.
+
+
+@dataclass(frozen=True)
+class Options(CommonOptions):
+    """Peak memory of the fullest rank. Without --config the model has two encoder and two decoder layers."""
+
+    DEFAULTS: ClassVar[Values] = {"encoder_layers": 2, "decoder_layers": 2}
+
+    repeats: int = 1
+    """Counts to take of each case, of which the largest stands."""
+    parts: tuple[Literal["activations", "options"], ...] = ("activations", "options")
+    """One long episode by length and by ring size, in zigzag; and a training step under each memory option."""
+    sides: tuple[int, ...] = (15, 30, 60)
+    """Grid sides of the long episodes, which have 10 context pairs. 60 gives the encoder 72,000 tokens."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.parts or min(self.sides, default=0) < 1:
+            raise UserError("--parts needs at least one part, and --sides at least one side, each from 1.")
+
+
+def measure(options: Options, job: Job) -> Iterator[Figure]:
+    if "activations" in options.parts:
+        yield from _activations(job, sorted(options.sides), options.repeats)
+    if "options" in options.parts:
+        yield from _options(job, options.repeats)
+
+
+def peak_bytes(work: Callable[[], Any], device: torch.device) -> int:
+    """The most that `work` has allocated on the device at once, above what was there before."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    assert profile.kineto_results is not None
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate((event.nbytes() for event in sorted(events, key=lambda each: each.start_ns())), initial=0))
+
+
+def _activations(job: Job, sides: list[int], repeats: int) -> Iterator[Figure]:
+    world = job.world
+    model = job.plain_model(job.dtype, max_side=max(sides))
+    sizes = [size for size in range(1, world.size + 1) if world.size % size == 0]
+    rings = [replace(Topology.connect(world, size, "zigzag"), rings=1) for size in sizes]
+
+    def peak(side: int, ring: Topology) -> int:
+        """The first ring works alone, so that the machine holds the episode once."""
+        counts = [0]
+        for _ in range(repeats if world.rank < ring.ring_size else 0):
+            passes = packed_passes(ring, job, model, [_long_episode(side)])
+            counts.append(peak_bytes(lambda: [loss().backward() for loss in passes], world.device))  # noqa: B023
+        return max(world.gather(max(counts)))
+
+    peak(1, rings[-1])  # The gradients exist from here on, and so are not counted.
+    real = peak(sides[0], rings[0])
+    with _counting_kernel(job):
+        peaks = {(side, ring.ring_size): peak(side, ring) for side in sides for ring in rings}
+    per_token = {side: peaks[side, 1] / sum(_long_episode(side).lengths(model.settings)) for side in sides}
+    for side in sides:
+        title = "{:,} + {:,} tokens".format(*_long_episode(side).lengths(model.settings))
+        yield Figure(f"{title}: MiB on one rank", peaks[side, 1] / MIB)
+        if side != sides[0]:
+            yield Figure(
+                f"{title}: bytes a token against the shortest", per_token[side] / per_token[sides[0]], (), None, 1.05
+            )
+        for size in sizes[1:]:
+            share = size * peaks[side, size] / peaks[side, 1]
+            yield Figure(
+                f"{title}: a rank's in a ring of {size}, times {size}, against one rank's", share, at_most=1.15
+            )
+    if world.device.type == "cpu":
+        gap, room = abs(real - peaks[sides[0], 1]) / MIB, torch.get_num_threads() * SCRATCH_PER_THREAD / MIB
+        yield agreement(world, "MiB between the real kernel and the counting one", [gap], room)
+
+
+def _long_episode(side: int) -> Episode:
+    grid = np.zeros((side, side), np.uint8)
+    return Episode([Pair(grid, grid)] * MAX_CONTEXT_PAIRS, range(1, MAX_CONTEXT_PAIRS + 1), grid, grid)
+
+
+def _options(job: Job, repeats: int) -> Iterator[Figure]:
+    [episodes] = job.batches(1)
+    for name, changes in ({"the settings given": {}} | option_changes(job.settings)).items():
+        trainer = job.trainer(**changes)
+        trainer_step(trainer, [_long_episode(1)])()
+        with _counting_kernel(job):
+            step = max(peak_bytes(trainer_step(trainer, episodes), job.world.device) for _ in range(repeats))
+        yield Figure(f"{name}: MiB at rest", max(job.world.gather(_resting_bytes(trainer))) / MIB)
+        yield Figure(f"{name}: MiB more in a step", max(job.world.gather(step)) / MIB)
+
+
+@torch.no_grad()
+def _resting_bytes(trainer: Trainer) -> int:
+    shards = map(local, trainer.tensors().values())
+    return sum(shard.nbytes for shard in shards if shard.device.type == trainer.world.device.type)
+
+
+@contextmanager
+def _counting_kernel(job: Job) -> Iterator[None]:
+    """On the CPU, where a long episode takes many minutes, a kernel that allocates its results and computes nothing."""
+
+    def forward(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+        return q.new_zeros(q.shape), q.new_zeros(q.shape[:2], dtype=wide(q.dtype))
+
+    def backward(_dout: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Gradients:
+        return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
+
+    device = job.world.device
+    kernels = candidates(device, job.dtype, job.settings.model.head_dim) if device.type == "cpu" else []
+    kernels.insert(0, Kernel("counting", forward, backward))
+    try:
+        yield
+    finally:
+        del kernels[0]

@@ -1,0 +1,95 @@
+"""`arcring bench step`: forward, backward and update, on the batches that training would see."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar, Literal
+
+from arcring.bench.job import CommonOptions, Job, option_changes
+from arcring.bench.parity import tolerance_for
+from arcring.bench.race import OURS, Contender, Figure, agreement, mean, race, ratio
+from arcring.bench.steppers import PlainStepper, dense_ring_passes, packed_passes, padded_passes, trainer_step
+from arcring.config.values import Values
+from arcring.data.episodes import Episode
+from arcring.model.cost import training_flops
+from arcring.telemetry.machine import matmul_peak
+from arcring.training.topology import Topology
+
+PEAK_TRIES = 5
+DRIFT = 30  # Each contender trains its own weights, so rounding grows from step to step.
+
+
+@dataclass(frozen=True)
+class Options(CommonOptions):
+    """A training step without dropout. Without --config the model has one encoder and one decoder layer."""
+
+    DEFAULTS: ClassVar[Values] = {"encoder_layers": 1, "decoder_layers": 1}
+
+    against: tuple[Literal["padded", "dense-ring", "one-rank", "no-fsdp", "options", "compile"], ...] = (
+        "padded",
+        "dense-ring",
+        "one-rank",
+        "no-fsdp",
+    )
+    """Padded masked SDPA; a padded ring with dense masks; one rank; no FSDP; each memory option; --compile."""
+
+
+def measure(options: Options, job: Job) -> Iterator[Figure]:
+    world, model, batches = job.world, job.settings.model, job.batches(options.repeats)
+    peak = _peak(job)
+    changes = option_changes(job.settings) if "options" in options.against else {}
+    if "compile" in options.against:
+        changes["--compile"] = {"compile": True}
+    trainers = {name: job.trainer(**values) for name, values in ({OURS: {}} | changes).items()}
+    contenders = {name: Contender(partial(trainer_step, trainer)) for name, trainer in trainers.items()}
+    laps = race(world, contenders | _baselines(options, job), job.shorter_half(batches[0]), batches)
+    peak = max(peak, _peak(job))
+
+    ours, on_cpu = laps[OURS].seconds, world.device.type == "cpu"
+    lengths = [[episode.lengths(model) for episode in episodes] for episodes in batches]
+    yield mean("seconds a step", ours)
+    yield ratio("tokens a second", [sum(map(sum, each)) for each in lengths], ours)
+    yield Figure("final loss", laps[OURS].results[-1][0])
+    yield Figure("matrix-product peak of all ranks, GFLOP/s", peak / 1e9)
+    flops = [training_flops(model, each) for each in lengths]
+    yield ratio("share of the peak", flops, ours, 1 / peak, at_least=0.5 if on_cpu else 0.4)
+    for name, title, target in (
+        ("padded", "speed against padded masked SDPA", 4),
+        ("dense-ring", "speed against a padded ring with dense masks", 12),
+        ("one-rank", "speed against one rank", 1.8),
+    ):
+        if name in laps:
+            yield ratio(title, laps[name].seconds, ours, at_least=target if on_cpu and world.size == 2 else None)
+    if "no-fsdp" in laps:
+        yield ratio(
+            "time against no FSDP and no offload", ours, laps["no-fsdp"].seconds, at_most=1.1 if on_cpu else None
+        )
+    for name in changes:
+        yield ratio(f"time with {name}", laps[name].seconds, ours)
+    errors = [
+        abs(value / expected - 1)
+        for each in laps.values()
+        for step, our_step in zip(each.results, laps[OURS].results, strict=False)
+        for value, expected in zip(step, our_step, strict=True)
+    ]
+    tolerance = min(0.1, DRIFT * tolerance_for(job.settings, world.device))
+    yield agreement(world, "largest difference in loss and gradient norm", errors, tolerance)
+
+
+def _baselines(options: Options, job: Job) -> dict[str, Contender[list[Episode]]]:
+    ways = {
+        "padded": (padded_passes, False),
+        "dense-ring": (dense_ring_passes, True),
+        "one-rank": (partial(packed_passes, Topology()), False),
+        "no-fsdp": (partial(packed_passes, job.topology), True),
+    }
+    return {
+        name: Contender(PlainStepper(job, passes, together), alone=not together, all_cores=name == "padded")  # type: ignore[arg-type]
+        for name, (passes, together) in ways.items()
+        if name in options.against
+    }
+
+
+def _peak(job: Job) -> float:
+    """All ranks multiply at once, as they do in a step. The best of a few tries counts."""
+    return max(sum(job.world.gather(matmul_peak(job.world.device, job.dtype))) for _ in range(PEAK_TRIES))

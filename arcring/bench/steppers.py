@@ -1,0 +1,124 @@
+"""Ways to make one optimizer step on a batch. Each returns the mean loss and the gradient's norm."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from arcring.bench import peers
+from arcring.bench.job import Job
+from arcring.bench.reference import GROUP_TOKENS, PaddedBatch, heads_first, pad_episodes, tokens_first
+from arcring.data.episodes import Episode
+from arcring.model.blocks import Attend
+from arcring.model.transformer import Attention, Transformer
+from arcring.runtime.world import World
+from arcring.training.batches import Batch, micro_batch
+from arcring.training.optimizer import Optimizer
+from arcring.training.step import Trainer
+from arcring.training.tally import Tally
+from arcring.training.topology import Topology
+
+Step = Callable[[], tuple[float, float]]
+Loss = Callable[[], Tensor]  # The summed loss of one forward pass.
+Passes = Callable[[Job, Transformer, Sequence[Episode]], list[Loss]]
+
+GPU_GROUP_TOKENS = 4 * GROUP_TOKENS
+
+
+def trainer_step(trainer: Trainer, episodes: Sequence[Episode]) -> Step:
+    micro = trainer.prepare(episodes)
+
+    def step() -> tuple[float, float]:
+        trainer.accumulate(micro, 0)
+        totals = trainer.tally.take()
+        return totals.loss / totals.target_tokens, trainer.update(trainer.settings.optim.lr, totals.target_tokens)
+
+    return step
+
+
+class PlainStepper:
+    """A whole model and optimizer on each rank. Where ranks work together, one all-reduce adds up their gradients."""
+
+    def __init__(self, job: Job, passes: Passes, together: bool) -> None:
+        self.job, self.passes, self.together = job, passes, together and job.world.size > 1
+        self.model = job.plain_model()
+        self.optimizer = Optimizer(
+            self.model, job.settings.optim, World(job.world.device), job.settings.speed.precision
+        )
+
+    def __call__(self, episodes: Sequence[Episode]) -> Step:
+        targets = sum(episode.target_tokens for episode in episodes)
+        return partial(self._step, self.passes(self.job, self.model, episodes), targets)
+
+    def _step(self, passes: list[Loss], targets: int) -> tuple[float, float]:
+        device, dtype = self.job.world.device, self.job.dtype
+        total = torch.zeros(1, device=device)
+        for forward in passes:
+            with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+                loss = forward()
+            loss.backward()
+            total += loss.detach()
+        if self.together:
+            parts = [each.view(-1) for each in (total, *self.optimizer.gradients())]
+            flat = torch.cat(parts)
+            dist.all_reduce(flat)
+            torch._foreach_copy_(parts, flat.split([len(each) for each in parts]))
+        return total.item() / targets, self.optimizer.step(self.job.settings.optim.lr, 1 / targets)
+
+
+def packed_passes(topology: Topology, job: Job, model: Transformer, episodes: Sequence[Episode]) -> list[Loss]:
+    micro = micro_batch(episodes, model.tokenizer, topology, job.settings.speed.token_budget)
+    tally = Tally(World(job.world.device))
+    tally.begin(micro)
+
+    def loss(batch: Batch) -> Tensor:
+        batch = batch.to(job.world.device)
+        return tally.summed_loss(model(batch.encoder, batch.decoder, batch.attention()).float(), batch)
+
+    return [partial(loss, batch) for batch in micro.passes]
+
+
+def padded_passes(job: Job, model: Transformer, episodes: Sequence[Episode]) -> list[Loss]:
+    def loss(batch: PaddedBatch) -> Tensor:
+        return batch.summed_loss(batch.logits(model))
+
+    return [partial(loss, rows) for rows in _row_groups(pad_episodes(episodes, model.tokenizer), job)]
+
+
+def dense_ring_passes(job: Job, model: Transformer, episodes: Sequence[Episode]) -> list[Loss]:
+    """Each rank holds one contiguous part of every padded row."""
+    ring = peers.whole_world("contiguous")
+
+    def loss(batch: PaddedBatch) -> Tensor:
+        ours = PaddedBatch(*(each.chunk(ring.ring_size, 1)[ring.ring_rank] for each in batch))
+        encoder, decoder = batch.encoder_mask, batch.decoder_mask
+        kinds = (encoder, encoder, False), (decoder, decoder, True), (decoder, encoder, False)
+        return ours.summed_loss(ours.logits(model, Attention(*(_dense_ring(ring, *kind) for kind in kinds))))
+
+    return [partial(loss, rows) for rows in _row_groups(pad_episodes(episodes, model.tokenizer, ring.ring_size), job)]
+
+
+def _dense_ring(ring: Topology, queries: Tensor, keys: Tensor, causal: bool) -> Attend:
+    """`queries` and `keys` are the whole batch's padding masks. Their chunks serve every layer."""
+    rows = peers.own_places(queries.shape[1], ring).to(keys.device)
+    hidden = ~keys[:, None, None].expand(-1, 1, len(rows), -1)
+    if causal:
+        hidden = hidden | (rows[:, None] < torch.arange(keys.shape[1], device=keys.device))
+    masks = [hidden.chunk(ring.ring_size, 3)[source].contiguous() for source in peers.hop_sources(ring)]
+    has_keys = keys.any(1)[:, None, None, None]
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k, v = (heads_first(x, len(keys)).contiguous() for x in (q, k, v))
+        return tokens_first(peers.TorchRing.apply(q, k, v, peers.EXPLICIT, masks, ring.group) * has_keys)
+
+    return attend
+
+
+def _row_groups(batch: PaddedBatch, job: Job) -> Iterator[PaddedBatch]:
+    """A few rows at a time, still padded to the whole batch's longest. That bounds the memory and adds no work."""
+    room = GPU_GROUP_TOKENS if job.world.device.type == "cuda" else GROUP_TOKENS
+    rows = max(1, room // (batch.encoder.shape[1] + batch.decoder.shape[1]))
+    for parts in zip(*(each.split(rows) for each in batch), strict=True):
+        yield PaddedBatch(*parts).to(job.world.device)

@@ -1,0 +1,93 @@
+"""Measure speed and memory against baselines.
+
+arcring bench step
+torchrun --nproc-per-node 8 -m arcring bench step --config gpu --json
+"""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from types import ModuleType
+
+import torch
+import tyro
+
+from arcring.attention.check import check_kernels
+from arcring.bench import attention, checkpoint, generate, memory, step
+from arcring.bench.job import CommonOptions, Job
+from arcring.bench.launch import refuse_flags_of_runs, restore_signals, run_on_ranks
+from arcring.bench.race import Figure
+from arcring.config.request import Request
+from arcring.errors import UserError
+from arcring.runtime.precision import configure_arithmetic
+from arcring.runtime.program import is_main_process, run_program
+from arcring.runtime.stopping import StopWatch
+from arcring.runtime.world import choose_device, join_world
+from arcring.telemetry.console import configure_logging
+from arcring.training.topology import Topology
+
+FORMAT = 1
+BENCHMARKS = {"attention": attention, "step": step, "generate": generate, "memory": memory, "checkpoint": checkpoint}
+
+
+def main(argv: Sequence[str]) -> None:
+    run_program(partial(_run, argv))
+
+
+def _run(argv: Sequence[str], _watch: StopWatch) -> None:
+    restore_signals()
+    name, *arguments = argv or ["--help"]
+    if name in ("-h", "--help"):
+        print("usage: arcring bench NAME [--help] [its flags] [flags of arcring train, such as --config]\n")
+        print("\n".join(f"  {name:<12}{module.Options.__doc__}" for name, module in BENCHMARKS.items()))
+        return
+    if name not in BENCHMARKS:
+        raise UserError(f"there is no benchmark {name!r}. Choose from {', '.join(BENCHMARKS)}.")
+    options, request = _parse(name, arguments)
+    if "WORLD_SIZE" in os.environ:
+        if options.ranks not in (None, int(os.environ["WORLD_SIZE"])):
+            raise UserError(f"this benchmark has --ranks {options.ranks}, but torchrun started another number.")
+    elif (ranks := options.ranks or _default_ranks(request)) > 1:
+        os._exit(run_on_ranks(["bench", *argv], ranks))  # The ranks have said all, and their status stands.
+    configure_logging(is_main_process() and not options.json)
+    _measure(name, BENCHMARKS[name], options, request)
+
+
+def _parse(name: str, arguments: Sequence[str]) -> tuple[CommonOptions, Request]:
+    options, rest = tyro.cli(
+        BENCHMARKS[name].Options,
+        prog=f"arcring bench {name}",
+        args=arguments,
+        return_unknown_args=True,
+        console_outputs=is_main_process(),
+    )
+    request = Request.parse(rest, quiet=not is_main_process())
+    refuse_flags_of_runs(request.fresh().launch)
+    if request.config is None and request.flags.get("init_from") is None:
+        request = replace(request, config_values=options.DEFAULTS)
+    return options, request
+
+
+def _default_ranks(request: Request) -> int:
+    on_gpu = choose_device(request.fresh().launch.device).type == "cuda"
+    return torch.cuda.device_count() if on_gpu else 2
+
+
+def _measure(name: str, benchmark: ModuleType, options: CommonOptions, request: Request) -> None:
+    launch = request.fresh().launch
+    with join_world(launch.device, launch.timeout, launch.threads) as world:
+        job = Job(request, world, Topology.connect(world, launch.ring_size, launch.layout))
+        configure_arithmetic(job.settings.speed, world.device)
+        check_kernels(world.device, job.dtype, job.settings.model.head_dim)
+        figures: list[Figure] = list(benchmark.measure(options, job))
+    if not world.is_main:
+        return
+    about = job.describe() | {"repeats": options.repeats}
+    if options.json:
+        print(json.dumps({"format": FORMAT, "benchmark": name, **about, "figures": [f.as_json() for f in figures]}))
+    else:
+        print(", ".join(f"{key.replace('_', ' ')} {value}" for key, value in about.items()))
+        width = max(len(figure.name) for figure in figures)
+        print("\n".join(figure.describe(width) for figure in figures))

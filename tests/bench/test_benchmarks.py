@@ -1,0 +1,149 @@
+import json
+import math
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from arcring.bench.memory import peak_bytes
+from arcring.bench.race import Contender, Figure, agreement, race, ratio
+from arcring.errors import ArcringError
+from arcring.runtime.world import World
+from tests.bench.commands import run_all, toy_flags
+from tests.ranks import run_ranks
+
+ALONE = World(torch.device("cpu"))
+
+
+@pytest.fixture(scope="module")
+def flags(tmp_path_factory):
+    return toy_flags(tmp_path_factory.mktemp("tasks"))
+
+
+@pytest.fixture(scope="module")
+def on_three_ranks(flags):
+    """Three, since a ring of two hides a baseline's mask that travels the wrong way."""
+    commands = {
+        "attention": ["attention", "--tokens", "50", "--plan-rings", "8"],
+        "step": ["step"],
+        "memory": ["memory", "--parts", "activations", "--sides", "6", "12"],
+        "checkpoint": ["checkpoint"],
+    }
+    ending = ["--repeats", "1", "--json", *flags]
+    return run_ranks(run_all, 3, {name: ["bench", *argv, *ending] for name, argv in commands.items()})
+
+
+@pytest.fixture(scope="module")
+def on_one_rank(flags):
+    commands = {
+        "generate": ["generate", "--json", *flags],
+        "options": ["step", "--against", "options", "--repeats", "1", "--json", *flags],
+        "memory": ["memory", "--parts", "options", "--json", *flags],
+        "unknown": ["speed"],
+        "repeats": ["step", "--repeats", "0"],
+        "profile": ["step", "--profile"],
+        "ranks": ["step", "--ranks", "2"],
+        "help": ["step", "--help"],
+    }
+    return run_ranks(run_all, 1, {name: ["bench", *argv] for name, argv in commands.items()})[0]
+
+
+def test_attention_and_its_peers_compute_the_same(on_three_ranks):
+    figures = on_three_ranks[0]["attention"].figures
+    for title in "54 causal tokens", "batches":
+        assert 0 < figures[f"{title}: largest difference in out, dq, dk and dv"]["value"] < 1e-4
+        assert figures[f"{title}: speed against torch's ring"]["value"] > 0
+    assert figures["balanced, ring of 8: bytes against zigzag"]["met"]
+    assert figures["balanced, ring of 8: busiest rank's work against the mean"]["value"] >= 1
+
+
+def test_every_baseline_makes_the_same_step(on_three_ranks):
+    figures = on_three_ranks[0]["step"].figures
+    assert sum("against" in name for name in figures) == 4
+    assert figures["largest difference in loss and gradient norm"]["value"] < 1e-4
+    assert 0 < figures["final loss"]["value"] < 5
+    assert 0 < figures["share of the peak"]["value"] < 1
+
+
+def test_a_ring_shares_out_memory_that_grows_linearly(on_three_ranks):
+    figures = on_three_ranks[0]["memory"].figures
+    assert figures["2,880 + 290 tokens: bytes a token against the shortest"]["met"]
+    assert 0.9 < figures["2,880 + 290 tokens: a rank's in a ring of 3, times 3, against one rank's"]["value"] < 1.5
+
+
+def test_both_checkpoints_hold_the_state(on_three_ranks):
+    figures = on_three_ranks[0]["checkpoint"].figures
+    assert figures["tensors that differ once loaded"]["value"] == 0
+    assert figures["pause against dcp.save"]["at_most"] == 0.2
+
+
+def test_only_rank_0_prints(on_three_ranks):
+    assert {result.out for rank in on_three_ranks[1:] for result in rank.values()} == {""}
+
+
+def test_generation_gives_the_baselines_answers(on_one_rank):
+    figures = on_one_rank["generate"].figures
+    assert figures["share of answers that are the same with no cache"]["value"] == 1
+    assert len(figures["speed against no cache"]["samples"]) == 3
+
+
+def test_each_option_has_a_time_and_a_memory(on_one_rank):
+    times, sizes = on_one_rank["options"].figures, on_one_rank["memory"].figures
+    names = [name.removeprefix("time with ") for name in times if name.startswith("time with")]
+    assert len(names) == 6
+    assert all(f"{name}: MiB more in a step" in sizes for name in names)
+    for option, figure in ("--recompute block", "more in a step"), ("--optimizer-dtype bfloat16", "at rest"):
+        assert sizes[f"{option}: MiB {figure}"]["value"] < sizes[f"the settings given: MiB {figure}"]["value"]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("unknown", "Choose from"), ("repeats", "--repeats is 0"), ("profile", "arcring train"), ("ranks", "torchrun")],
+)
+def test_a_mistake_gets_one_message(on_one_rank, name, words):
+    assert on_one_rank[name].status == 2
+    assert words in on_one_rank[name].err
+
+
+def test_help_names_the_flags(on_one_rank):
+    assert "--against" in on_one_rank["help"].out
+
+
+def test_one_command_starts_its_own_ranks(flags):
+    command = [sys.executable, "-m", "arcring", "bench", "step", "--against", "one-rank", "--repeats", "2", *flags]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert result.returncode == 0, result.stderr
+    assert "ranks 2" in result.stdout
+    assert "target at least 1.8" in result.stdout
+
+
+def test_a_race_warms_up_and_turns_the_order():
+    calls = []
+    contenders = {name: Contender(lambda given, name=name: lambda: calls.append(f"{name}{given}")) for name in "ab"}
+    laps = race(ALONE, contenders, 0, [1, 2])
+    assert calls == ["a0", "b0", "a1", "b1", "b2", "a2"]
+    assert [len(each.seconds) for each in laps.values()] == [2, 2]
+
+
+@pytest.mark.parametrize("difference", [0.2, math.inf, math.nan])
+def test_contenders_that_disagree_get_no_figures(difference):
+    with pytest.raises(ArcringError, match="did not compute the same"):
+        agreement(ALONE, "difference", [0.0, difference], 0.1)
+
+
+def test_a_ratio_has_its_spread_and_its_verdict():
+    figure = ratio("speed", [2, 10], [1, 2], at_least=5)
+    assert (figure.value, figure.samples, figure.met) == (4, [2, 5], False)
+    assert "(2 to 5)" in figure.describe(5)
+    assert json.loads(json.dumps(Figure("pause", 0.1, at_most=0.2).as_json()))["met"]
+
+
+def test_the_peak_counts_what_is_held_at_once():
+    def work():
+        kept = torch.empty(1000, dtype=torch.uint8)
+        for _ in range(3):
+            torch.empty(500, dtype=torch.uint8)
+        return kept
+
+    assert peak_bytes(work, ALONE.device) == 1500

@@ -1,0 +1,65 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from arcring.bench import gpu_check, kernel_check
+from arcring.bench.gpu_check import Failed, Machine, run_checks
+
+SCRIPT = Path(__file__).parents[2] / "launch" / "gpu-check.sh"
+
+
+def program(code, limit=30):
+    return lambda machine: machine.python("-c", code), limit
+
+
+def test_checks_go_on_after_a_failure_and_a_hang(tmp_path, capsys):
+    checks = {
+        "broken": program("raise ValueError('no kernel')"),
+        "hung": program("import time; time.sleep(60)", limit=0.3),
+        "sound": program("print('first'); print('fine')"),
+    }
+    assert run_checks(Machine("cpu", 1, tmp_path), checks, 60) == 2
+    _, broken, hung, sound = capsys.readouterr().out.splitlines()
+    assert "FAILED" in broken and "ValueError: no kernel" in broken
+    assert "FAILED" in hung and "timed out" in hung
+    assert sound.split()[:2] == ["sound", "ok"] and sound.endswith("fine")
+    assert "Traceback" in (tmp_path / "broken.log").read_text()
+
+
+def test_all_checks_share_one_limit_of_under_eight_minutes(tmp_path, capsys):
+    checks = {"hung": program("import time; time.sleep(60)"), "late": program("pass")}
+    assert run_checks(Machine("cpu", 1, tmp_path), checks, 0.3) == 2
+    assert "no time was left" in capsys.readouterr().out
+    assert gpu_check.Options().seconds <= 450
+
+
+def test_a_missed_speed_fails_only_on_the_gpu_that_it_was_set_for(tmp_path):
+    figure = {"name": "share", "value": 0.3, "met": False, "at_least": 0.4}
+    assert Machine("cuda", 1, tmp_path, "NVIDIA L4").judge_speed(figure) == "share: 0.3"
+    with pytest.raises(Failed, match="target"):
+        Machine("cuda", 1, tmp_path, "NVIDIA H100 80GB HBM3").judge_speed(figure)
+
+
+def test_the_kernel_check_passes_here_and_fails_on_a_wrong_ring(capsys, monkeypatch):
+    kernel_check.main("cpu")
+    assert "CPU flash: errors at most" in capsys.readouterr().out
+    monkeypatch.setattr(kernel_check, "ring_error", lambda *args, **kwargs: 0.5)
+    with pytest.raises(SystemExit, match="is off by"):
+        kernel_check.main("cpu")
+
+
+def test_an_unknown_check_is_refused(capsys):
+    assert gpu_check.main(["--only", "kernel"]) == 2
+    assert "Choose from kernels" in capsys.readouterr().err
+
+
+def test_the_script_names_missing_packages(tmp_path):
+    bare = tmp_path / "python"
+    bare.write_text(f'#!/bin/sh\nexec "{sys.executable}" -I -S "$@"\n')
+    bare.chmod(0o755)
+    result = subprocess.run([SCRIPT], env=os.environ | {"PYTHON": str(bare)}, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "lacks torch numpy einops" in result.stderr
