@@ -44,16 +44,22 @@ class ModelSettings:
     """Where the query grid goes: before the answer as the decoder's prompt, or into the encoder."""
     task_embedding: bool = False
     """Learn a vector for each task."""
+    task_modulation: bool = False
+    """With --task-embedding: also learn for each task a shift and a gain in every block."""
     view_embedding: bool = False
     """Tell the model how an episode was turned, and whether it was recoloured."""
     neighbours: bool = False
     """Embed with each cell the 3x3 input cells at its place and the adjacent output cells before it."""
+    reflections: bool = False
+    """Embed with each cell the colours at its place when the input is tiled under each reflection, or stretched."""
 
     def __post_init__(self) -> None:
         require(self, "encoder_layers", 0)
         require(self, "decoder_layers width heads feed_forward_width", 1)
         require(self, "max_side", 1, 1025)
         require(self, "head_dim", 8)
+        if self.task_modulation and not self.task_embedding:
+            raise UserError("--task-modulation needs --task-embedding. Turn both on, or give --no-task-modulation.")
         if self.head_dim % 2:
             raise UserError(f"--head-dim is {self.head_dim}, but rotary positions need an even number.")
 
@@ -92,6 +98,8 @@ class EpisodeSettings:
     """Augment with all 8 rotations and reflections, with the left-right mirror only, or not at all."""
     recolour_rate: float = 1.0
     """Share of episodes whose colours are permuted."""
+    small_task_bias: float = 0.0
+    """Draw a task in proportion to its cells per pair to the power of minus this. At 1 all get equally many tokens."""
     null_task_rate: float = 0.02
     """Share of episodes that train the embedding for unknown tasks in place of their own."""
 
@@ -99,6 +107,7 @@ class EpisodeSettings:
         require(self, "context_pairs", 0, MAX_CONTEXT_PAIRS + 1)
         require(self, "min_context_pairs", 0, self.most_context_pairs + 1)
         require(self, "null_task_rate", 0, 1)
+        require(self, "small_task_bias", 0, 4)
         if not 0 <= self.recolour_rate <= 1:
             raise UserError(f"--recolour-rate is {self.recolour_rate}, but must be from 0 to 1.")
 

@@ -56,6 +56,18 @@ class Corpus:
         content = repr([(part.tasks.fingerprint, float(part.weight)) for part in self.parts])
         return hashlib.blake2b(content.encode(), digest_size=16).hexdigest()
 
+    def cells_per_pair(self) -> NDArray[np.float64]:
+        """For each member, the mean size of its usable pairs."""
+        means = []
+        for place, (tasks, _, usable) in enumerate(self.parts):
+            cells = usable * (tasks.shapes[:, ::2].astype(np.int64) * tasks.shapes[:, 1::2]).sum(axis=1)
+            rows = self.members[self.members[:, 0] == place, 1]
+            total, pairs = (
+                np.add.reduceat(each, tasks.pair_starts[:-1], dtype=float)[rows] for each in (cells, usable)
+            )
+            means.append(total / pairs)
+        return np.concatenate(means)
+
     def task_keys(self) -> list[str]:
         return sorted({self.parts[part].tasks.keys[row] for part, row in self.members.tolist()})
 

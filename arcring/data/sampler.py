@@ -26,6 +26,9 @@ class Sampler:
         task_rows: Mapping[str, int],
     ) -> None:
         self.corpus, self.model, self.settings, self.seed, self.task_rows = corpus, model, settings, seed, task_rows
+        self._weights = np.array([part.weight for part in corpus.parts], float)[corpus.members[:, 0]]
+        if settings.small_task_bias:
+            self._weights *= corpus.cells_per_pair() ** -settings.small_task_bias
         self._order = lru_cache(maxsize=2)(self._draw_order)
         self._traits = lru_cache(maxsize=4096)(self._find_traits)
 
@@ -56,8 +59,7 @@ class Sampler:
     def _draw_order(self, epoch: int) -> NDArray[np.intp]:
         """An epoch's tasks. Evenly spaced picks give each its share, and with equal weights exactly one episode."""
         count = len(self.corpus)
-        weights = np.array([part.weight for part in self.corpus.parts])[self.corpus.members[:, 0]]
-        ends = np.cumsum(weights / weights.max())
+        ends = np.cumsum(self._weights / self._weights.max())
         offset = (Draws("offset", self.seed, epoch).below(1024) + 0.5) / 1024
         picks = ends.searchsorted((np.arange(count) + offset) * (ends[-1] / count))
         return picks[permutation(count, "order", self.seed, epoch)]

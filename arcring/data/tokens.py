@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from arcring.config.settings import ModelSettings
 from arcring.data.episodes import SIZE_TOKENS, Episode
 from arcring.data.tasks import Grid
-from arcring.data.views import COLOURS, VIEW_KINDS
+from arcring.data.views import COLOURS, TURNS, VIEW_KINDS, turned
 
 Stream = NDArray[np.int32]
 
@@ -28,6 +28,8 @@ OUTSIDE = COLOURS  # A neighbour beyond the grid's edge.
 ABSENT = COLOURS + 1  # A neighbour that this kind of token does not have.
 INPUT_NEIGHBOURS = tuple((down, right) for down in (-1, 0, 1) for right in (-1, 0, 1))
 OUTPUT_NEIGHBOURS = ((-1, -1), (-1, 0), (-1, 1), (0, -1))
+REFLECTIONS = 9  # The input tiled in each of its 8 turns, and stretched.
+TILE_NUMBERS = 2  # Down and across.
 
 
 class Role(IntEnum):
@@ -40,7 +42,7 @@ class Role(IntEnum):
 
 
 class Column(IntEnum):
-    """The features of a token. The neighbours, inputs first, are there only in a model that uses them."""
+    """The features of a token. Then come the neighbours, inputs first, and the reflections, where a model has them."""
 
     SYMBOL = FEATURES
     ROLE = FEATURES + 1
@@ -71,6 +73,8 @@ class Tokenizer:
         sizes = [self.symbols, len(Role), VIEW_KINDS, *[model.max_side] * 4]
         if model.neighbours:
             sizes += [ABSENT + 1] * (len(INPUT_NEIGHBOURS) + len(OUTPUT_NEIGHBOURS))
+        if model.reflections:
+            sizes += [ABSENT + 1] * (REFLECTIONS + TILE_NUMBERS)
         *starts, self.table_rows = accumulate(sizes, initial=0)
         self.offsets = np.array([0] * FEATURES + starts, np.int32)
         """What to add to each column's plain value to get its row of the embedding table."""
@@ -121,7 +125,12 @@ class Tokenizer:
             outputs_from = Column.NEIGHBOURS + len(INPUT_NEIGHBOURS)
             tokens[:, Column.NEIGHBOURS : outputs_from] = _look_around(given, grid.shape, INPUT_NEIGHBOURS)
             if output is not None:
-                tokens[:, outputs_from:] = _look_around(output, grid.shape, OUTPUT_NEIGHBOURS)
+                outputs_to = outputs_from + len(OUTPUT_NEIGHBOURS)
+                tokens[:, outputs_from:outputs_to] = _look_around(output, grid.shape, OUTPUT_NEIGHBOURS)
+        if self.model.reflections:
+            places, tiles = _reflected_places(given.shape, grid.shape)
+            tokens[:, -REFLECTIONS - TILE_NUMBERS : -TILE_NUMBERS] = given.take(places)
+            tokens[:, -TILE_NUMBERS:] = tiles
         return tokens
 
 
@@ -151,3 +160,14 @@ def _look_around(grid: Grid, shape: tuple[int, ...], steps: tuple[tuple[int, int
 def _canvas_places(height: int, width: int, steps: tuple[tuple[int, int], ...]) -> NDArray[np.int32]:
     row, column = np.divmod(np.arange(height * width, dtype=np.int32), width)
     return np.stack([(row + 1 + down) * (width + 2) + column + 1 + right for down, right in steps], axis=1)
+
+
+@lru_cache(maxsize=1024)
+def _reflected_places(given: tuple[int, int], shape: tuple[int, int]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """For each place of a grid of `shape`: the input cells that each reflection puts there, and which tile it is in."""
+    (height, width), cells = given, np.arange(given[0] * given[1], dtype=np.int32).reshape(given)
+    row, column = np.divmod(np.arange(shape[0] * shape[1], dtype=np.int32), shape[1])
+    images = [turned(cells, turn) for turn in range(TURNS["dihedral"])]
+    places = [image[row % image.shape[0], column % image.shape[1]] for image in images]
+    places.append(cells[row * height // shape[0], column * width // shape[1]])
+    return np.stack(places, axis=1), np.stack([row // height, column // width], axis=1).clip(max=ABSENT - 1)

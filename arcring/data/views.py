@@ -25,15 +25,16 @@ class View(NamedTuple):
         return self.turn + 8 * (self.colours != IDENTITY)
 
     def apply(self, grid: Grid) -> Grid:
-        grid = self._mirror(np.array(self.colours, np.uint8)[grid])
-        return grid.T if self.turn & 4 else grid
+        return turned(np.array(self.colours, np.uint8)[grid], self.turn)
 
     def undo(self, grid: Grid) -> Grid:
-        grid = self._mirror(grid.T if self.turn & 4 else grid)
+        grid = turned(grid.T if self.turn & 4 else grid, self.turn & 3)
         return np.ascontiguousarray(np.argsort(self.colours).astype(np.uint8)[grid])
 
-    def _mirror(self, grid: Grid) -> Grid:
-        return grid[:: -1 if self.turn & 2 else 1, :: -1 if self.turn & 1 else 1]
+
+def turned(array: np.ndarray, turn: int) -> np.ndarray:
+    array = array[:: -1 if turn & 2 else 1, :: -1 if turn & 1 else 1]
+    return array.T if turn & 4 else array
 
 
 def free_colours(demos: Sequence[Pair], task_embedding: bool) -> tuple[int, ...]:

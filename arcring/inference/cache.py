@@ -73,12 +73,12 @@ class Cache:
             own.fill(layer, *prompt_places, k, v)
             return attend(q, k, v)
 
-        x, rotation = model.embed(pack(prompts, device))
+        x, sites = model.embed(pack(prompts, device))
         for layer, block in enumerate(model.decoder):
             k, v = block.cross_kv(*encoded)  # type: ignore[operator]
             memory.fill(layer, *memory_places, k, v)
             if prompt:
-                x = block.decode(x, rotation, partial(attend_and_keep, layer), partial(_read, cross, k, v))  # type: ignore[operator]
+                x = block.decode(x, sites, partial(attend_and_keep, layer), partial(_read, cross, k, v))  # type: ignore[operator]
         return cls(model, memory, lengths, own, prompt)
 
     def select(self, rows: Sequence[int], cells: int) -> "Cache":
@@ -101,9 +101,9 @@ class Cache:
             self.own.kv[layer, :, :rows].index_copy_(3, place, torch.stack([k, v])[:, :, :, None])
             return self.own.read(layer, self.prompt + window, q)
 
-        x, rotation = self.model.embed(tokens)
+        x, sites = self.model.embed(tokens)
         for layer, block in enumerate(self.model.decoder):
-            x = block.decode(x, rotation, partial(attend, layer), partial(self.memory.read, layer, memory_places))  # type: ignore[operator]
+            x = block.decode(x, sites, partial(attend, layer), partial(self.memory.read, layer, memory_places))  # type: ignore[operator]
         return self.model.logits(x)
 
 

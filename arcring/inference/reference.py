@@ -23,10 +23,10 @@ def generate_uncached(model: Transformer, episode: Episode) -> Generated:
 
     def logits(answer: Grid, position: int) -> Tensor:
         stream = model.tokenizer(episode._replace(answer=episode.view.undo(answer))).decoder
-        x, rotation = model.embed(torch.from_numpy(stream[: prompt + position + 1]).to(device))
+        x, sites = model.embed(torch.from_numpy(stream[: prompt + position + 1]).to(device))
         for block in model.decoder:
             k, v = block.cross_kv(*memory)  # type: ignore[operator]
-            x = block.decode(x, rotation, partial(_attend, causal=True), partial(_attend, k=k, v=v))  # type: ignore[operator]
+            x = block.decode(x, sites, partial(_attend, causal=True), partial(_attend, k=k, v=v))  # type: ignore[operator]
         return model.logits(x[-1])
 
     shape, size_score = [1, 1], 0.0

@@ -1,8 +1,9 @@
 """Pre-norm encoder and decoder blocks. `x` is (tokens, width); q, k and v are (tokens, heads, head_dim)."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -13,9 +14,17 @@ from arcring.model.rotary import rotate
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def norm(x: Tensor) -> Tensor:
-    # A gain would only rescale the matrix that follows.
-    return F.layer_norm(x, x.shape[-1:])
+class Sites(NamedTuple):
+    """What every block knows of the tokens beside their vectors."""
+
+    rotation: Tensor
+    task_rows: Tensor
+
+
+def norm(x: Tensor, gain: Tensor | None = None) -> Tensor:
+    # The only gain is a task's. One that all tokens share would just rescale the matrix that follows.
+    x = F.layer_norm(x, x.shape[-1:])
+    return x if gain is None else x * gain
 
 
 class Projection(nn.Linear):
@@ -26,9 +35,9 @@ class Projection(nn.Linear):
         self.shape = (parts, settings.heads, settings.head_dim)
         self.turned, self.normalise = turned, normalise
 
-    def forward(self, x: Tensor, rotation: Tensor) -> list[Tensor]:  # type: ignore[override]
-        parts = F.linear(norm(x) if self.normalise else x, self.weight).unflatten(-1, self.shape).unbind(-3)
-        return [*(rotate(part, rotation) for part in parts[: self.turned]), *parts[self.turned :]]
+    def forward(self, x: Tensor, sites: Sites, gain: Tensor | None = None) -> list[Tensor]:  # type: ignore[override]
+        parts = F.linear(norm(x, gain) if self.normalise else x, self.weight).unflatten(-1, self.shape).unbind(-3)
+        return [*(rotate(part, sites.rotation) for part in parts[: self.turned]), *parts[self.turned :]]
 
 
 class Residual(nn.Linear):
@@ -49,17 +58,20 @@ class FeedForward(nn.Module):
         self.up = nn.Linear(settings.width, settings.feed_forward_width, bias=False)
         self.down = Residual(settings.feed_forward_width, settings.width, dropout)
 
-    def forward(self, x: Tensor) -> Tensor:
-        normed = norm(x)
+    def forward(self, x: Tensor, gain: Tensor | None) -> Tensor:
+        normed = norm(x, gain)
         return self.down(x, F.silu(self.gate(normed)) * self.up(normed))
 
 
 class Block(nn.Module):
     """Self-attention and a feed-forward layer: all of an encoder block."""
 
-    def __init__(self, settings: ModelSettings, dropout: float, recompute: str) -> None:
+    def __init__(self, settings: ModelSettings, task_rows: int, dropout: float, recompute: str) -> None:
         super().__init__()
         self.recompute = recompute
+        self.task_embedding = (
+            nn.Parameter(torch.empty(task_rows, 2 * settings.width)) if settings.task_modulation else None
+        )
         self.qkv = Projection(settings, parts=3, turned=2)
         self.attention_out = Residual(settings.heads * settings.head_dim, settings.width, dropout)
         self.feed_forward = FeedForward(settings, dropout)
@@ -67,9 +79,16 @@ class Block(nn.Module):
     def forward(self, *inputs: Any) -> Tensor:
         return self._run("block", self._compute, *inputs)
 
-    def _compute(self, x: Tensor, rotation: Tensor, attend: Attend) -> Tensor:
-        x = self.attention_out(x, attend(*self.qkv(x, rotation)))
-        return self._run("feed-forward", self.feed_forward, x)
+    def _compute(self, x: Tensor, sites: Sites, attend: Attend) -> Tensor:
+        x, gain = self._modulate(x, sites)
+        x = self.attention_out(x, attend(*self.qkv(x, sites, gain)))
+        return self._run("feed-forward", self.feed_forward, x, gain)
+
+    def _modulate(self, x: Tensor, sites: Sites) -> tuple[Tensor, Tensor | None]:
+        if self.task_embedding is None:
+            return x, None
+        shifts, gains = self.task_embedding.chunk(2, dim=1)
+        return x + F.embedding(sites.task_rows, shifts.contiguous()), F.embedding(sites.task_rows, 1 + gains)
 
     def _run(self, part: str, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
         if self.training and self.recompute == part:
@@ -78,20 +97,21 @@ class Block(nn.Module):
 
 
 class DecoderBlock(Block):
-    def __init__(self, settings: ModelSettings, dropout: float, recompute: str) -> None:
-        super().__init__(settings, dropout, recompute)
+    def __init__(self, settings: ModelSettings, task_rows: int, dropout: float, recompute: str) -> None:
+        super().__init__(settings, task_rows, dropout, recompute)
         self.cross_q = Projection(settings, parts=1, turned=1)
         self.cross_kv = Projection(settings, parts=2, turned=1, normalise=False)
         self.cross_out = Residual(settings.heads * settings.head_dim, settings.width, dropout)
 
     def _compute(  # type: ignore[override]
-        self, x: Tensor, rotation: Tensor, attend: Attend, memory: Tensor, memory_rotation: Tensor, cross: Attend
+        self, x: Tensor, sites: Sites, attend: Attend, memory: Tensor, memory_sites: Sites, cross: Attend
     ) -> Tensor:
-        k, v = self.cross_kv(memory, memory_rotation)
-        return self.decode(x, rotation, attend, lambda q: cross(q, k, v))
+        k, v = self.cross_kv(memory, memory_sites)
+        return self.decode(x, sites, attend, lambda q: cross(q, k, v))
 
-    def decode(self, x: Tensor, rotation: Tensor, attend: Attend, read_memory: Callable[[Tensor], Tensor]) -> Tensor:
+    def decode(self, x: Tensor, sites: Sites, attend: Attend, read_memory: Callable[[Tensor], Tensor]) -> Tensor:
         """The block for a caller that already holds the memory's keys and values."""
-        x = self.attention_out(x, attend(*self.qkv(x, rotation)))
-        x = self.cross_out(x, read_memory(*self.cross_q(x, rotation)))
-        return self._run("feed-forward", self.feed_forward, x)
+        x, gain = self._modulate(x, sites)
+        x = self.attention_out(x, attend(*self.qkv(x, sites, gain)))
+        x = self.cross_out(x, read_memory(*self.cross_q(x, sites, gain)))
+        return self._run("feed-forward", self.feed_forward, x, gain)

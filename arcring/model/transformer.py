@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from arcring.config.settings import ModelSettings
 from arcring.data.draws import derive_seed
 from arcring.data.tokens import FEATURES, TASK, Tokenizer
-from arcring.model.blocks import Attend, Block, DecoderBlock, FeedForward, Projection, Residual, norm
+from arcring.model.blocks import Attend, Block, DecoderBlock, FeedForward, Projection, Residual, Sites, norm
 from arcring.model.rotary import frequencies, rotations
 
 
@@ -37,35 +37,38 @@ class Transformer(nn.Module):
             self.task_embedding = (
                 nn.Parameter(torch.empty(task_rows, settings.width)) if settings.task_embedding else None
             )
-            self.encoder = nn.ModuleList(Block(settings, dropout, recompute) for _ in range(settings.encoder_layers))
+            self.encoder = nn.ModuleList(
+                Block(settings, task_rows, dropout, recompute) for _ in range(settings.encoder_layers)
+            )
             self.decoder = nn.ModuleList(
-                DecoderBlock(settings, dropout, recompute) for _ in range(settings.decoder_layers)
+                DecoderBlock(settings, task_rows, dropout, recompute) for _ in range(settings.decoder_layers)
             )
             self.head = nn.Linear(settings.width, self.tokenizer.symbols, bias=False)
 
     def forward(self, encoder_tokens: Tensor, decoder_tokens: Tensor, attention: Attention) -> Tensor:
         """Logits of shape (decoder tokens, symbols)."""
-        memory, memory_rotation = self.encode(encoder_tokens, attention.encoder)
-        x, rotation = self.embed(decoder_tokens)
+        memory, memory_sites = self.encode(encoder_tokens, attention.encoder)
+        x, sites = self.embed(decoder_tokens)
         for block in self.decoder:
-            x = block(x, rotation, attention.decoder, memory, memory_rotation, attention.cross)
+            x = block(x, sites, attention.decoder, memory, memory_sites, attention.cross)
         return self.logits(x)
 
-    def encode(self, tokens: Tensor, attend: Attend) -> tuple[Tensor, Tensor]:
-        x, rotation = self.embed(tokens)
+    def encode(self, tokens: Tensor, attend: Attend) -> tuple[Tensor, Sites]:
+        x, sites = self.embed(tokens)
         for block in self.encoder:
-            x = block(x, rotation, attend)
-        return norm(x), rotation
+            x = block(x, sites, attend)
+        return norm(x), sites
 
-    def embed(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's vector and its rotation."""
+    def embed(self, tokens: Tensor) -> tuple[Tensor, Sites]:
+        """Each token's vector, and its site."""
+        task_rows = tokens[:, TASK].contiguous()
         x = F.embedding_bag(tokens[:, FEATURES:], _at_least_float32(self.feature_embedding), mode="sum")
         if self.task_embedding is not None:
-            x = x + F.embedding(tokens[:, TASK], self.task_embedding)
+            x = x + F.embedding(task_rows, self.task_embedding)
         if self._frequencies.device != tokens.device:
             self._frequencies = self._frequencies.to(tokens.device)
         x = F.dropout(x.to(self.feature_embedding.dtype), self.dropout, self.training)
-        return x, rotations(tokens[:, :TASK], self._frequencies)
+        return x, Sites(rotations(tokens[:, :TASK], self._frequencies), task_rows)
 
     def logits(self, x: Tensor) -> Tensor:
         return F.linear(norm(_at_least_float32(x)), _at_least_float32(self.head.weight))
@@ -95,6 +98,11 @@ class Transformer(nn.Module):
         copies = {name: weight.detach().to(device, dtype, copy=True) for name, weight in weights.items()}
         self.load_state_dict(copies, assign=True)
         return self
+
+
+def with_task_rows(weights: Mapping[str, Tensor], rows: list[int]) -> dict[str, Tensor]:
+    """The same model's weights for another list of tasks, each of which takes over one of the present `rows`."""
+    return {name: weight[rows] if name.endswith("task_embedding") else weight for name, weight in weights.items()}
 
 
 def _at_least_float32(x: Tensor) -> Tensor:

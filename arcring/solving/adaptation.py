@@ -15,7 +15,7 @@ from arcring.data.tokens import NO_TARGET
 from arcring.data.values import some
 from arcring.errors import ArcringError, UserError
 from arcring.inference.packed import Beat
-from arcring.model.transformer import Transformer
+from arcring.model.transformer import Transformer, with_task_rows
 from arcring.runtime.world import World
 from arcring.solving.options import AdaptationSettings
 from arcring.solving.trained import Trained
@@ -50,10 +50,8 @@ def adapt(
 def _with_own_rows(trained: Trained, tasks: TaskSet) -> Trained:
     """A task embedding of just these tasks. Each starts from its trained row, or else from the null row."""
     keys = list(dict.fromkeys(tasks.keys))
-    weights = dict(trained.weights)
-    if trained.settings.model.task_embedding:
-        rows = [NULL_TASK_ROW, *(trained.task_rows.get(key, NULL_TASK_ROW) for key in keys)]
-        weights["task_embedding"] = weights["task_embedding"][rows]
+    rows = [NULL_TASK_ROW, *(trained.task_rows.get(key, NULL_TASK_ROW) for key in keys)]
+    weights = with_task_rows(trained.weights, rows)
     return replace(trained, weights=weights, task_rows={key: row for row, key in enumerate(keys, 1)})
 
 

@@ -33,11 +33,11 @@ class Batch:
     topology: Topology
 
     def to(self, device: torch.device) -> "Batch":
+        plans = tuple(plan.to(device) for plan in self.plans)
         if device.type == "cpu":
-            return self
+            return replace(self, plans=plans)
         tensors = (self.encoder, self.decoder, self.targets, self.owners)
         encoder, decoder, targets, owners = (each.pin_memory().to(device, non_blocking=True) for each in tensors)
-        plans = tuple(plan.to(device) for plan in self.plans)
         return replace(self, encoder=encoder, decoder=decoder, targets=targets, owners=owners, plans=plans)
 
     def attention(self) -> Attention:

@@ -29,9 +29,10 @@ class Optimizer:
         self.settings, self.world, self.updates = settings, world, updates
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
         self._embeddings = [name for name in self.parameters if name.endswith("embedding")]
-        in_blocks = [name for name in self.parameters if name.startswith(("encoder.", "decoder."))]
-        self._muon = [] if settings.optimizer == "adamw" else in_blocks
-        self._others = [name for name in self.parameters if name not in {*self._embeddings, *self._muon}]
+        matrices = [name for name in self.parameters if name not in self._embeddings]
+        uses_muon = settings.optimizer != "adamw"
+        self._muon = [name for name in matrices if uses_muon and name.startswith(("encoder.", "decoder."))]
+        self._others = [name for name in matrices if name not in self._muon]
         self._orthogonalise = SharedOrthogonaliser(
             [self.parameters[name].shape for name in self._muon],
             world,

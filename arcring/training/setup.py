@@ -17,6 +17,7 @@ from arcring.data.episodes import NULL_TASK_ROW
 from arcring.data.sampler import Sampler
 from arcring.data.splits import EvalSet, Splits, describe_corpus, with_absolute_sources
 from arcring.errors import UserError
+from arcring.model.transformer import with_task_rows
 from arcring.telemetry.trackers import require_trackers
 from arcring.training.schedule import Calendar, learning_rate
 from arcring.training.state import Position, RunRecord
@@ -42,10 +43,8 @@ class Setup:
         """Tasks that the parent knew keep their embeddings. The others start from its null row."""
         assert self.parent is not None
         rows = RunRecord.from_checkpoint(self.parent).task_rows
-        for name, weight in self.parent.weights(self.record.settings.inference.use_ema).items():
-            if name == "task_embedding":
-                weight = weight[[NULL_TASK_ROW, *(rows.get(key, NULL_TASK_ROW) for key in self.record.task_keys)]]
-            yield name, weight
+        taken = [NULL_TASK_ROW, *(rows.get(key, NULL_TASK_ROW) for key in self.record.task_keys)]
+        yield from with_task_rows(self.parent.weights(self.record.settings.inference.use_ema), taken).items()
 
 
 def run_folder(launch: LaunchSettings) -> Path:

@@ -9,6 +9,7 @@ from arcring.config.settings import EpisodeSettings, ModelSettings
 from arcring.data.corpus import Corpus
 from arcring.data.draws import Draws, permutation
 from arcring.data.sampler import Sampler
+from arcring.data.tasks import Pair, Task, TaskSet
 from arcring.data.views import View
 from arcring.errors import UserError
 from tests.puzzles import random_tasks
@@ -64,6 +65,13 @@ def test_a_weight_multiplies_how_often_a_task_is_drawn():
     weighted = sampler([(TASKS, 1.0), (random_tasks(6, seed=1, demos=1), 3.0)])
     sizes = Counter(len(each.context) for each in weighted.episodes(0, 18 * 100))
     assert sizes[1] / sizes[3] == pytest.approx(3 * 6 / 12, rel=0.05)
+
+
+def test_a_bias_to_small_tasks_of_one_gives_tasks_equally_many_cells():
+    small, large = (Pair(*np.ones((2, side, side), np.uint8)) for side in (1, 2))
+    tasks = TaskSet.from_tasks([Task("small", [small], []), Task("large", [large, large], [])])
+    sizes = Counter(each.query.size for each in sampler([(tasks, 1)], small_task_bias=1).episodes(0, 1000))
+    assert sizes[1] == pytest.approx(800, abs=30)
 
 
 @pytest.mark.parametrize(

@@ -49,11 +49,20 @@ def test_neighbours_are_the_inputs_around_a_cell_and_the_outputs_before_it():
     assert (tokens.decoder - tokenizer.offsets)[4, Column.NEIGHBOURS :].tolist() == [*window, OUTSIDE, 5, 6, OUTSIDE]
 
 
+def test_reflections_hold_the_tiled_and_the_stretched_input():
+    tokenizer, query = Tokenizer(ModelSettings(reflections=True, query_in="encoder")), grid([1, 2, 3], [4, 5, 6])
+    tokens = tokenizer(Episode([], [], query, np.zeros((6, 6), np.uint8)))
+    *tiled, stretched, down, across = (tokens.decoder - tokenizer.offsets)[2:, Column.NEIGHBOURS :].T.reshape(-1, 6, 6)
+    assert np.array_equal(tiled, [np.tile(View(turn).apply(query), (3, 3))[:6, :6] for turn in range(8)])
+    assert np.array_equal(stretched, query.repeat(3, 0).repeat(2, 1))
+    assert (down[:, 0].tolist(), across[0].tolist()) == ([0, 0, 1, 1, 2, 2], [0, 0, 0, 1, 1, 1])
+
+
 @pytest.mark.parametrize("query_in", ["encoder", "decoder"])
 @given(seed=st.integers(0, 999))
 def test_no_token_depends_on_its_own_target_or_a_later_one(query_in, seed):
     rng = np.random.default_rng(seed)
-    tokenizer = Tokenizer(ModelSettings(neighbours=True, query_in=query_in))
+    tokenizer = Tokenizer(ModelSettings(max_side=4, neighbours=True, reflections=True, query_in=query_in))
     episode = Episode([Pair(random_grid(rng), random_grid(rng))], [3], random_grid(rng), random_grid(rng))
     changed = episode.answer.copy()
     changed.flat[rng.integers(changed.size)] = rng.integers(10)

@@ -29,7 +29,11 @@ def episodes_of(model, context_pairs="all"):
 @pytest.mark.parametrize("context_pairs", [0, "all"])
 @pytest.mark.parametrize("query_in", ["decoder", "encoder"])
 @pytest.mark.parametrize(
-    "options", [{"encoder_layers": 0}, {"neighbours": True, "task_embedding": True, "view_embedding": True}]
+    "options",
+    [
+        {"encoder_layers": 0},
+        dict.fromkeys(["neighbours", "reflections", "task_embedding", "task_modulation", "view_embedding"], True),
+    ],
 )
 def test_cached_generation_equals_uncached(options, query_in, context_pairs, device):
     model = random_model(query_in=query_in, **options).to(device)

@@ -12,7 +12,9 @@ from arcring.model.transformer import Attention, Transformer
 from arcring.training.batches import local_batch
 from tests.puzzles import random_tasks
 
-SMALL = ModelSettings(2, 2, 16, 2, 8, 24, neighbours=True, task_embedding=True, view_embedding=True)
+SMALL = ModelSettings(
+    2, 2, 16, 2, 8, 24, neighbours=True, task_embedding=True, task_modulation=True, view_embedding=True
+)
 EPISODES = Sampler(Corpus([(random_tasks(4), 1)], 30), SMALL, EpisodeSettings(), 0, {}).episodes(0, 4)
 
 
