@@ -10,7 +10,8 @@ from pathlib import Path
 from types import FrameType
 
 PR_SET_PDEATHSIG = 1
-SECONDS_TO_EXIT = 2.0
+SECONDS_TO_EXIT = 4.0
+"""For the ranks to agree, and for them and then torchrun to unload torch, on a busy machine."""
 SELF = Path("/proc/self")
 
 
