@@ -1,10 +1,11 @@
 """`arcring bench memory`: the bytes that torch's allocator hands out during a step. These are counted, not timed."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -16,10 +17,10 @@ from arcring.bench.job import CommonOptions, Job, option_changes
 from arcring.bench.race import Figure, agreement
 from arcring.bench.steppers import packed_passes, trainer_step
 from arcring.config.settings import MAX_CONTEXT_PAIRS
-from arcring.config.values import Values
 from arcring.data.episodes import Episode
 from arcring.data.tasks import Pair
 from arcring.errors import UserError
+from arcring.model.transformer import Transformer
 from arcring.training.sharding import local
 from arcring.training.step import Trainer
 from arcring.training.topology import Topology
@@ -30,14 +31,12 @@ SCRATCH_PER_THREAD = 2 * MIB  # More than the tiles of the CPU's fused kernel, w
 
 @dataclass(frozen=True)
 class Options(CommonOptions):
-    """Peak memory of the fullest rank. Without --config the model has two encoder and two decoder layers."""
-
-    DEFAULTS: ClassVar[Values] = {"encoder_layers": 2, "decoder_layers": 2}
+    """Peak memory of the fullest rank."""
 
     repeats: int = 1
     """Counts to take of each case, of which the largest stands."""
     parts: tuple[Literal["activations", "options"], ...] = ("activations", "options")
-    """One long episode by length and by ring size, in zigzag; and a training step under each memory option."""
+    """One long episode by ring size, in zigzag, and by length; and a training step under each memory option."""
     sides: tuple[int, ...] = (15, 30, 60)
     """Grid sides of the long episodes, which have 10 context pairs. 60 gives the encoder 72,000 tokens."""
 
@@ -49,7 +48,8 @@ class Options(CommonOptions):
 
 def measure(options: Options, job: Job) -> Iterator[Figure]:
     if "activations" in options.parts:
-        yield from _activations(job, sorted(options.sides), options.repeats)
+        yield from _by_ring_size(job, min(options.sides), options.repeats)
+        yield from _by_length(job, sorted(options.sides), options.repeats)
     if "options" in options.parts:
         yield from _options(job, options.repeats)
 
@@ -61,6 +61,7 @@ def peak_bytes(work: Callable[[], Any], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler announces each start and stop.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     assert profile.kineto_results is not None
@@ -68,40 +69,52 @@ def peak_bytes(work: Callable[[], Any], device: torch.device) -> int:
     return max(accumulate((event.nbytes() for event in sorted(events, key=lambda each: each.start_ns())), initial=0))
 
 
-def _activations(job: Job, sides: list[int], repeats: int) -> Iterator[Figure]:
-    world = job.world
-    model = job.plain_model(job.dtype, max_side=max(sides))
+def _by_ring_size(job: Job, side: int, repeats: int) -> Iterator[Figure]:
+    world, model = job.world, job.plain_model(job.dtype, max_side=side)
     sizes = [size for size in range(1, world.size + 1) if world.size % size == 0]
-    rings = [replace(Topology.connect(world, size, "zigzag"), rings=1) for size in sizes]
-
-    def peak(side: int, ring: Topology) -> int:
-        """The first ring works alone, so that the machine holds the episode once."""
-        counts = [0]
-        for _ in range(repeats if world.rank < ring.ring_size else 0):
-            passes = packed_passes(ring, job, model, [_long_episode(side)])
-            counts.append(peak_bytes(lambda: [loss().backward() for loss in passes], world.device))  # noqa: B023
-        return max(world.gather(max(counts)))
-
-    peak(1, rings[-1])  # The gradients exist from here on, and so are not counted.
-    real = peak(sides[0], rings[0])
     with _counting_kernel(job):
-        peaks = {(side, ring.ring_size): peak(side, ring) for side in sides for ring in rings}
-    per_token = {side: peaks[side, 1] / sum(_long_episode(side).lengths(model.settings)) for side in sides}
+        peaks = {
+            size: _episode_peak(job, model, side, Topology.connect(world, size, "zigzag"), repeats) for size in sizes
+        }
+    title = _title(model, side)
+    yield Figure(f"{title}: MiB on one rank", peaks[1] / MIB)
+    for size in sizes[1:]:
+        yield Figure(f"{title}: all of a ring of {size} against one rank", size * peaks[size] / peaks[1], at_most=1.15)
+
+
+def _by_length(job: Job, sides: list[int], repeats: int) -> Iterator[Figure]:
+    """With one layer in each stack, since a deep model's longest episode would not fit one rank."""
+    model = job.plain_model(job.dtype, max_side=sides[-1], encoder_layers=1, decoder_layers=1)
+    with _counting_kernel(job):
+        peaks = {side: _episode_peak(job, model, side, Topology(), repeats) for side in sides}
+    per_token = {side: peak / sum(_long_episode(side).lengths(model.settings)) for side, peak in peaks.items()}
     for side in sides:
-        title = "{:,} + {:,} tokens".format(*_long_episode(side).lengths(model.settings))
-        yield Figure(f"{title}: MiB on one rank", peaks[side, 1] / MIB)
+        title = f"one layer, {_title(model, side)}"
+        yield Figure(f"{title}: MiB on one rank", peaks[side] / MIB)
         if side != sides[0]:
-            yield Figure(
-                f"{title}: bytes a token against the shortest", per_token[side] / per_token[sides[0]], (), None, 1.05
-            )
-        for size in sizes[1:]:
-            share = size * peaks[side, size] / peaks[side, 1]
-            yield Figure(
-                f"{title}: a rank's in a ring of {size}, times {size}, against one rank's", share, at_most=1.15
-            )
-    if world.device.type == "cpu":
-        gap, room = abs(real - peaks[sides[0], 1]) / MIB, torch.get_num_threads() * SCRATCH_PER_THREAD / MIB
-        yield agreement(world, "MiB between the real kernel and the counting one", [gap], room)
+            growth = per_token[side] / per_token[sides[0]]
+            yield Figure(f"{title}: bytes a token against the shortest", growth, at_most=1.05)
+    if job.world.device.type == "cpu":
+        gap = abs(_episode_peak(job, model, sides[0], Topology(), repeats) - peaks[sides[0]]) / MIB
+        room = torch.get_num_threads() * SCRATCH_PER_THREAD / MIB
+        yield agreement(job.world, "MiB between the real kernel and the counting one", [gap], room)
+
+
+def _episode_peak(job: Job, model: Transformer, side: int, ring: Topology, repeats: int) -> int:
+    """Collective. Forward and backward on the first ring alone, so that the machine holds the episode once."""
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)  # Not activations, so they must exist before the count.
+
+    def count() -> int:
+        [loss] = packed_passes(replace(ring, rings=1), job, model, [_long_episode(side)])
+        return peak_bytes(lambda: loss().backward(), job.world.device)
+
+    ours = max(count() for _ in range(repeats)) if job.world.rank < ring.ring_size else 0
+    return max(job.world.gather(ours))
+
+
+def _title(model: Transformer, side: int) -> str:
+    return "{:,} + {:,} tokens".format(*_long_episode(side).lengths(model.settings))
 
 
 def _long_episode(side: int) -> Episode:
@@ -111,7 +124,7 @@ def _long_episode(side: int) -> Episode:
 
 def _options(job: Job, repeats: int) -> Iterator[Figure]:
     [episodes] = job.batches(1)
-    for name, changes in ({"the settings given": {}} | option_changes(job.settings)).items():
+    for name, changes in {"the settings given": {}, **option_changes(job.settings)}.items():
         trainer = job.trainer(**changes)
         trainer_step(trainer, [_long_episode(1)])()
         with _counting_kernel(job):

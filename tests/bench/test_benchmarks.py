@@ -27,7 +27,7 @@ def on_three_ranks(flags):
     commands = {
         "attention": ["attention", "--tokens", "50", "--plan-rings", "8"],
         "step": ["step"],
-        "memory": ["memory", "--parts", "activations", "--sides", "6", "12"],
+        "memory": ["memory", "--parts", "activations", "--sides", "12", "16"],
         "checkpoint": ["checkpoint"],
     }
     ending = ["--repeats", "1", "--json", *flags]
@@ -68,8 +68,8 @@ def test_every_baseline_makes_the_same_step(on_three_ranks):
 
 def test_a_ring_shares_out_memory_that_grows_linearly(on_three_ranks):
     figures = on_three_ranks[0]["memory"].figures
-    assert figures["2,880 + 290 tokens: bytes a token against the shortest"]["met"]
-    assert 0.9 < figures["2,880 + 290 tokens: a rank's in a ring of 3, times 3, against one rank's"]["value"] < 1.5
+    assert figures["one layer, 5,120 + 514 tokens: bytes a token against the shortest"]["met"]
+    assert 0.9 < figures["2,880 + 290 tokens: all of a ring of 3 against one rank"]["value"] < 1.5
 
 
 def test_both_checkpoints_hold_the_state(on_three_ranks):
