@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from arcring.attention import plan_layouts
+from arcring.attention import Layout, plan_layouts
 from arcring.attention.balance import episode_cost, spread
 from arcring.attention.plan import Plan, plan_attention
 from arcring.attention.ring import planned_attention
@@ -79,24 +79,35 @@ def share_out(lengths: Lengths, topology: Topology, token_budget: int | None = N
 
 
 def _pack(episodes: Sequence[Episode], places: Sequence[int], tokenizer: Tokenizer, topology: Topology) -> Batch:
-    places = sorted(places, key=lambda place: episodes[place].lengths(tokenizer.model))
-    tokens = [tokenizer(episodes[place]) for place in places]
-    decoder_lengths = [len(each.decoder) for each in tokens]
+    lengths = {place: episodes[place].lengths(tokenizer.model) for place in places}
+    places = sorted(places, key=lengths.__getitem__)
     encoder, decoder = plan_layouts(
-        [len(each.encoder) for each in tokens], decoder_lengths, topology.ring_size, topology.layout
+        [lengths[place][0] for place in places],
+        [lengths[place][1] for place in places],
+        topology.ring_size,
+        topology.layout,
     )
     rank = topology.ring_rank
-    encoder_part, decoder_part = encoder.indices(rank).numpy(), decoder.indices(rank).numpy()
     nothing = np.zeros((0, len(tokenizer.offsets)), np.int32)
-    return Batch(
-        torch.from_numpy(np.concatenate([nothing, *(each.encoder for each in tokens)])[encoder_part]),
-        torch.from_numpy(np.concatenate([nothing, *(each.decoder for each in tokens)])[decoder_part]),
-        torch.from_numpy(np.concatenate([nothing[:, 0], *(each.targets for each in tokens)])[decoder_part]).long(),
-        torch.from_numpy(np.repeat(np.array(places, np.int64), decoder_lengths)[decoder_part]),
-        (
-            plan_attention(encoder, encoder, causal=False, rank=rank),
-            plan_attention(decoder, decoder, causal=True, rank=rank),
-            plan_attention(decoder, encoder, causal=False, rank=rank),
-        ),
-        topology,
+    parts = [(nothing, nothing, np.zeros(0, np.int64), np.zeros(0, np.int64))]
+    for place, read, written in zip(places, _held(encoder, rank), _held(decoder, rank), strict=True):
+        if len(read) or len(written):  # Tokenising all of the ring's episodes on every rank would starve a GPU.
+            tokens = tokenizer(episodes[place])
+            owners = np.full(len(written), place, np.int64)
+            parts.append((tokens.encoder[read], tokens.decoder[written], tokens.targets[written], owners))
+    encoder_part, decoder_part, targets, owners_part = (
+        torch.from_numpy(np.concatenate(column)) for column in zip(*parts, strict=True)
     )
+    plans = (
+        plan_attention(encoder, encoder, causal=False, rank=rank),
+        plan_attention(decoder, decoder, causal=True, rank=rank),
+        plan_attention(decoder, encoder, causal=False, rank=rank),
+    )
+    return Batch(encoder_part, decoder_part, targets, owners_part, plans, topology)
+
+
+def _held(layout: Layout, rank: int) -> list[np.ndarray]:
+    """For each sequence, the positions in it that the rank holds."""
+    indices, edges = layout.indices(rank).numpy(), np.cumsum([0, *layout.lengths])
+    cuts = indices.searchsorted(edges)
+    return [indices[cuts[n] : cuts[n + 1]] - edges[n] for n in range(len(layout.lengths))]

@@ -16,8 +16,10 @@ from arcring.bench.reference import reference_outcome
 from arcring.config.values import build
 from arcring.data.episodes import Episode
 from arcring.data.tasks import Pair
+from arcring.data.tokens import Tokenizer
 from arcring.model.transformer import Transformer
 from arcring.runtime.world import join_world
+from arcring.training.batches import micro_batch
 from arcring.training.step import Trainer
 from arcring.training.topology import Topology
 from tests.ranks import run_ranks
@@ -143,6 +145,13 @@ def test_the_replay_finds_what_would_hang_nccl():
     assert stuck(both(lambda peer: [[("send", peer, "ring", 3)], [("recv_", peer, "ring", 3)]]))
     assert stuck([[gather, scatter], [scatter, gather]])
     assert stuck([[gather, [("send", 1, "ring", 3)]], [[("recv_", 0, "ring", 3)], gather]])
+
+
+def test_a_rank_tokenises_only_the_episodes_that_it_holds():
+    tokenizer = Tokenizer(build(BASE).model)
+    with patch.object(Tokenizer, "__call__", autospec=True, side_effect=Tokenizer.__call__) as calls:
+        [batch] = micro_batch([MIXED[1]] * 8, tokenizer, Topology(ring_size=4, rank=1)).passes
+    assert calls.call_count == len(batch.owners.unique()) == 2
 
 
 def run_until_some_are_solved():
