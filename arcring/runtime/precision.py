@@ -24,9 +24,8 @@ def configure_arithmetic(settings: SpeedSettings, device: torch.device) -> None:
         if settings.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
-    else:
-        # Tiny attention weights and moments become denormal as a model sharpens, and those take a slow path.
-        torch.set_flush_denormal(True)
+    # Tiny attention weights and moments become denormal, and a CPU is slow at those. Offload puts the moments there.
+    torch.set_flush_denormal(True)
     _keep_freed_memory()
 
 
