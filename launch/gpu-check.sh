@@ -4,6 +4,9 @@
 #   launch/gpu-check.sh                  every check; exits 1 if any fails
 #   launch/gpu-check.sh --device cpu     a rehearsal at toy size
 #   PYTHON=/opt/venv/bin/python launch/gpu-check.sh --only kernels resume
+#
+# If the GPU's machine has only torch, numpy and safetensors, run `launch/gpu-check.sh --fetch` on one with a network.
+# That puts the other packages, which are pure Python, in build/gpu-check. Copy that folder along with the checkout.
 set -euo pipefail
 
 python=${PYTHON:-python}
@@ -11,6 +14,18 @@ if ! command -v "$python" >/dev/null; then
     echo "gpu-check: there is no '$python'. Set PYTHON to a Python 3.11 or later that has torch." >&2
     exit 2
 fi
+
+checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+fetched=$checkout/build/gpu-check
+if [[ ${1:-} == --fetch ]]; then
+    exec "$python" -m pip install --quiet --upgrade --no-deps --no-compile --target "$fetched" \
+        --constraint "$checkout/launch/constraints.txt" \
+        arckit docstring-parser einops tqdm typeguard typing-extensions tyro
+fi
+if [[ -d $fetched ]]; then
+    PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$fetched
+fi
+export PYTHONPATH=$checkout${PYTHONPATH:+:$PYTHONPATH}
 
 "$python" - <<'PYTHON'
 import sys
@@ -21,12 +36,11 @@ if sys.version_info < (3, 11):
     problem = "is older than Python 3.11. Set PYTHON to a newer one."
 elif missing:
     problem = "lacks {0}. Install them with: {1} -m pip install {0}".format(" ".join(missing), sys.executable)
+    problem += "\nWithout a network, see --fetch at the top of launch/gpu-check.sh."
 else:
     sys.exit(0)
 print("gpu-check:", sys.executable, problem, file=sys.stderr)
 sys.exit(2)
 PYTHON
 
-checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-export PYTHONPATH=$checkout${PYTHONPATH:+:$PYTHONPATH}
 exec "$python" -m arcring.bench.gpu_check "$@"

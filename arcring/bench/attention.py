@@ -118,16 +118,19 @@ def _prepare(job: Job, sharer: Sharer, problems: Sequence[Problem]) -> Callable[
         for run in passes:
             run()
 
+    if job.world.device.type == "cuda":
+        work()  # Training plans once for all layers, and its allocator already holds blocks of these sizes.
     return work
 
 
 def _one_pass(job: Job, share: Share, problem: Problem) -> Callable[[], Sequence[Tensor]]:
     """A function that returns this rank's out, dq, dk and dv."""
-    model, generator = job.settings.model, torch.Generator().manual_seed(0)
+    model, device = job.settings.model, job.world.device
+    generator = torch.Generator(device).manual_seed(0)  # The host would take seconds to draw a GPU's batch.
 
     def draw(layout: Layout) -> Tensor:
-        whole = torch.randn(sum(layout.lengths), model.heads, model.head_dim, generator=generator)
-        return share.arrange(whole, layout).to(job.world.device, job.dtype)
+        whole = torch.randn(sum(layout.lengths), model.heads, model.head_dim, generator=generator, device=device)
+        return share.arrange(whole, layout).to(job.dtype)
 
     dout, *inputs = map(draw, (problem.queries, problem.queries, problem.keys, problem.keys))
     inputs = [each.requires_grad_() for each in inputs]
@@ -158,10 +161,7 @@ def _whole_results(job: Job, sharer: Sharer, problems: Sequence[Problem], alone:
 
 def _ours(job: Job, problem: Problem) -> Share:
     attend = partial(ring_attention, queries=problem.queries, keys=problem.keys, causal=problem.causal)
-    share = Share(attend, lambda whole, layout: whole[layout.indices(job.world.rank)])
-    if job.world.device.type == "cuda":  # Plan now, as training does ahead of the step and once for all layers.
-        _one_pass(job, share, problem)()
-    return share
+    return Share(attend, lambda whole, layout: whole[layout.indices(job.world.rank)])
 
 
 def _one_rank(job: Job, problem: Problem) -> Share:

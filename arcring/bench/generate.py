@@ -66,6 +66,8 @@ def measure(options: Options, job: Job) -> Iterator[Figure]:
     ours = _rate("tokens a second", laps[OURS])
     yield ours
     yield mean("cells in an answer", [each.grid.size for answers in laps[OURS].results for each in answers])
+    if EAGER in laps:
+        yield Figure("CUDA graphs captured", repeater.captures)
     for name in (name for name in (UNCACHED, EAGER) if name in laps):
         theirs = _rate(f"tokens a second with {name}", laps[name])
         samples = [a / b for a, b in zip(ours.samples, theirs.samples, strict=True)]

@@ -24,6 +24,7 @@ SMALL = "--config tiny --train-data arc1:train@max_side=10 --eval-data arc1:eval
 STEPS = 12
 TRAINING = f"{SMALL} --dropout 0.1 --lr-schedule constant --ema-decay 0.9 --eval-max-tasks 4 --deterministic"
 UNTESTED = "--eval-freq 0 --test-epochs 0"
+TORCHRUN = "-m torch.distributed.run --standalone --local-addr=127.0.0.1"  # Offline, the host's name may not resolve.
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Machine:
 
     def arcring(self, words: str, *more: str, ranks: int | None = None) -> str:
         ranks = ranks or self.ranks
-        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks > 1 else []
+        launcher = [*TORCHRUN.split(), f"--nproc-per-node={ranks}"] if ranks > 1 else []
         return self.python(*launcher, "-m", "arcring", *words.split(), *more, "--device", self.device)
 
     def train(self, name: str, flags: str, steps: int = STEPS) -> Path:
@@ -154,12 +155,15 @@ def _evaluate(machine: Machine) -> str:
 
 def _graphs(machine: Machine) -> str:
     figures = machine.bench("generate --precision float32 --no-tf32 --sample 1", "--repeats 1 --decoder-layers 4")
+    if machine.device == "cuda" and not figures["CUDA graphs captured"]["value"]:
+        raise Failed("no answer was long enough for a CUDA graph, so none was checked")
     return ", ".join(f"{name} {each['value']:.3g}" for name, each in figures.items() if name.startswith("speed"))
 
 
 def _step_speed(machine: Machine) -> str:
     figures = machine.bench("step --against", "--config gpu --precision bfloat16 --repeats 20")
-    return machine.judge_speed(figures["share of the peak"])
+    preparing = figures["preparing a batch as a share of a step"]["value"]
+    return f"{machine.judge_speed(figures['share of the peak'])}; preparing a batch takes {preparing:.2g} of a step"
 
 
 def _attention_speed(machine: Machine) -> str:
@@ -178,8 +182,8 @@ CHECKS: dict[str, tuple[Callable[[Machine], str], float]] = {  # With the most s
     "resume": (_resume, 100),
     "evaluate": (_evaluate, 75),
     "graphs": (_graphs, 60),
-    "step-speed": (_step_speed, 120),
-    "attention-speed": (_attention_speed, 60),
+    "step-speed": (_step_speed, 150),
+    "attention-speed": (_attention_speed, 75),
     "compile": (_parity("--compile --steps 2"), 150),
 }
 

@@ -78,7 +78,7 @@ def compare_steps(setup: Setup, world: World, topology: Topology, steps: int) ->
     settings = replace(settings, training=replace(settings.training, dropout=0.0))
     configure_arithmetic(settings.speed, world.device)
     check_kernels(world.device, compute_dtype(settings.speed.precision, world.device), settings.model.head_dim)
-    trainer = Trainer(settings, world, topology, task_rows, setup.parent and setup.parent_weights())
+    trainer = Trainer(settings, world, topology, task_rows, setup.parent_weights() if setup.parent else None)
     if world.is_main:
         model = Transformer(settings.model, task_rows)
         initial = setup.parent_weights() if setup.parent else model.initial_weights(settings.training.seed)

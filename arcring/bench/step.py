@@ -1,5 +1,6 @@
 """`arcring bench step`: forward, backward and update, on the batches that training would see."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +14,7 @@ from arcring.config.values import Values
 from arcring.data.episodes import Episode
 from arcring.model.cost import training_flops
 from arcring.telemetry.machine import matmul_peak
+from arcring.training.step import Trainer
 from arcring.training.topology import Topology
 
 PEAK_TRIES = 5
@@ -40,7 +42,7 @@ def measure(options: Options, job: Job) -> Iterator[Figure]:
     changes = option_changes(job.settings) if "options" in options.against else {}
     if "compile" in options.against:
         changes["--compile"] = {"compile": True}
-    trainers = {name: job.trainer(**values) for name, values in ({OURS: {}} | changes).items()}
+    trainers = {OURS: job.trainer()} | {name: job.trainer(**values) for name, values in changes.items()}
     contenders = {name: Contender(partial(trainer_step, trainer)) for name, trainer in trainers.items()}
     laps = race(world, contenders | _baselines(options, job), job.shorter_half(batches[0]), batches)
     peak = max(peak, _peak(job))
@@ -49,6 +51,9 @@ def measure(options: Options, job: Job) -> Iterator[Figure]:
     lengths = [[episode.lengths(model) for episode in episodes] for episodes in batches]
     yield mean("seconds a step", ours)
     yield ratio("tokens a second", [sum(map(sum, each)) for each in lengths], ours)
+    # Training prepares batches on a thread of its own, so near 1 or above, that thread sets the pace.
+    preparing = [_seconds_to_prepare(trainers[OURS], episodes) for episodes in batches]
+    yield ratio("preparing a batch as a share of a step", preparing, ours)
     yield Figure("final loss", laps[OURS].results[-1][0])
     yield Figure("matrix-product peak of all ranks, GFLOP/s", peak / 1e9)
     flops = [training_flops(model, each) for each in lengths]
@@ -88,6 +93,12 @@ def _baselines(options: Options, job: Job) -> dict[str, Contender[list[Episode]]
         for name, (passes, together) in ways.items()
         if name in options.against
     }
+
+
+def _seconds_to_prepare(trainer: Trainer, episodes: list[Episode]) -> float:
+    start = time.perf_counter()
+    trainer.prepare(episodes)
+    return max(trainer.world.gather(time.perf_counter() - start))
 
 
 def _peak(job: Job) -> float:

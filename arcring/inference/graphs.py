@@ -20,6 +20,7 @@ class Repeater:
         self._capture = device.type == "cuda" and not Repeater._capture_failed
         self.static = self._capture if static is None else static
         """Whether steps should keep their shapes for as long as they can, at the price of some idle work."""
+        self.captures = 0
 
     def repeat(self, step: Callable[[], None], times: int, beat: Beat) -> None:
         """`step` keeps all its state in tensors that it changes in place, and never waits for the device."""
@@ -49,4 +50,5 @@ class Repeater:
             self._capture = self.static = False
             Repeater._capture_failed = True
             return None
+        self.captures += 1
         return graph

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -56,10 +57,24 @@ def test_an_unknown_check_is_refused(capsys):
     assert "Choose from kernels" in capsys.readouterr().err
 
 
-def test_the_script_names_missing_packages(tmp_path):
-    bare = tmp_path / "python"
-    bare.write_text(f'#!/bin/sh\nexec "{sys.executable}" -I -S "$@"\n')
+def run_without_packages(checkout):
+    """A copy of the script, with a Python that sees only PYTHONPATH."""
+    script, bare = checkout / "launch" / SCRIPT.name, checkout / "python"
+    script.parent.mkdir()
+    shutil.copy(SCRIPT, script)
+    bare.write_text(f'#!/bin/sh\nexec "{sys.executable}" -P -S "$@"\n')
     bare.chmod(0o755)
-    result = subprocess.run([SCRIPT], env=os.environ | {"PYTHON": str(bare)}, capture_output=True, text=True)
+    environment = os.environ | {"PYTHON": str(bare), "PYTHONPATH": ""}
+    return subprocess.run([script], env=environment, capture_output=True, text=True)
+
+
+def test_the_script_names_missing_packages(tmp_path):
+    result = run_without_packages(tmp_path)
     assert result.returncode == 2
     assert "lacks torch numpy einops" in result.stderr
+
+
+def test_the_script_finds_fetched_packages(tmp_path):
+    for name in "einops", "tqdm", "tyro", "arckit":
+        (tmp_path / "build" / "gpu-check" / name).mkdir(parents=True)
+    assert "lacks torch numpy safetensors." in run_without_packages(tmp_path).stderr
