@@ -76,6 +76,11 @@ class Saver:
         if failure:
             raise ArcringError(failure)
 
+    def let_finish(self, seconds: float) -> None:
+        """For a job that is failing, and whose other ranks may never answer: give the save under way some time."""
+        if self._thread:
+            self._thread.join(seconds)
+
     def close(self) -> None:
         try:
             self.wait()

@@ -67,8 +67,8 @@ class MetricsLog:
     def _rewind(self, resume_step: int) -> None:
         with self._path.open("rb") as file:
             kept = [line for number, line in enumerate(file, 1) if self._keep(line, number, resume_step)]
-        if sum(map(len, kept)) != self._path.stat().st_size:
-            write_atomically(self._path, b"".join(kept))
+        # Always a new file: a frozen job that has lost its lock may wake with the old one open.
+        write_atomically(self._path, b"".join(kept))
 
     def _keep(self, line: bytes, number: int, resume_step: int) -> bool:
         if not line.endswith(b"\n"):

@@ -16,6 +16,7 @@ from arcring.training.schedule import Span
 logger = logging.getLogger(__name__)
 
 BATCHES_AHEAD = 2
+SECONDS_FOR_LAST_SAVE = 20.0
 
 
 def train(run: Run) -> Reason:
@@ -36,6 +37,9 @@ def train(run: Run) -> Reason:
                     profiler.step()
     except Stopped as stop:
         reason = stop.reason
+    except Exception:
+        run.saver.let_finish(SECONDS_FOR_LAST_SAVE)  # An evaluation starts just after a save, and may fail at once.
+        raise
     run.save()
     run.saver.close()
     return reason

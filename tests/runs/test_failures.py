@@ -131,3 +131,10 @@ def test_running_out_of_memory_in_start_up_is_a_failure_with_a_remedy(standard, 
     hook = Before("arcring.training.step:shard", 1, run_out_of_memory)
     assert "--token-budget" in launch(*standard, "--out-dir", finished, "--steps", 9, hooks=[hook], status=1).err
     assert ending(finished) == ("failed", 7)
+
+
+def test_a_failure_in_the_final_evaluation_does_not_cut_short_the_final_save(tiny, run):
+    slow_disk = Before("arcring.checkpoint.saver:write_file", 1, time.sleep, (1,))
+    hooks = [slow_disk, Before("arcring.training.evaluation:answer_tasks", 1, run_out_of_memory)]
+    launch(*tiny, "--out-dir", run, "--steps", 2, "--test-epochs", 9, hooks=hooks, status=1)
+    assert ending(run) == ("failed", 2) and saved_steps(run) == [2]

@@ -34,6 +34,15 @@ def test_a_kill_at_any_byte_and_a_resume_give_the_log_of_an_unbroken_run(tmp_pat
         assert write_steps(tmp_path, [3, 4], resume_step=2).read_bytes() == whole
 
 
+def test_a_frozen_job_that_wakes_adds_nothing_to_its_successors_log(tmp_path):
+    frozen = MetricsLog(tmp_path, 0)
+    frozen.write({"kind": "train", "step": 1})
+    path = write_steps(tmp_path, [2], resume_step=1)
+    frozen.write({"kind": "train", "step": 2})
+    frozen.close()
+    assert [line["step"] for line in read_records(path) if line["kind"] == "train"] == [1, 2]
+
+
 def test_a_new_run_starts_with_an_empty_log(tmp_path):
     write_steps(tmp_path, [1, 2])
     assert write_steps(tmp_path, []).read_bytes() == b""
