@@ -1,10 +1,36 @@
-"""File writes that a kill or a power cut cannot leave half done."""
+"""Paths that users name, and file writes that a kill or a power cut cannot leave half done."""
 
 import json
 import os
+import tempfile
 import uuid
 from pathlib import Path
 from typing import Any
+
+from arcring.errors import UserError, is_wrong_path
+
+
+def user_path(text: str | os.PathLike[str]) -> Path:
+    """The path with `~` expanded, since settings files and `--flag=~/x` pass no shell that would."""
+    try:
+        path = Path(text).expanduser()
+        os.fsencode(path)
+    except RuntimeError:
+        raise UserError(f"{text}: there is no such home folder. Write ~/NAME for a folder in your own.") from None
+    except UnicodeEncodeError:
+        raise UserError(f"{text}: this locale cannot spell that name. Set PYTHONUTF8=1.") from None
+    return path
+
+
+def require_writable(folder: Path, flag: str) -> None:
+    """Make `folder` and try it, so that a wrong path does not show only once the work is done."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        if is_wrong_path(error):
+            raise UserError(f"cannot write in {folder}: {error.strerror}. Choose another path for {flag}.") from None
+        raise
 
 
 def sync_path(path: Path) -> None:

@@ -8,12 +8,17 @@ from safetensors.torch import save
 
 from arcring.checkpoint.manifest import write_file, write_manifest
 from arcring.checkpoint.reading import EXPORT_CONFIG, EXPORT_KIND, EXPORT_WEIGHTS, Checkpoint, is_export
-from arcring.errors import ArcringError, UserError
+from arcring.errors import ArcringError, UserError, is_wrong_path
 from arcring.files import sync_path
 
 
-def write_export(checkpoint: Checkpoint, folder: Path | str, averaged: bool = True) -> None:
-    """Write `folder` whole or not at all. It may be new, empty, or an earlier export."""
+def write_export(checkpoint: Checkpoint, folder: Path | str, averaged: bool | None = None) -> None:
+    """Write `folder` whole or not at all. It may be new, empty, or an earlier export.
+
+    By default it holds the weights that the run evaluates, so that it gives the run's answers.
+    """
+    if averaged is None:
+        averaged = checkpoint.state.get("settings", {}).get("use_ema", True)
     folder = Path(folder).resolve()
     try:
         _check_replaceable(folder)
@@ -25,7 +30,7 @@ def write_export(checkpoint: Checkpoint, folder: Path | str, averaged: bool = Tr
         finally:
             shutil.rmtree(partial, ignore_errors=True)
     except OSError as error:
-        kind = UserError if isinstance(error, PermissionError | NotADirectoryError) else ArcringError
+        kind = UserError if is_wrong_path(error) else ArcringError
         raise kind(f"cannot write {folder}: {error.strerror}. Choose another folder, or check its disk.") from error
 
 
@@ -46,13 +51,17 @@ def _write(checkpoint: Checkpoint, folder: Path, averaged: bool) -> None:
     was_averaged = checkpoint.manifest.get("averaged", False)
     if was_averaged and not averaged:
         raise UserError(f"{checkpoint.path} holds only averaged weights. Export from the run's checkpoint.")
+    averaged = was_averaged or (averaged and any(name.startswith("ema.") for name in checkpoint.shapes))
+    state = {key: value for key, value in checkpoint.state.items() if key != "progress"}
+    if averaged and "use_ema" in state.get("settings", {}):
+        state["settings"] = state["settings"] | {"use_ema": True}
     write_manifest(
         folder / EXPORT_CONFIG,
         kind=EXPORT_KIND,
         step=checkpoint.step,
         epoch=checkpoint.epoch,
-        averaged=was_averaged or (averaged and any(name.startswith("ema.") for name in checkpoint.shapes)),
-        state={key: value for key, value in checkpoint.state.items() if key != "progress"},
+        averaged=averaged,
+        state=state,
         files={EXPORT_WEIGHTS: write_file(folder / EXPORT_WEIGHTS, save(weights, metadata={"format": "pt"}))},
     )
     sync_path(folder)

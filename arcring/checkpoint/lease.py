@@ -18,7 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from arcring.errors import ArcringError, UserError
+from arcring.errors import ArcringError, UserError, is_wrong_path
 
 FORMAT = 1
 HEARTBEAT_SECONDS = 1.0
@@ -50,8 +50,7 @@ class Lease:
                 if self._claim(number + 1):
                     break
         except OSError as error:
-            by_user = isinstance(error, PermissionError | FileExistsError | NotADirectoryError | FileNotFoundError)
-            raise (UserError if by_user else ArcringError)(
+            raise (UserError if is_wrong_path(error) else ArcringError)(
                 f"cannot write in the run folder {self._run_dir}: {error}. Choose another --out-dir, or check its disk."
             ) from error
         self._released.clear()

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from arcring import __version__
-from arcring.errors import ArcringError, UserError
+from arcring.errors import ArcringError, UserError, describe_os_error
 
 # Modules are imported on use, so that the commands without torch start at once.
 COMMANDS = {
@@ -36,9 +36,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         else:
             raise UserError(f"there is no command {name!r}. Choose from {', '.join(COMMANDS)}.")
         sys.stdout.flush()
-    except ArcringError as error:
-        print(f"arcring: error: {error}", file=sys.stderr)
-        sys.exit(error.exit_status)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough. Python would flush once more at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)
+    except (ArcringError, OSError) as error:
+        known = describe_os_error(error) if isinstance(error, OSError) else error
+        print(f"arcring: error: {known}", file=sys.stderr)
+        sys.exit(known.exit_status)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

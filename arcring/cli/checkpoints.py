@@ -8,7 +8,7 @@ from pathlib import Path
 import tyro
 
 from arcring.checkpoint.listing import Entry, list_checkpoints
-from arcring.cli.arguments import parse
+from arcring.config.request import parse_flags
 from arcring.errors import ArcringError
 
 
@@ -25,7 +25,7 @@ class Options:
 
 
 def main(argv: Sequence[str]) -> None:
-    options = parse(Options, "checkpoints", argv)
+    options = parse_flags(Options, "checkpoints", argv)
     entries = list_checkpoints(options.dir, options.verify)
     if options.json:
         print(json.dumps({"checkpoints": [asdict(entry) for entry in entries]}, indent=2))

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import tyro
 from tqdm import tqdm
 
-from arcring.cli.arguments import parse
+from arcring.config.request import parse_flags
 from arcring.data.drawing import draw_task
 from arcring.data.overlap import found_in
 from arcring.data.pack import open_pack, write_pack
@@ -51,7 +51,7 @@ class Options:
 
 
 def main(argv: Sequence[str]) -> None:
-    options = parse(Options, "data", argv)
+    options = parse_flags(Options, "data", argv)
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     if options.show is not None:
         _show(options, options.show)

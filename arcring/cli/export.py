@@ -8,8 +8,9 @@ from typing import Annotated
 import tyro
 
 from arcring.checkpoint import CheckpointVanished, open_checkpoint, write_export
-from arcring.cli.arguments import parse
+from arcring.config.request import only_named, parse_flags
 from arcring.errors import UserError
+from arcring.files import user_path
 
 _ATTEMPTS = 3  # A live run may prune the checkpoint that is being read.
 
@@ -24,20 +25,21 @@ class Options:
     """Another way to give CHECKPOINT."""
     out: Path | None = None
     """Another way to give OUT."""
-    ema: bool = True
-    """Use the averaged weights if the checkpoint has them."""
+    use_ema: bool = True
+    """Use the averaged weights where they exist. Unless you name it, this is as the run had it."""
 
 
 def main(argv: Sequence[str]) -> None:
-    options = parse(Options, "export", argv)
+    options = parse_flags(Options, "export", argv)
     paths = [path for path in (options.checkpoint, *options.paths, options.out) if path is not None]
     if len(paths) != 2:
         raise UserError("name one checkpoint and one folder to write: arcring export CHECKPOINT OUT.")
-    source, out = paths
+    source, out = map(user_path, paths)
+    averaged = only_named(vars(options), argv).get("use_ema")
     for attempt in range(1, _ATTEMPTS + 1):
         try:
             checkpoint = open_checkpoint(source)
-            write_export(checkpoint, out, averaged=options.ema)
+            write_export(checkpoint, out, averaged)
             break
         except CheckpointVanished:
             if attempt == _ATTEMPTS:

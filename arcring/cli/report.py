@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tyro
 
-from arcring.cli.arguments import parse
+from arcring.config.request import parse_flags
 from arcring.errors import UserError
 from arcring.files import write_atomically
 from arcring.report.page import gather, render
@@ -24,7 +24,7 @@ class Options:
 
 
 def main(argv: Sequence[str]) -> None:
-    options = parse(Options, "report", argv)
+    options = parse_flags(Options, "report", argv)
     configure_logging(is_main=True)
     if not options.runs:
         raise UserError("name at least one run folder, as in: arcring report checkpoints/demo")

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import tyro
 
-from arcring.cli.arguments import parse
+from arcring.config.request import parse_flags
 from arcring.data.scoring import score_submission
 from arcring.data.sources import load_source
 from arcring.data.submission import read_submission
@@ -30,7 +30,7 @@ class Options:
 
 
 def main(argv: Sequence[str]) -> None:
-    options = parse(Options, "score", argv)
+    options = parse_flags(Options, "score", argv)
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     submission, tasks = read_submission(options.submission), load_source(options.tasks)
     try:

@@ -2,20 +2,27 @@
 
 import io
 import json
+import logging
+import re
 import sys
 import tomllib
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from importlib import resources
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import tyro
 
 from arcring.config.settings import Settings
 from arcring.config.values import GROUP_OF, Values, build, check_values, flatten, without_launch
 from arcring.errors import UserError
+from arcring.files import user_path
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 FORMAT = 1
 MAX_FILE_BYTES = 1 << 20
@@ -35,12 +42,9 @@ class Request:
 
     @classmethod
     def parse(cls, argv: Sequence[str], quiet: bool = False) -> "Request":
-        with silenced(quiet):
-            parsed = tyro.cli(Settings, prog="arcring train", args=argv, config=(tyro.conf.OmitArgPrefixes,))
-        named = {word[2:].partition("=")[0].replace("-", "_") for word in argv if word.startswith("--")}
-        flags = {name: value for name, value in flatten(parsed).items() if {name, f"no_{name}"} & named}
+        parsed = parse_flags(Settings, "train", argv, quiet)
         config = parsed.launch.config
-        return cls(flags, {} if config is None else read_config(config))
+        return cls(only_named(flatten(parsed), argv), {} if config is None else read_config(config))
 
     @property
     def config(self) -> str | None:
@@ -65,8 +69,20 @@ class Request:
         return build(_override(_override(without_launch(flatten(saved)), news), self.flags))
 
 
+def parse_flags(options: type[T], command: str, argv: Sequence[str], quiet: bool = False) -> T:
+    """Build the dataclass `options` from `argv`. A mistake prints one message, unless `quiet`, and exits with 2."""
+    with _silenced(quiet):
+        return tyro.cli(options, prog=f"arcring {command}", args=list(argv), config=(tyro.conf.OmitArgPrefixes,))
+
+
+def only_named(values: Mapping[str, Any], argv: Sequence[str]) -> Values:
+    """Those of `values` whose flag is in `argv`. The parser does not tell them from defaults."""
+    named = {word[2:].partition("=")[0].replace("-", "_") for word in argv if word.startswith("--")}
+    return {name: value for name, value in values.items() if {name, f"no_{name}"} & named}
+
+
 @contextmanager
-def silenced(quiet: bool) -> Iterator[None]:
+def _silenced(quiet: bool) -> Iterator[None]:
     """Keep the parser quiet on all ranks but one. tyro's own switch for that lets errors in values through."""
     out, err = (io.StringIO(), io.StringIO()) if quiet else (sys.stdout, sys.stderr)
     with redirect_stdout(out), redirect_stderr(err):
@@ -85,9 +101,9 @@ def _override(lower: Mapping[str, Any], higher: Mapping[str, Any]) -> Values:
 def read_config(name: str) -> Values:
     """The values of a preset or a TOML file."""
     if name in PRESETS:
-        return _parse_toml(PRESETS[name].read_text(), f"preset {name}")
+        return _parse_toml(PRESETS[name].read_text("utf-8"), f"preset {name}")
     try:
-        with Path(name).expanduser().open("rb") as file:
+        with user_path(name).open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise UserError(
@@ -105,10 +121,13 @@ def read_config(name: str) -> Values:
 
 
 def _parse_toml(text: str, origin: str) -> Values:
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
     try:
-        document = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{origin} is not valid TOML: {error}. Write lines such as lr = 3e-4.") from None
+        raise UserError(f"{origin} is not valid TOML: {error}{_explain_syntax(text, str(error))}.") from None
+    except ValueError:
+        raise UserError(f"{origin} holds a number with thousands of digits. Correct the file.") from None
     except RecursionError:
         raise UserError(f"{origin} is nested too deeply. Write lines such as lr = 3e-4.") from None
     found = document.pop("format", FORMAT)
@@ -119,6 +138,8 @@ def _parse_toml(text: str, origin: str) -> Values:
         item for key, value in document.items() for item in (value.items() if type(value) is dict else [(key, value)])
     ]
     values = check_values(items, origin)
+    if not values:
+        logger.warning("%s holds no settings", origin)
     if "config" in values:
         raise UserError(f"{origin}: a settings file cannot name another. Remove `config` and copy the values.")
     try:
@@ -126,3 +147,21 @@ def _parse_toml(text: str, origin: str) -> Values:
     except UserError as error:
         raise UserError(f"{origin}: {error}") from None
     return values
+
+
+def _explain_syntax(text: str, message: str) -> str:
+    """The line that the parser's message names, and what to do about it."""
+    place = re.search(r"at line (\d+), column (\d+)", message)
+    if place is None:
+        return ". Write lines such as lr = 3e-4"
+    line = text.split("\n")[int(place[1]) - 1]
+    found = line[int(place[2]) - 1 :][:1]
+    if found == "`":
+        remedy = "Remove the Markdown code fence"
+    elif not found.isascii():
+        remedy = f"Replace the {unicodedata.name(found, 'odd character').lower()} by a plain one"
+    elif "\\" in line:
+        remedy = "Put text with backslashes in single quotes"
+    else:
+        remedy = 'Write lines such as lr = 3e-4, cpu_offload = false or optimizer = "muon"'
+    return f" in {line[:80]!r}. {remedy}"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import json
 import types
 import typing
 from collections.abc import Iterable, Mapping
@@ -49,8 +50,9 @@ def check_values(items: Iterable[tuple[str, Any]], origin: str) -> Values:
             raise UserError(f"{origin}: {name} is set twice. Remove one.")
         try:
             values[name] = _convert(value, TYPES[name])
-        except ValueError:
-            raise UserError(f"{origin}: {key} is {value!r}, but must be {_describe(TYPES[name])}.") from None
+        except (ValueError, OverflowError):
+            remedy = " Remove the quotes." if _fits_unquoted(value, TYPES[name]) else ""
+            raise UserError(f"{origin}: {key} is {value!r}, but must be {_describe(TYPES[name])}.{remedy}") from None
     return values
 
 
@@ -74,6 +76,14 @@ def _convert(value: Any, hint: Any) -> Any:
     elif (hint is float and type(value) is int) or (hint is int and type(value) is float and value.is_integer()):
         return hint(value)
     raise ValueError(value)
+
+
+def _fits_unquoted(value: Any, hint: Any) -> bool:
+    try:
+        _convert(json.loads(value), hint)
+    except (TypeError, ValueError, OverflowError, RecursionError):
+        return False
+    return True
 
 
 def _describe(hint: Any) -> str:

@@ -124,8 +124,9 @@ def _name(sets: list[EvalSet]) -> list[EvalSet]:
 def _hold_out(tasks: TaskSet, amount: float, source: str) -> list[int]:
     """The same tasks under every seed, so that runs compare."""
     families = defaultdict(list)
-    for row in sorted(np.flatnonzero(tasks.test_counts), key=lambda row: derive_seed("holdout", tasks.ids[row])):
-        families[tasks.families[row]].append(int(row))
+    with_tests: list[int] = np.flatnonzero(tasks.test_counts).tolist()
+    for row in sorted(with_tests, key=lambda row: derive_seed("holdout", tasks.ids[row])):
+        families[tasks.families[row]].append(row)
     held = [row for rows in families.values() for row in rows[: round(amount if amount >= 1 else amount * len(rows))]]
     if not 0 < len(held) < len(tasks):
         raise UserError(

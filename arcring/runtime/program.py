@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from arcring.errors import ArcringError, UserError
+from arcring.errors import ArcringError, UserError, describe_os_error
 from arcring.runtime.stopping import StopWatch, die_with_launcher
 
 SECONDS_FOR_MAIN_TO_REPORT = 4.0
@@ -61,13 +61,6 @@ def explain(error: BaseException) -> ArcringError | None:
             "Run the same command again to resume."
         )
     return None
-
-
-def describe_os_error(error: OSError) -> ArcringError:
-    cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-    if isinstance(error, PermissionError | NotADirectoryError | FileExistsError | IsADirectoryError):
-        return UserError(f"{cause}. Choose another path.")
-    return ArcringError(f"{cause}. Mend that and run the same command again.")
 
 
 def _main_reports(watch: StopWatch) -> bool:

@@ -6,8 +6,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from arcring.errors import ArcringError
-from arcring.runtime.program import describe_os_error
+from arcring.errors import ArcringError, describe_os_error
 from arcring.runtime.stopping import Reason, Stopped, StopWatch
 from arcring.runtime.world import World
 

@@ -15,8 +15,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from arcring.errors import ArcringError, UserError
-from arcring.runtime.program import describe_os_error
+from arcring.errors import ArcringError, UserError, describe_os_error
 from arcring.runtime.stopping import Reason, Stopped, StopWatch
 
 T = TypeVar("T")
@@ -94,7 +93,7 @@ class World:
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0, and give every rank its result or its ArcringError."""
-        outcome = [_attempt(action) if self.is_main else (None, None)]
+        outcome: list[tuple[Any, ArcringError | None]] = [_attempt(action) if self.is_main else (None, None)]
         if self.size > 1:
             dist.broadcast_object_list(outcome, src=0, group=self.control)
         result, error = outcome[0]
@@ -178,7 +177,7 @@ def _roll_call(store: dist.Store, rank: int, size: int, timeout: timedelta, watc
     """
     name, attempt, present = uuid.uuid4().hex, None, 0
     answered: set[str] = set()
-    store.append("callers", f"{name} ")
+    store.append("callers", f"{name} ")  # type: ignore[attr-defined]  # torch's stubs lack it.
     deadline = time.monotonic() + timeout.total_seconds()
     while True:
         for caller in set(store.get("callers").decode().split()) - answered if rank == 0 else ():

@@ -12,12 +12,13 @@ from arcring.data.submission import write_submission
 from arcring.data.tasks import TaskSet
 from arcring.data.values import count
 from arcring.errors import UserError
+from arcring.files import require_writable, user_path
 from arcring.inference.exam import Answers
 from arcring.inference.journal import Journal, Results, forget_journal
 from arcring.inference.sharing import Crew
 from arcring.runtime.precision import configure_arithmetic
 from arcring.runtime.program import is_main_process
-from arcring.runtime.stopping import Stopped, StopWatch
+from arcring.runtime.stopping import SECONDS_TO_EXIT, Stopped, StopWatch
 from arcring.runtime.world import World, join_world
 from arcring.solving.options import Options
 from arcring.solving.trained import Trained
@@ -27,16 +28,16 @@ from arcring.telemetry.console import Progress, configure_logging
 logger = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_DRAFTS = 20.0
-SECONDS_TO_EXIT = 3.0
 SECONDS_TO_COLLECT_A_RESULT = 5e-5
 
 
 def run(options: Options, changes: Values, watch: StopWatch) -> None:
     configure_logging(is_main_process())
     watch.time_limit = options.time_limit
-    with join_world(options.device, options.timeout, options.threads) as world:
+    with join_world(options.device, options.timeout, options.threads, watch) as world:
         tasks = world.on_all(lambda: _load_tasks(options))
-        trained = world.on_main(lambda: Trained.load(options.checkpoint.expanduser(), changes))
+        trained = world.on_main(lambda: Trained.load(user_path(options.checkpoint), changes))
+        world.on_main(lambda: require_writable(user_path(options.submission).parent, "--submission"))
         configure_arithmetic(trained.settings.speed, world.device)
         logger.info(
             "Solving %s with %s: %s, %s, on %s (%s).",
@@ -45,7 +46,7 @@ def run(options: Options, changes: Values, watch: StopWatch) -> None:
         )
         work = Work(trained, tasks, options.adaptation, world.device, may_stop=True)
         watch.reserve = SECONDS_TO_EXIT + SECONDS_TO_COLLECT_A_RESULT * work.total
-        answers = solve_into(options.submission.expanduser(), work, world, watch)
+        answers = solve_into(user_path(options.submission), work, world, watch)
         if world.is_main:
             _show_scores(answers, tasks)
 
@@ -101,12 +102,12 @@ def _now_and_then(action: Callable[[], None]) -> Callable[[], None]:
 
 
 def _load_tasks(options: Options) -> TaskSet:
-    tasks, path = load_source(options.tasks), options.submission.expanduser()
+    tasks, path = load_source(options.tasks), user_path(options.submission)
     if not tasks.test_counts.any():
         raise UserError(f"{options.tasks}: no task has a test input to answer. Give tasks with a `test` list.")
     if path.is_dir():
         raise UserError(f"--submission {path} is a folder. Name a file, such as {path / 'submission.json'}.")
-    if path.resolve() == Path(parse_source(options.tasks).location).expanduser().resolve():
+    if path.resolve() == user_path(parse_source(options.tasks).location).resolve():
         raise UserError(f"--submission {path} would overwrite the tasks. Name another file.")
     return tasks
 

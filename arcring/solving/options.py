@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 import tyro
 
+from arcring.config.request import only_named, parse_flags
 from arcring.config.settings import EpisodeSettings, InferenceSettings, LaunchSettings, require
 from arcring.config.values import Values
 
@@ -66,9 +67,6 @@ class Options:
 
 def parse_options(argv: Sequence[str], quiet: bool = False) -> tuple[Options, Values]:
     """The options, and those of the run's settings that the command names."""
-    options = tyro.cli(
-        Options, prog="arcring solve", args=list(argv), config=(tyro.conf.OmitArgPrefixes,), console_outputs=not quiet
-    )
-    named = {word[2:].partition("=")[0].replace("-", "_") for word in argv if word.startswith("--")}
+    options = parse_flags(Options, "solve", argv, quiet)
     values = asdict(options.inference) | {"context_pairs": options.context_pairs, "precision": options.precision}
-    return options, {name: value for name, value in values.items() if {name, f"no_{name}"} & named}
+    return options, only_named(values, argv)

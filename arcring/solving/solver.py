@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 from dataclasses import fields
 from numbers import Integral, Real
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from arcring.config.values import check_values
 from arcring.data.sources import load_source, parse_tasks
 from arcring.data.submission import as_json
 from arcring.errors import UserError
+from arcring.files import user_path
 from arcring.inference.sharing import Crew
 from arcring.runtime.world import World, choose_device
 from arcring.solving.options import AdaptationSettings
@@ -44,7 +44,7 @@ class Solver:
         wanted = changes.pop("device")
         gpu = torch.cuda.current_device() if wanted != "cpu" and torch.cuda.is_available() else 0
         self._device = choose_device(wanted, gpu)
-        self._trained = Trained.load(Path(path).expanduser(), changes)
+        self._trained = Trained.load(user_path(path), changes)
 
     def solve(
         self, tasks: Mapping[str, Any] | str | os.PathLike[str], **settings: Any

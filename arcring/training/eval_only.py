@@ -13,6 +13,7 @@ from arcring.config.settings import Settings
 from arcring.data.corpus import Corpus
 from arcring.data.splits import EvalSet, Splits
 from arcring.errors import UserError
+from arcring.files import require_writable, user_path
 from arcring.runtime.precision import compute_dtype, configure_arithmetic
 from arcring.runtime.stopping import Stopped, StopWatch
 from arcring.runtime.world import World
@@ -30,7 +31,7 @@ ATTEMPTS = 5
 def evaluate_checkpoint(request: Request, world: World, topology: Topology, watch: StopWatch) -> None:
     launch = request.fresh().launch
     with phase("load the checkpoint"):
-        path = Path(launch.checkpoint or run_folder(launch)).expanduser()
+        path = user_path(launch.checkpoint or run_folder(launch))
         checkpoint, saved, settings, weights = _load(request, path, world)
     logger.info("evaluating %s (preset %s) at step %d", checkpoint.path, saved.config or "none", checkpoint.step)
     report_changes(saved.settings, settings)
@@ -42,7 +43,8 @@ def evaluate_checkpoint(request: Request, world: World, topology: Topology, watc
         with phase("load the data"):
             sets, corpus = world.on_all_unless_stopped(lambda: _load_data(saved, settings, world.is_main), watch)
         record = replace(saved, settings=settings)
-        evaluator = Evaluator(record, sets, corpus, run_folder(launch), world, topology, watch)
+        evaluator = Evaluator(record, sets, corpus, world, topology, watch)
+        world.on_main(lambda: require_writable(evaluator.results_dir, "--results-dir"))
         wanted = [(kind, each.name) for each in sets for kind in ("validation", "evaluation")]
         evaluator.measure(weights, averaged, checkpoint.step, wanted, lambda kind, **figures: None)
         logger.info("the results are in %s", evaluator.results_dir)

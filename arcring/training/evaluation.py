@@ -22,6 +22,7 @@ from arcring.runtime.precision import compute_dtype
 from arcring.runtime.stopping import StopWatch
 from arcring.runtime.world import World
 from arcring.telemetry.console import Progress
+from arcring.training.setup import results_folder
 from arcring.training.state import RunRecord
 from arcring.training.topology import Topology
 from arcring.training.validation import validate, validation_episodes
@@ -39,7 +40,6 @@ class Evaluator:
         record: RunRecord,
         sets: list[EvalSet],
         corpus: Corpus | None,
-        run_dir: Path,
         world: World,
         topology: Topology,
         watch: StopWatch,
@@ -47,10 +47,7 @@ class Evaluator:
         """`corpus` is what the model was trained on, where that is known."""
         self.record, self.settings, self.sets = record, record.settings, sets
         self.world, self.topology, self.watch = world, topology, watch
-        launch = self.settings.launch
-        self.results_dir = Path(launch.results_dir).expanduser() if launch.results_dir else run_dir / "results"
-        if launch.results_dir or launch.eval_only:  # A wrong path should not show only once the work is done.
-            world.on_main(lambda: self.results_dir.mkdir(parents=True, exist_ok=True))
+        self.results_dir = results_folder(self.settings.launch)
         self._protocols = {each.name: self._protocol(each, corpus) for each in sets}
 
     def measure(

@@ -8,6 +8,7 @@ from pathlib import Path
 from arcring.checkpoint import Lease, recover
 from arcring.config.request import Request
 from arcring.errors import ArcringError, UserError
+from arcring.files import require_writable
 from arcring.runtime.program import explain
 from arcring.runtime.stopping import SECONDS_TO_EXIT, Reason, Stopped, StopWatch
 from arcring.runtime.world import World, join_world
@@ -17,7 +18,7 @@ from arcring.training.dry_run import print_plan
 from arcring.training.eval_only import evaluate_checkpoint
 from arcring.training.loop import train
 from arcring.training.run import Run
-from arcring.training.setup import Setup, find_parent, prepare, run_folder
+from arcring.training.setup import Setup, find_parent, prepare, results_folder, run_folder
 from arcring.training.topology import Topology
 
 logger = logging.getLogger(__name__)
@@ -76,6 +77,8 @@ class TrainingJob:
                 setup = self.world.on_all_unless_stopped(lambda: prepare(request, path, parent), self.watch)
             if self.world.on_main(lambda: self._has_finished(setup)):
                 return
+            if (launch := setup.record.settings.launch).results_dir:
+                self.world.on_main(lambda: require_writable(results_folder(launch), "--results-dir"))
             self.world.stop_if_asked(self.watch)
         except Stopped as stop:
             self._end_early(stop.reason, step)

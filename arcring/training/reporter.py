@@ -135,7 +135,7 @@ class Reporter:
 
     def find(self, kind: str, name: str) -> Record | None:
         """What has been logged at the current step."""
-        return self._log and self._log.find(kind, self._position.step, name)
+        return None if self._log is None else self._log.find(kind, self._position.step, name)
 
     def sync(self) -> None:
         """A checkpoint must not reach the disk before the lines of its steps."""

@@ -54,7 +54,7 @@ class Run:
             background=saving.background_save,
             timeout=world.timeout,
         )
-        self.evaluator = Evaluator(self.record, setup.eval_sets, self.sampler.corpus, run_dir, world, topology, watch)
+        self.evaluator = Evaluator(self.record, setup.eval_sets, self.sampler.corpus, world, topology, watch)
         self.reporter = world.on_all(lambda: Reporter(setup, run_dir, self.trainer))
         self._saved_cursor = self.position.cursor
         self._saved_at = self._lap_start = time.monotonic()

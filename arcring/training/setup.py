@@ -17,6 +17,7 @@ from arcring.data.episodes import NULL_TASK_ROW
 from arcring.data.sampler import Sampler
 from arcring.data.splits import EvalSet, Splits, describe_corpus, with_absolute_sources
 from arcring.errors import UserError
+from arcring.files import user_path
 from arcring.model.transformer import with_task_rows
 from arcring.telemetry.trackers import require_trackers
 from arcring.training.schedule import Calendar, learning_rate
@@ -48,7 +49,11 @@ class Setup:
 
 
 def run_folder(launch: LaunchSettings) -> Path:
-    return Path(launch.out_dir or os.environ.get("CHECKPOINT_ARTIFACT_PATH") or "checkpoints").expanduser()
+    return user_path(launch.out_dir or os.environ.get("CHECKPOINT_ARTIFACT_PATH") or "checkpoints")
+
+
+def results_folder(launch: LaunchSettings) -> Path:
+    return user_path(launch.results_dir) if launch.results_dir else run_folder(launch) / "results"
 
 
 def find_parent(request: Request, resuming: bool) -> Path | None:
@@ -56,7 +61,7 @@ def find_parent(request: Request, resuming: bool) -> Path | None:
     named = request.fresh().launch.init_from
     if named is not None and resuming:
         logger.warning("--init-from %s is not used, since the run folder has a checkpoint of its own", named)
-    return None if named is None or resuming else open_checkpoint(Path(named).expanduser()).path
+    return None if named is None or resuming else open_checkpoint(user_path(named)).path
 
 
 def prepare(request: Request, checkpoint: Path | None, init_from: Path | None) -> Setup:

@@ -43,7 +43,8 @@ class Position:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Position":
-        return cls(**values | {name: Totals(**values[name]) for name in ("step_totals", "epoch_totals")})
+        totals: dict[str, Any] = {name: Totals(**values[name]) for name in ("step_totals", "epoch_totals")}
+        return cls(**values | totals)
 
 
 @dataclass(frozen=True)

@@ -66,9 +66,9 @@ def test_an_export_holds_the_weights_and_the_settings(run, arcring):
     averaged = open_checkpoint(out)
     assert (averaged.is_export, averaged.step, averaged.epoch) == (True, 2, 1)
     assert averaged.state == {"settings": {"width": 3}} and averaged.shapes == {"model.uneven": (7, 3)}
-    assert "only averaged" in arcring("export", out, run.parent / "again", "--no-ema", status=2).err
+    assert "only averaged" in arcring("export", out, run.parent / "again", "--no-use-ema", status=2).err
 
-    arcring("export", "--checkpoint", run / "latest", "--out", out, "--no-ema")
+    arcring("export", "--checkpoint", run / "latest", "--out", out, "--no-use-ema")
     assert_same(open_checkpoint(out).weights(), open_checkpoint(run).weights(averaged=False))
     assert open_checkpoint(out).identity != averaged.identity and list(out.parent.iterdir()) == [out]
     with pytest.raises(CheckpointVanished):
@@ -107,3 +107,9 @@ def test_a_failed_export_leaves_the_earlier_one(run, arcring, monkeypatch):
     monkeypatch.setattr(os, "fsync", refuse)
     assert "No space left" in arcring("export", run, out, status=1).err
     assert open_checkpoint(out).step == 1 and list(out.parent.iterdir()) == [out]
+
+
+def test_a_path_that_cannot_be_used_is_the_users_mistake(run, arcring):
+    assert "cannot write" in arcring("export", run, "/proc/nowhere/model", status=2).err
+    assert "no such home folder" in arcring("export", run, "~no-such-user/model", status=2).err
+    assert "too long" in arcring("report", "x" * 300, status=2).err

@@ -80,6 +80,13 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, encoding, new
         ("layout = 'spiral'", '"balanced" or "zigzag" or "contiguous"'),
         ("lr = 1\n[more]\nLR = 2", "lr is set twice"),
         ("lr = 1\nsteps =", "not valid TOML.*(line 2|end of document)"),
+        ("steps = '20'", "must be a whole number.*Remove the quotes"),
+        ("```toml\nlr = 1\n```", "line 1.*Markdown code fence"),
+        ("# rate\nlr =\u00a01", "line 2.*no-break space"),
+        ('out_dir = "C:\\data"\n', "backslashes in single quotes"),
+        ("optimizer = muon\n", "in 'optimizer = muon'.*optimizer = \"muon\""),
+        ("lr = 1" + "0" * 400, "must be a number"),
+        ("seed = 1" + "0" * 5000, "thousands of digits"),
         ("format = 2", "has format 2"),
         ("a = " + "[" * 5000, "nested too deeply"),
         ("#" * (2 << 20), "over 1 MiB"),
@@ -87,9 +94,16 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, encoding, new
     ids=lambda value: value[:20],
 )
 def test_a_bad_file_is_refused_with_its_name_and_the_cause(tmp_path, text, message):
-    (tmp_path / "a.toml").write_text(text)
+    (tmp_path / "a.toml").write_text(text, "utf-8")
     with pytest.raises(UserError, match=rf"a\.toml.*{message}"):
         read_config(str(tmp_path / "a.toml"))
+
+
+def test_an_empty_file_is_pointed_out(tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("arcring.config.request.logger.warning", lambda text, *parts: warnings.append(text % parts))
+    (path := tmp_path / "a.toml").touch()
+    assert read_config(str(path)) == {} and warnings == [f"{path} holds no settings"]
 
 
 def test_an_unknown_preset_lists_the_presets():

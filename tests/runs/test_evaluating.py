@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 
 from arcring.cli import main as arcring
+from tests.puzzles import random_tasks, write_tasks
 from tests.runs.jobs import (
     Before,
     Job,
@@ -81,6 +82,30 @@ def test_averaged_weights_are_evaluated_unless_told_otherwise(tiny, run):
         scores = read_json(run / "results/eval/scores.json")
         losses[scores["protocol"]["weights"]] = scores["validation"]["loss"]
     assert losses["ema"] == pytest.approx(lines(run, "validation")[0]["loss"], abs=1e-6) != losses["raw"]
+
+
+def test_an_export_holds_the_weights_that_its_run_evaluates(tiny, run, tmp_path):
+    launch(
+        *tiny, "--out-dir", run, "--steps", 4, "--ema-decay", 0.9, "--no-use-ema", "--eval-freq", 9, "--test-epochs", 9
+    )
+    arcring(["export", str(run), str(tmp_path / "export")])
+    launch("--eval-only", "--checkpoint", tmp_path / "export", "--results-dir", tmp_path / "results")
+    assert_same_results(tmp_path / "results", run)
+    arcring(["export", str(run), str(tmp_path / "averaged"), "--use-ema"])
+    arcring(["export", str(tmp_path / "averaged"), str(tmp_path / "again")])
+    assert_same_tensors(tensors(tmp_path / "again", "model."), tensors(run, "ema."))
+
+
+def test_the_model_learns_a_rule_and_generates_right_answers_for_unseen_inputs(tmp_path, run):
+    rule = {"largest": 3, "rule": lambda grid: (grid + 1) % 10}
+    seen = write_tasks(random_tasks(64, seed=0, **rule), tmp_path / "seen")
+    unseen = write_tasks(random_tasks(20, seed=1, **rule), tmp_path / "unseen")
+    recipe = "--config tiny --max-side 3 --context-pairs 0 --recolour-rate 0 --device cpu --batch-size 32 --steps 150"
+    recipe += " --lr 1e-2 --lr-schedule cosine --warmup-steps 10 --save-freq 0 --eval-freq 0 --test-epochs 999"
+    launch(*recipe.split(), "--train-data", seen, "--eval-data", unseen, "--out-dir", run)
+    scores = read_json(run / "results/eval/scores.json")
+    assert scores["protocol"]["test_inputs_trained_on"] == scores["protocol"]["demonstrations_trained_on"] == 0
+    assert scores["tasks"] == 20 and scores["pass_at_1"] == 1
 
 
 def test_other_solutions_or_none_change_no_weight_and_no_answer(tmp_path):

@@ -16,6 +16,8 @@ MISTAKES = {
     "--max-side 1": "Raise --max-side",
     "--out-dir {folder}/bad.toml": "another --out-dir",
     "--results-dir {folder}/bad.toml/results": "another path",
+    "--results-dir /proc/nowhere": "another path for --results-dir",
+    "--out-dir ~no-such-user/run": "no such home folder",
     "--init-from {folder}/missing": "missing does not exist",
     "--checkpoint {folder}": "--checkpoint goes with --eval-only",
     "--eval-only --checkpoint {folder}": "holds no checkpoint",
@@ -29,7 +31,14 @@ def test_a_mistake_gives_one_message_and_status_2_on_every_rank(tiny, tmp_path, 
     (tmp_path / "bad.json").write_text('{"train": [{"input": [[1, 2], [3]], "output": [[1]]}], "test": []}')
     words = [word.format(folder=tmp_path) for word in flags.split()]
     assert named in refused(*tiny, "--out-dir", run, "--steps", 1, *words, ranks=2)
-    assert not (run / "metrics.jsonl").exists()
+    assert not (run / "metrics.jsonl").exists() and not (run / "status.json").exists()
+
+
+@pytest.mark.parametrize("flags", ["--eval-only --checkpoint", "--init-from"])
+def test_a_damaged_checkpoint_that_is_named_is_refused_on_every_rank(finished, tmp_path, flags):
+    (finished / "latest/__0_0.distcp").write_bytes(b"short")
+    message = refused(*flags.split(), finished / "latest", "--out-dir", tmp_path / "new", ranks=2)
+    assert message.count("is damaged") == 1
 
 
 @pytest.mark.parametrize("flags", ["--stepz 3", "--steps many", "--batch 3"])

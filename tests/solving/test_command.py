@@ -96,10 +96,17 @@ def test_only_named_flags_replace_the_runs_settings(flags):
     assert named == {"views": 8, "use_ema": False, "context_pairs": 2}
 
 
+def test_only_one_rank_names_a_value_that_cannot_be_read(capsys):
+    with pytest.raises(SystemExit):
+        parse_options(["--checkpoint=a", "--tasks=b", "--submission=c", "--views=many"], quiet=True)
+    assert capsys.readouterr() == ("", "")
+
+
 def test_mistakes_are_refused_and_overwrite_nothing(flags, tmp_path):
     for flag, message in [
         (f"--submission={tmp_path / 'tasks.json'}", "would overwrite the tasks"),
         (f"--submission={tmp_path}", "is a folder"),
+        ("--submission=/proc/nowhere/submission.json", "another path for --submission"),
         (f"--checkpoint={tmp_path / 'absent'}", "absent"),
     ]:
         others = [each for each in flags if each.split("=")[0] != flag.split("=")[0]]
