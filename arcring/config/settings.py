@@ -51,7 +51,11 @@ class ModelSettings:
     neighbours: bool = False
     """Embed with each cell the 3x3 input cells at its place and the adjacent output cells before it."""
     reflections: bool = False
-    """Embed with each cell the colours at its place when the input is tiled under each reflection, or stretched."""
+    """Embed with each cell the colours at its place when the input is turned, tiled or stretched."""
+    objects: bool = False
+    """Embed with each cell what it sees in 8 directions, and the size and rank of its colour and of its patch."""
+    copy_head: bool = False
+    """Let the output layer also choose among the colours and sizes that those three flags embed."""
 
     def __post_init__(self) -> None:
         require(self, "encoder_layers", 0)
@@ -329,6 +333,8 @@ class LaunchSettings:
     """Keep the sharded weights, gradients and optimizer in host memory."""
     threads: int | None = None
     """CPU threads per rank. The default shares the node's cores among its ranks."""
+    data_workers: int = 0
+    """Processes per rank that prepare batches, for a GPU that would wait for one thread."""
     timeout: float = 600.0
     """Seconds that a rank waits for another before the job fails."""
     dry_run: bool = False
@@ -338,6 +344,7 @@ class LaunchSettings:
 
     def __post_init__(self) -> None:
         require(self, "ring_size threads", 1)
+        require(self, "data_workers", 0, 257)
         require(self, "time_limit timeout", 0, above=True)
 
 

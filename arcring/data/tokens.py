@@ -16,20 +16,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arcring.config.settings import ModelSettings
+from arcring.data import cues
+from arcring.data.cues import ABSENT, INPUT_NEIGHBOURS, OUTPUT_NEIGHBOURS
 from arcring.data.episodes import SIZE_TOKENS, Episode
+from arcring.data.objects import describe
 from arcring.data.tasks import Grid
-from arcring.data.views import COLOURS, TURNS, VIEW_KINDS, turned
+from arcring.data.views import COLOURS, VIEW_KINDS
 
 Stream = NDArray[np.int32]
 
 ROW, COLUMN, SLOT, TASK, FEATURES = range(5)
 NO_TARGET = -100
-OUTSIDE = COLOURS  # A neighbour beyond the grid's edge.
-ABSENT = COLOURS + 1  # A neighbour that this kind of token does not have.
-INPUT_NEIGHBOURS = tuple((down, right) for down in (-1, 0, 1) for right in (-1, 0, 1))
-OUTPUT_NEIGHBOURS = ((-1, -1), (-1, 0), (-1, 1), (0, -1))
-REFLECTIONS = 9  # The input tiled in each of its 8 turns, and stretched.
-TILE_NUMBERS = 2  # Down and across.
 
 
 class Role(IntEnum):
@@ -42,7 +39,7 @@ class Role(IntEnum):
 
 
 class Column(IntEnum):
-    """The features of a token. Then come the neighbours, inputs first, and the reflections, where a model has them."""
+    """The features of a token. The cues that a model has follow: colours, then guesses at the size, then counts."""
 
     SYMBOL = FEATURES
     ROLE = FEATURES + 1
@@ -51,7 +48,7 @@ class Column(IntEnum):
     FROM_LEFT = FEATURES + 4
     FROM_BOTTOM = FEATURES + 5
     FROM_RIGHT = FEATURES + 6
-    NEIGHBOURS = FEATURES + 7
+    CUES = FEATURES + 7
 
 
 class EpisodeTokens(NamedTuple):
@@ -71,13 +68,24 @@ class Tokenizer:
         self.model = model
         self.symbols = COLOURS + model.max_side
         sizes = [self.symbols, len(Role), VIEW_KINDS, *[model.max_side] * 4]
-        if model.neighbours:
-            sizes += [ABSENT + 1] * (len(INPUT_NEIGHBOURS) + len(OUTPUT_NEIGHBOURS))
-        if model.reflections:
-            sizes += [ABSENT + 1] * (REFLECTIONS + TILE_NUMBERS)
+        colours = model.neighbours * (len(INPUT_NEIGHBOURS) + len(OUTPUT_NEIGHBOURS))
+        colours += model.reflections * cues.REFLECTION_COLOURS + model.objects * cues.OBJECT_COLOURS
+        guesses = model.objects * cues.SIZE_GUESSES
+        counts = model.reflections * cues.REFLECTION_COUNTS + model.objects * cues.OBJECT_COUNTS
+        sizes += [ABSENT + 1] * colours + [model.max_side + 1] * guesses + [ABSENT + 1] * counts
         *starts, self.table_rows = accumulate(sizes, initial=0)
         self.offsets = np.array([0] * FEATURES + starts, np.int32)
         """What to add to each column's plain value to get its row of the embedding table."""
+        self._guesses = slice(Column.CUES + colours, Column.CUES + colours + guesses)
+        self.copyable = slice(Column.CUES, self._guesses.stop if model.copy_head else Column.CUES)
+        """The columns whose symbol the output layer can copy."""
+        self.scores = self.symbols + self.copyable.stop - self.copyable.start
+        self.named_symbols = np.full(self.table_rows, self.symbols)
+        """The symbol that each row of those columns names, or `symbols` for none."""
+        for start in self.offsets[Column.CUES : self._guesses.start]:
+            self.named_symbols[start : start + COLOURS] = range(COLOURS)
+        for start in self.offsets[self._guesses]:
+            self.named_symbols[start + 1 : start + 1 + model.max_side] = range(size_symbol(1), self.symbols)
 
     def __call__(self, episode: Episode) -> EpisodeTokens:
         """Without an answer, the decoder's stream is the prompt alone, which may be empty."""
@@ -112,6 +120,9 @@ class Tokenizer:
         # These two stand on the query's last cell, so their coordinates are the query's size and not the answer's.
         tokens = _blank(*query.shape, len(self.offsets))[[-1] * SIZE_TOKENS]
         tokens[:, Column.ROLE] = Role.HEIGHT, Role.WIDTH
+        if self.model.objects:
+            guesses = cues.size_guesses(describe(query), query.shape)
+            tokens[:, self._guesses] = guesses * (guesses <= self.model.max_side)
         return tokens
 
     def _cells(self, role: Role, slot: int, given: Grid, output: Grid | None = None) -> Stream:
@@ -121,16 +132,21 @@ class Tokenizer:
         tokens[:, SLOT] = slot
         tokens[:, Column.ROLE] = role
         tokens[:, Column.SYMBOL] = grid.ravel()
+        nothing = np.zeros((grid.size, 0), np.uint8)
+        colours, counts = [nothing], [nothing]
         if self.model.neighbours:
-            outputs_from = Column.NEIGHBOURS + len(INPUT_NEIGHBOURS)
-            tokens[:, Column.NEIGHBOURS : outputs_from] = _look_around(given, grid.shape, INPUT_NEIGHBOURS)
-            if output is not None:
-                outputs_to = outputs_from + len(OUTPUT_NEIGHBOURS)
-                tokens[:, outputs_from:outputs_to] = _look_around(output, grid.shape, OUTPUT_NEIGHBOURS)
-        if self.model.reflections:
-            places, tiles = _reflected_places(given.shape, grid.shape)
-            tokens[:, -REFLECTIONS - TILE_NUMBERS : -TILE_NUMBERS] = given.take(places)
-            tokens[:, -TILE_NUMBERS:] = tiles
+            colours.append(cues.look_around(given, grid.shape, INPUT_NEIGHBOURS))
+            before = cues.look_around(grid, grid.shape, OUTPUT_NEIGHBOURS)
+            colours.append(np.full_like(before, ABSENT) if output is None else before)
+        pairs = [cues.reflections(given, grid.shape)] if self.model.reflections else []
+        if self.model.objects:
+            pairs.append(cues.objects(describe(given), given.shape, grid.shape))
+        for more_colours, more_counts in pairs:
+            colours.append(more_colours)
+            counts.append(more_counts)
+        tokens[:, Column.CUES : self._guesses.start] = np.concatenate(colours, axis=1)
+        tokens[:, self._guesses] = 0
+        tokens[:, self._guesses.stop :] = np.concatenate(counts, axis=1)
         return tokens
 
 
@@ -143,31 +159,5 @@ def _blank(height: int, width: int, columns: int) -> Stream:
     tokens[:, COLUMN] = tokens[:, Column.FROM_LEFT] = column
     tokens[:, Column.FROM_BOTTOM] = height - 1 - row
     tokens[:, Column.FROM_RIGHT] = width - 1 - column
-    tokens[:, Column.NEIGHBOURS :] = ABSENT
+    tokens[:, Column.CUES :] = ABSENT
     return tokens
-
-
-def _look_around(grid: Grid, shape: tuple[int, ...], steps: tuple[tuple[int, int], ...]) -> NDArray[np.uint8]:
-    """For each place of a grid of `shape`, the colours of `grid` at `steps` from it."""
-    height, width = shape
-    canvas = np.full((height + 2, width + 2), OUTSIDE, np.uint8)
-    seen = grid[: height + 1, : width + 1]
-    canvas[1 : 1 + seen.shape[0], 1 : 1 + seen.shape[1]] = seen
-    return canvas.take(_canvas_places(height, width, steps))
-
-
-@lru_cache(maxsize=1024)
-def _canvas_places(height: int, width: int, steps: tuple[tuple[int, int], ...]) -> NDArray[np.int32]:
-    row, column = np.divmod(np.arange(height * width, dtype=np.int32), width)
-    return np.stack([(row + 1 + down) * (width + 2) + column + 1 + right for down, right in steps], axis=1)
-
-
-@lru_cache(maxsize=1024)
-def _reflected_places(given: tuple[int, int], shape: tuple[int, int]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-    """For each place of a grid of `shape`: the input cells that each reflection puts there, and which tile it is in."""
-    (height, width), cells = given, np.arange(given[0] * given[1], dtype=np.int32).reshape(given)
-    row, column = np.divmod(np.arange(shape[0] * shape[1], dtype=np.int32), shape[1])
-    images = [turned(cells, turn) for turn in range(TURNS["dihedral"])]
-    places = [image[row % image.shape[0], column % image.shape[1]] for image in images]
-    places.append(cells[row * height // shape[0], column * width // shape[1]])
-    return np.stack(places, axis=1), np.stack([row // height, column // width], axis=1).clip(max=ABSENT - 1)

@@ -104,7 +104,7 @@ class Cache:
         x, sites = self.model.embed(tokens)
         for layer, block in enumerate(self.model.decoder):
             x = block.decode(x, sites, partial(attend, layer), partial(self.memory.read, layer, memory_places))  # type: ignore[operator]
-        return self.model.logits(x)
+        return self.model.logits(x, tokens)
 
 
 def _read(attend: Attend, k: Tensor, v: Tensor, q: Tensor) -> Tensor:

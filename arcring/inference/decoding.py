@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from arcring.data.cues import INPUT_NEIGHBOURS, OUTPUT_NEIGHBOURS, OUTSIDE
 from arcring.data.episodes import SIZE_TOKENS, Episode
 from arcring.data.tasks import Grid
-from arcring.data.tokens import INPUT_NEIGHBOURS, OUTPUT_NEIGHBOURS, OUTSIDE, Column, Stream, Tokenizer, size_symbol
+from arcring.data.tokens import Column, Stream, Tokenizer, size_symbol
 from arcring.data.views import COLOURS
 from arcring.inference.cache import Cache
 from arcring.inference.graphs import Repeater
@@ -110,7 +111,7 @@ class Sheet:
             blanks[: len(stream), row], blanks[len(stream) :, row] = stream, stream[-1]
         self._blanks = torch.from_numpy(blanks).to(device)
         neighbours = OUTPUT_NEIGHBOURS if model.settings.neighbours else ()
-        first = Column.NEIGHBOURS + len(INPUT_NEIGHBOURS)
+        first = Column.CUES + len(INPUT_NEIGHBOURS)
         columns = [int(Column.SYMBOL), *range(first, first + len(neighbours))]
         self._columns = torch.tensor(columns, device=device)
         self._offsets = torch.from_numpy(tokenizer.offsets[columns]).to(device)

@@ -23,11 +23,12 @@ def generate_uncached(model: Transformer, episode: Episode) -> Generated:
 
     def logits(answer: Grid, position: int) -> Tensor:
         stream = model.tokenizer(episode._replace(answer=episode.view.undo(answer))).decoder
-        x, sites = model.embed(torch.from_numpy(stream[: prompt + position + 1]).to(device))
+        tokens = torch.from_numpy(stream[: prompt + position + 1]).to(device)
+        x, sites = model.embed(tokens)
         for block in model.decoder:
             k, v = block.cross_kv(*memory)  # type: ignore[operator]
             x = block.decode(x, sites, partial(_attend, causal=True), partial(_attend, k=k, v=v))  # type: ignore[operator]
-        return model.logits(x[-1])
+        return model.logits(x[-1:], tokens[-1:])[0]
 
     shape, size_score = [1, 1], 0.0
     for position in range(SIZE_TOKENS):

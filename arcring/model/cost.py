@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from arcring.config.settings import ModelSettings
-from arcring.data.views import COLOURS
+from arcring.data.tokens import Tokenizer
 
 
 def training_flops(model: ModelSettings, lengths: Iterable[tuple[int, int]]) -> float:
@@ -11,9 +11,7 @@ def training_flops(model: ModelSettings, lengths: Iterable[tuple[int, int]]) -> 
     inner = model.heads * model.head_dim
     projection, feed_forward = model.width * inner, 3 * model.width * model.feed_forward_width
     per_encoder_token = model.encoder_layers * (4 * projection + feed_forward) + model.decoder_layers * 2 * projection
-    per_decoder_token = model.decoder_layers * (6 * projection + feed_forward) + model.width * (
-        COLOURS + model.max_side
-    )
+    per_decoder_token = model.decoder_layers * (6 * projection + feed_forward) + model.width * Tokenizer(model).scores
     products = 0.0
     for encoder, decoder in lengths:
         pairs = model.encoder_layers * encoder**2 + model.decoder_layers * decoder * ((decoder + 1) / 2 + encoder)

@@ -32,6 +32,7 @@ class Transformer(nn.Module):
         self.settings, self.dropout = settings, dropout
         self.tokenizer = Tokenizer(settings)
         self._frequencies = frequencies(settings.head_dim)  # Not a buffer, so that no cast rounds it.
+        self._named_symbols = torch.from_numpy(self.tokenizer.named_symbols)
         with torch.device("meta"):
             self.feature_embedding = nn.Parameter(torch.empty(self.tokenizer.table_rows, settings.width))
             self.task_embedding = (
@@ -43,7 +44,7 @@ class Transformer(nn.Module):
             self.decoder = nn.ModuleList(
                 DecoderBlock(settings, task_rows, dropout, recompute) for _ in range(settings.decoder_layers)
             )
-            self.head = nn.Linear(settings.width, self.tokenizer.symbols, bias=False)
+            self.head = nn.Linear(settings.width, self.tokenizer.scores, bias=False)
 
     def forward(self, encoder_tokens: Tensor, decoder_tokens: Tensor, attention: Attention) -> Tensor:
         """Logits of shape (decoder tokens, symbols)."""
@@ -51,7 +52,7 @@ class Transformer(nn.Module):
         x, sites = self.embed(decoder_tokens)
         for block in self.decoder:
             x = block(x, sites, attention.decoder, memory, memory_sites, attention.cross)
-        return self.logits(x)
+        return self.logits(x, decoder_tokens)
 
     def encode(self, tokens: Tensor, attend: Attend) -> tuple[Tensor, Sites]:
         x, sites = self.embed(tokens)
@@ -62,16 +63,23 @@ class Transformer(nn.Module):
     def embed(self, tokens: Tensor) -> tuple[Tensor, Sites]:
         """Each token's vector, and its site."""
         task_rows = tokens[:, TASK].contiguous()
-        x = F.embedding_bag(tokens[:, FEATURES:], _at_least_float32(self.feature_embedding), mode="sum")
+        x = (sum_by_product if tokens.is_cuda else sum_by_lookup)(self.feature_embedding, tokens[:, FEATURES:])
         if self.task_embedding is not None:
             x = x + F.embedding(task_rows, self.task_embedding)
         if self._frequencies.device != tokens.device:
             self._frequencies = self._frequencies.to(tokens.device)
+            self._named_symbols = self._named_symbols.to(tokens.device)
         x = F.dropout(x.to(self.feature_embedding.dtype), self.dropout, self.training)
         return x, Sites(rotations(tokens[:, :TASK], self._frequencies), task_rows)
 
-    def logits(self, x: Tensor) -> Tensor:
-        return F.linear(norm(_at_least_float32(x)), _at_least_float32(self.head.weight))
+    def logits(self, x: Tensor, tokens: Tensor) -> Tensor:
+        scores = F.linear(norm(_at_least_float32(x)), _at_least_float32(self.head.weight))
+        if not self.settings.copy_head:
+            return scores
+        # Each copyable cue has a score too, which goes to the symbol that it names. One more column takes the rest.
+        own, copied = scores.tensor_split([self.tokenizer.symbols], dim=1)
+        named = self._named_symbols[tokens[:, self.tokenizer.copyable]]
+        return F.pad(own, (0, 1)).scatter_add(1, named, copied)[:, :-1]
 
     def compile_blocks(self) -> None:
         """Compile the stretches between attention calls, once for every number of tokens."""
@@ -103,6 +111,17 @@ class Transformer(nn.Module):
 def with_task_rows(weights: Mapping[str, Tensor], rows: list[int]) -> dict[str, Tensor]:
     """The same model's weights for another list of tasks, each of which takes over one of the present `rows`."""
     return {name: weight[rows] if name.endswith("task_embedding") else weight for name, weight in weights.items()}
+
+
+def sum_by_lookup(table: Tensor, rows: Tensor) -> Tensor:
+    """For each token, the sum of its distinct `rows` of `table`."""
+    return F.embedding_bag(rows, _at_least_float32(table), mode="sum")
+
+
+def sum_by_product(table: Tensor, rows: Tensor) -> Tensor:
+    """The same for a GPU, where the lookup's backward queues up on the rows that most tokens share."""
+    table = F.pad(table, (0, 0, 0, -len(table) % 8))  # Tensor cores need aligned rows.
+    return table.new_zeros(len(rows), len(table)).scatter_(1, rows.long(), 1.0) @ table
 
 
 def _at_least_float32(x: Tensor) -> Tensor:

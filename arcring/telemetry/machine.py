@@ -85,7 +85,8 @@ def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
     device = torch.device(device)
     largest, repeats = (4096, 8) if device.type == "cuda" else (2048, 1)
     generator = torch.Generator(device).manual_seed(0)
-    matrix = torch.randn(64, 64, generator=generator, device=device, dtype=dtype)
+    first = largest if device.type == "cuda" else 64  # On a GPU each new size would spend the time loading kernels.
+    matrix = torch.randn(first, first, generator=generator, device=device, dtype=dtype)
     _time_products(matrix, 1)  # The first product loads the library.
     best, deadline = 0.0, time.perf_counter() + 0.1
     while True:

@@ -1,21 +1,20 @@
 """The training loop. It says when things happen; `Run` says how."""
 
 import logging
-from collections import deque
 from collections.abc import Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 import torch
 
 from arcring.runtime.stopping import Reason, Stopped
-from arcring.training.batches import MicroBatch
+from arcring.runtime.workers import map_ahead
+from arcring.training.batches import MicroBatch, micro_batch
 from arcring.training.run import Run
 from arcring.training.schedule import Span
 
 logger = logging.getLogger(__name__)
 
-BATCHES_AHEAD = 2
 SECONDS_FOR_LAST_SAVE = 20.0
 
 
@@ -46,15 +45,17 @@ def train(run: Run) -> Reason:
 
 
 def _prepared_ahead(run: Run) -> Generator[tuple[Span, MicroBatch]]:
-    def prepare(span: Span) -> tuple[Span, MicroBatch]:
-        return span, run.trainer.prepare(run.sampler.episodes(span.start, span.stop))
+    topology = run.trainer.topology
+    unconnected = replace(topology, group=None)  # A process group cannot travel back from a worker.
 
-    queue: deque[Future[tuple[Span, MicroBatch]]] = deque()
-    with ThreadPoolExecutor(1, "arcring-batches") as pool:
-        for span in run.calendar.spans(run.position.step_start, run.position.cursor):
-            queue.append(pool.submit(prepare, span))
-            if len(queue) > BATCHES_AHEAD:
-                yield queue.popleft().result()
+    def prepare(span: Span) -> MicroBatch:
+        episodes = run.sampler.episodes(span.start, span.stop)
+        return micro_batch(episodes, run.trainer.model.tokenizer, unconnected, run.settings.speed.token_budget)
+
+    spans = run.calendar.spans(run.position.step_start, run.position.cursor)
+    with closing(map_ahead(prepare, spans, run.settings.launch.data_workers)) as prepared:
+        for span, micro in prepared:
+            yield span, replace(micro, passes=[replace(batch, topology=topology) for batch in micro.passes])
 
 
 @contextmanager

@@ -89,14 +89,20 @@ class Optimizer:
     def _moments(self, names: list[str], moment: str) -> list[Tensor]:
         return [local(self.state[f"{name}.{moment}"]) for name in names]
 
-    def _adamw(self, names: list[str], lr: float, weight_decay: float) -> None:
+    def _groups(self, names: list[str]) -> list[list[str]]:
+        """Moments kept in 16 bits are widened one tensor at a time, or the memory that they save would be spent."""
         names = [name for name in names if local(self.parameters[name]).numel()]
-        exact = self.settings.optimizer_dtype == "float32"
-        # Moments kept in 16 bits are widened one tensor at a time, or the memory that they save would be spent here.
-        for group in ([names] if names else []) if exact else [[name] for name in names]:
+        return [names] if names and self.settings.optimizer_dtype == "float32" else [[name] for name in names]
+
+    def _keep(self, kept: list[Tensor], widened: list[Tensor]) -> None:
+        if self.settings.optimizer_dtype != "float32":
+            torch._foreach_copy_(kept, widened)
+
+    def _adamw(self, names: list[str], lr: float, weight_decay: float) -> None:
+        for group in self._groups(names):
             weights = self.weights(group)
             kept = self._moments(group, "exp_avg") + self._moments(group, "exp_avg_sq")
-            moments = kept if exact else [each.float() for each in kept]
+            moments = [each.float() for each in kept]
             steps = torch.full((len(group),), self.updates - 1.0, device=weights[0].device).unbind()
             adamw(
                 weights,
@@ -114,21 +120,23 @@ class Optimizer:
                 eps=self.settings.epsilon,
                 maximize=False,
             )
-            if not exact:
-                torch._foreach_copy_(kept, moments)
+            self._keep(kept, moments)
 
     def _muon_update(self, lr: float) -> None:
         settings, gradients, weights = self.settings, self.gradients(self._muon), self.weights(self._muon)
-        for gradient, kept in zip(gradients, self._moments(self._muon, "momentum"), strict=True):
-            momentum = kept.float().lerp_(gradient, 1 - settings.muon_momentum)
-            gradient.lerp_(momentum, settings.muon_momentum)
-            kept.copy_(momentum)
+        for group in self._groups(self._muon):
+            kept, ours = self._moments(group, "momentum"), self.gradients(group)
+            momenta = [each.float() for each in kept]
+            torch._foreach_lerp_(momenta, ours, 1 - settings.muon_momentum)
+            torch._foreach_lerp_(ours, momenta, settings.muon_momentum)
+            self._keep(kept, momenta)
         updates = self._orthogonalise(gradients)
         if settings.optimizer == "normuon":
             correction = 1 - settings.beta2**self.updates
-            for update, variance in zip(updates, self._moments(self._muon, "row_variance"), strict=True):
-                variance.lerp_(update.square().mean(1, keepdim=True), 1 - settings.beta2)
-                update.div_((variance / correction).sqrt_().add_(settings.epsilon))
+            variances = self._moments(self._muon, "row_variance")
+            torch._foreach_lerp_(variances, [each.square().mean(1, True) for each in updates], 1 - settings.beta2)
+            scales = torch._foreach_sqrt(torch._foreach_div(variances, correction))
+            torch._foreach_div_(updates, torch._foreach_add(scales, settings.epsilon))
         else:
             torch._foreach_mul_(updates, [max(self.parameters[name].shape) ** 0.5 for name in self._muon])
         torch._foreach_mul_(weights, 1 - lr * settings.weight_decay)

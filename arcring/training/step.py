@@ -41,7 +41,6 @@ class Trainer:
         self.timer = PhaseTimer(world.device)
 
     def prepare(self, episodes: Sequence[Episode]) -> MicroBatch:
-        """Safe to call from another thread, ahead of the step."""
         return micro_batch(episodes, self.model.tokenizer, self.topology, self.settings.speed.token_budget)
 
     def accumulate(self, micro: MicroBatch, number: int) -> None:

@@ -4,10 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from arcring.config.settings import EpisodeSettings, ModelSettings
+from arcring.data.cues import ABSENT, OUTSIDE
 from arcring.data.draws import Draws
 from arcring.data.episodes import Episode, query_episodes
 from arcring.data.tasks import Pair
-from arcring.data.tokens import ABSENT, COLUMN, NO_TARGET, OUTSIDE, ROW, Column, Tokenizer, size_symbol
+from arcring.data.tokens import COLUMN, NO_TARGET, ROW, Column, Tokenizer, size_symbol
 from arcring.data.views import View, draw_colours, free_colours
 from tests.puzzles import random_grid, random_tasks
 
@@ -45,24 +46,33 @@ def test_neighbours_are_the_inputs_around_a_cell_and_the_outputs_before_it():
     tokenizer = Tokenizer(ModelSettings(neighbours=True, query_in="encoder"))
     tokens = tokenizer(Episode([], [], grid([1, 2], [3, 4]), grid([5, 6], [7, 8])))
     window = [OUTSIDE, 1, 2, OUTSIDE, 3, 4, OUTSIDE, OUTSIDE, OUTSIDE]
-    assert (tokens.encoder - tokenizer.offsets)[2, Column.NEIGHBOURS :].tolist() == window + [ABSENT] * 4
-    assert (tokens.decoder - tokenizer.offsets)[4, Column.NEIGHBOURS :].tolist() == [*window, OUTSIDE, 5, 6, OUTSIDE]
+    assert (tokens.encoder - tokenizer.offsets)[2, Column.CUES :].tolist() == window + [ABSENT] * 4
+    assert (tokens.decoder - tokenizer.offsets)[4, Column.CUES :].tolist() == [*window, OUTSIDE, 5, 6, OUTSIDE]
 
 
 def test_reflections_hold_the_tiled_and_the_stretched_input():
     tokenizer, query = Tokenizer(ModelSettings(reflections=True, query_in="encoder")), grid([1, 2, 3], [4, 5, 6])
     tokens = tokenizer(Episode([], [], query, np.zeros((6, 6), np.uint8)))
-    *tiled, stretched, down, across = (tokens.decoder - tokenizer.offsets)[2:, Column.NEIGHBOURS :].T.reshape(-1, 6, 6)
-    assert np.array_equal(tiled, [np.tile(View(turn).apply(query), (3, 3))[:6, :6] for turn in range(8)])
+    *tiled, stretched, down, across = (tokens.decoder - tokenizer.offsets)[2:, Column.CUES :].T.reshape(-1, 6, 6)
+    assert np.array_equal(tiled[:8], [np.tile(View(turn).apply(query), (3, 3))[:6, :6] for turn in range(8)])
     assert np.array_equal(stretched, query.repeat(3, 0).repeat(2, 1))
     assert (down[:, 0].tolist(), across[0].tolist()) == ([0, 0, 1, 1, 2, 2], [0, 0, 0, 1, 1, 1])
+    corner = tokenizer(Episode([], [], query, np.zeros((1, 1), np.uint8))).decoder - tokenizer.offsets
+    assert corner[2, Column.CUES + 8 : Column.CUES + 11].tolist() == [3, 4, 6]
+
+
+def test_a_size_token_names_likely_sizes_and_a_cell_names_colours():
+    tokenizer = Tokenizer(ModelSettings(max_side=8, objects=True, copy_head=True, query_in="encoder"))
+    tokens = tokenizer(Episode([], [], grid([0, 0, 0, 0, 0], [0, 6, 0, 0, 0]), grid([1])))
+    named = [set(row) - {tokenizer.symbols} for row in tokenizer.named_symbols[tokens.decoder[:, tokenizer.copyable]]]
+    assert named == [set(map(size_symbol, [1, 2, 4, 5, 6])), set(map(size_symbol, [1, 2, 3, 5])), {0, 6}]
 
 
 @pytest.mark.parametrize("query_in", ["encoder", "decoder"])
 @given(seed=st.integers(0, 999))
 def test_no_token_depends_on_its_own_target_or_a_later_one(query_in, seed):
     rng = np.random.default_rng(seed)
-    tokenizer = Tokenizer(ModelSettings(max_side=4, neighbours=True, reflections=True, query_in=query_in))
+    tokenizer = Tokenizer(ModelSettings(max_side=4, neighbours=True, reflections=True, objects=True, query_in=query_in))
     episode = Episode([Pair(random_grid(rng), random_grid(rng))], [3], random_grid(rng), random_grid(rng))
     changed = episode.answer.copy()
     changed.flat[rng.integers(changed.size)] = rng.integers(10)

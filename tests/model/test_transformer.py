@@ -5,15 +5,16 @@ from torch.utils.flop_counter import FlopCounterMode
 from arcring.config.request import Request
 from arcring.config.settings import EpisodeSettings, ModelSettings
 from arcring.data.corpus import Corpus
+from arcring.data.episodes import SIZE_TOKENS
 from arcring.data.sampler import Sampler
 from arcring.model.cost import training_flops
 from arcring.model.rotary import frequencies, rotate, rotations
-from arcring.model.transformer import Attention, Transformer
+from arcring.model.transformer import Attention, Transformer, sum_by_lookup, sum_by_product
 from arcring.training.batches import local_batch
 from tests.puzzles import random_tasks
 
 SMALL = ModelSettings(
-    2, 2, 16, 2, 8, 24, neighbours=True, task_embedding=True, task_modulation=True, view_embedding=True
+    2, 2, 16, 2, 8, 24, neighbours=True, copy_head=True, task_embedding=True, task_modulation=True, view_embedding=True
 )
 EPISODES = Sampler(Corpus([(random_tasks(4), 1)], 30), SMALL, EpisodeSettings(), 0, {}).episodes(0, 4)
 
@@ -42,6 +43,24 @@ def test_the_model_reads_its_context_and_task():
     ]
     for change in ({"context": swapped}, {"task_row": 1}):
         assert not torch.allclose(logits(model, [episode._replace(**change)])[0], plain, atol=1e-6)
+
+
+def test_the_copy_head_scores_the_colour_that_a_cue_names():
+    model, episode = build(), EPISODES[0]._replace(answer=EPISODES[0].query)
+    (before,) = logits(model, [episode])
+    own_place, direction = model.tokenizer.symbols + 4, torch.linspace(-1, 1, SMALL.width)
+    model.head.weight.data[own_place] += direction
+    changed = (logits(model, [episode])[0] != before)[-SIZE_TOKENS - episode.query.size :]
+    assert not changed[:SIZE_TOKENS].any()
+    assert changed.nonzero()[:, 1].tolist() == episode.view.apply(episode.query).ravel().tolist()
+
+
+def test_both_ways_to_embed_agree_with_their_gradients():
+    torch.manual_seed(0)
+    table, rows = torch.randn(21, 4, requires_grad=True), torch.rand(6, 21).argsort()[:, :5].int()
+    sums = [way(table, rows) for way in (sum_by_lookup, sum_by_product)]
+    torch.testing.assert_close(*sums)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), table) for each in sums))
 
 
 @pytest.mark.parametrize("head_dim", [8, 24, 32, 64])
