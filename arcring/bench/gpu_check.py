@@ -172,9 +172,10 @@ def _attention_speed(machine: Machine) -> str:
 
 
 EXACT = "--precision float32 --no-tf32"
+RECIPE = "--optimizer normuon --task-embedding --task-modulation --task-gates --objects --copy-head"
 CHECKS: dict[str, tuple[Callable[[Machine], str], float]] = {  # With the most seconds that each may take.
     "kernels": (lambda machine: machine.python("-m", "arcring.bench.kernel_check", machine.device), 60),
-    "parity-float32": (_parity(f"{EXACT} --optimizer normuon --fsdp-unit-size 1 --grad-accum 2 --layout zigzag"), 60),
+    "parity-float32": (_parity(f"{EXACT} {RECIPE} --fsdp-unit-size 1 --grad-accum 2 --layout zigzag"), 60),
     "parity-bfloat16": (_parity("--precision bfloat16 --no-cpu-offload --recompute block --task-embedding"), 60),
     "parity-empty": (_parity(f"{EXACT} --context-pairs 0 --batch-size 1 --ring-size 1"), 60),
     "offload": (_train_with_offload, 75),

@@ -46,6 +46,8 @@ class ModelSettings:
     """Learn a vector for each task."""
     task_modulation: bool = False
     """With --task-embedding: also learn for each task a shift and a gain in every block."""
+    task_gates: bool = False
+    """With --task-embedding: also learn for each task a gate on every cue and a gain on every output."""
     view_embedding: bool = False
     """Tell the model how an episode was turned, and whether it was recoloured."""
     neighbours: bool = False
@@ -56,14 +58,19 @@ class ModelSettings:
     """Embed with each cell what it sees in 8 directions, and the size and rank of its colour and of its patch."""
     copy_head: bool = False
     """Let the output layer also choose among the colours and sizes that those three flags embed."""
+    copy_init: bool = False
+    """Start cross-attention able to copy the colour that it looks at, which speeds up learning from context."""
 
     def __post_init__(self) -> None:
         require(self, "encoder_layers", 0)
         require(self, "decoder_layers width heads feed_forward_width", 1)
         require(self, "max_side", 1, 1025)
         require(self, "head_dim", 8)
-        if self.task_modulation and not self.task_embedding:
-            raise UserError("--task-modulation needs --task-embedding. Turn both on, or give --no-task-modulation.")
+        for name in ("task_modulation", "task_gates"):
+            if getattr(self, name) and not self.task_embedding:
+                raise UserError(f"{flag(name)} needs --task-embedding. Turn both on, or give {flag('no_' + name)}.")
+        if self.copy_init and min(self.width, self.head_dim) < 10:
+            raise UserError("--copy-init needs a channel for each colour. Raise --width and --head-dim to 10 or more.")
         if self.head_dim % 2:
             raise UserError(f"--head-dim is {self.head_dim}, but rotary positions need an even number.")
 
@@ -180,6 +187,8 @@ class OptimizerSettings:
     """Muon's Nesterov momentum."""
     weight_decay: float = 0.01
     """Decoupled weight decay. Embeddings are not decayed."""
+    gate_sparsity: float = 0.05
+    """With --task-gates: each step moves every gate towards zero by this share of the embeddings' rate."""
     grad_clip: float = 1.0
     """Scale the gradient down to this norm. 0 turns clipping off."""
     ema_decay: float = 0.0
@@ -188,7 +197,7 @@ class OptimizerSettings:
     """How the optimizer's moments are kept between steps."""
 
     def __post_init__(self) -> None:
-        require(self, "lr embedding_lr_scale warmup_steps weight_decay grad_clip final_lr_ratio", 0)
+        require(self, "lr embedding_lr_scale warmup_steps weight_decay gate_sparsity grad_clip final_lr_ratio", 0)
         require(self, "epsilon lr_step_epochs lr_decay_rate lr_decay_share", 0, above=True)
         require(self, "beta1 beta2 muon_momentum ema_decay", 0, 1)
         for name in ("final_lr_ratio", "lr_decay_rate", "lr_decay_share"):

@@ -8,10 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from arcring.config.settings import ModelSettings
-from arcring.data.draws import derive_seed
-from arcring.data.tokens import FEATURES, TASK, Tokenizer
-from arcring.model.blocks import Attend, Block, DecoderBlock, FeedForward, Projection, Residual, Sites, norm
+from arcring.data.tokens import FEATURES, TASK, Column, Tokenizer
+from arcring.model.blocks import Attend, Block, DecoderBlock, FeedForward, Projection, Sites, norm
+from arcring.model.embedding import sum_by_lookup, sum_by_product
+from arcring.model.initial import initial_weight
 from arcring.model.rotary import frequencies, rotations
+
+PER_TASK = ("task_embedding", "task_gates", "task_gains")
+"""The endings of the names of weights that have a row for each task."""
+TABLES = ("feature_embedding", *PER_TASK)
+FIRST_GATED = int(Column.FROM_TOP)
 
 
 class Attention(NamedTuple):
@@ -35,9 +41,9 @@ class Transformer(nn.Module):
         self._named_symbols = torch.from_numpy(self.tokenizer.named_symbols)
         with torch.device("meta"):
             self.feature_embedding = nn.Parameter(torch.empty(self.tokenizer.table_rows, settings.width))
-            self.task_embedding = (
-                nn.Parameter(torch.empty(task_rows, settings.width)) if settings.task_embedding else None
-            )
+            self.task_embedding = _table(task_rows, settings.width, settings.task_embedding)
+            self.task_gates = _table(task_rows, len(self.tokenizer.offsets) - FIRST_GATED, settings.task_gates)
+            self.task_gains = _table(task_rows, self.tokenizer.scores, settings.task_gates)
             self.encoder = nn.ModuleList(
                 Block(settings, task_rows, dropout, recompute) for _ in range(settings.encoder_layers)
             )
@@ -63,7 +69,10 @@ class Transformer(nn.Module):
     def embed(self, tokens: Tensor) -> tuple[Tensor, Sites]:
         """Each token's vector, and its site."""
         task_rows = tokens[:, TASK].contiguous()
-        x = (sum_by_product if tokens.is_cuda else sum_by_lookup)(self.feature_embedding, tokens[:, FEATURES:])
+        gates = None
+        if self.task_gates is not None:
+            gates = F.embedding(task_rows, F.pad(self.task_gates, (FIRST_GATED - FEATURES, 0), value=1.0))
+        x = (sum_by_product if tokens.is_cuda else sum_by_lookup)(self.feature_embedding, tokens[:, FEATURES:], gates)
         if self.task_embedding is not None:
             x = x + F.embedding(task_rows, self.task_embedding)
         if self._frequencies.device != tokens.device:
@@ -74,6 +83,8 @@ class Transformer(nn.Module):
 
     def logits(self, x: Tensor, tokens: Tensor) -> Tensor:
         scores = F.linear(norm(_at_least_float32(x)), _at_least_float32(self.head.weight))
+        if self.task_gains is not None:
+            scores = scores * F.embedding(tokens[:, TASK], self.task_gains)
         if not self.settings.copy_head:
             return scores
         # Each copyable cue has a score too, which goes to the symbol that it names. One more column takes the rest.
@@ -88,16 +99,9 @@ class Transformer(nn.Module):
                 module.compile(dynamic=True)
 
     def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors, one at a time. Each depends on the seed and its name alone, never on the topology."""
+        """Whole tensors, one at a time."""
         for name, parameter in self.named_parameters():
-            if name.endswith("embedding"):
-                deviation = 0.1
-            else:
-                module = self.get_submodule(name.removesuffix(".weight"))
-                starts_small = isinstance(module, Residual) or module is self.head
-                deviation = (0.1 if starts_small else 1.0) * parameter.shape[1] ** -0.5
-            generator = torch.Generator().manual_seed(derive_seed("weights", seed, name))
-            yield name, deviation * torch.randn(parameter.shape, generator=generator)
+            yield name, initial_weight(name, parameter.shape, self.settings, seed)
 
     def with_weights(
         self, weights: Mapping[str, Tensor], device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
@@ -110,18 +114,11 @@ class Transformer(nn.Module):
 
 def with_task_rows(weights: Mapping[str, Tensor], rows: list[int]) -> dict[str, Tensor]:
     """The same model's weights for another list of tasks, each of which takes over one of the present `rows`."""
-    return {name: weight[rows] if name.endswith("task_embedding") else weight for name, weight in weights.items()}
+    return {name: weight[rows] if name.endswith(PER_TASK) else weight for name, weight in weights.items()}
 
 
-def sum_by_lookup(table: Tensor, rows: Tensor) -> Tensor:
-    """For each token, the sum of its distinct `rows` of `table`."""
-    return F.embedding_bag(rows, _at_least_float32(table), mode="sum")
-
-
-def sum_by_product(table: Tensor, rows: Tensor) -> Tensor:
-    """The same for a GPU, where the lookup's backward queues up on the rows that most tokens share."""
-    table = F.pad(table, (0, 0, 0, -len(table) % 8))  # Tensor cores need aligned rows.
-    return table.new_zeros(len(rows), len(table)).scatter_(1, rows.long(), 1.0) @ table
+def _table(rows: int, columns: int, wanted: bool) -> nn.Parameter | None:
+    return nn.Parameter(torch.empty(rows, columns)) if wanted else None
 
 
 def _at_least_float32(x: Tensor) -> Tensor:

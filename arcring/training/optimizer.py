@@ -7,10 +7,12 @@ name, so that saving and loading are plain copies and neither takes a hidden ste
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from arcring.config.settings import OptimizerSettings
+from arcring.model.transformer import TABLES
 from arcring.runtime.precision import compute_dtype
 from arcring.runtime.world import World
 from arcring.training.muon import SharedOrthogonaliser
@@ -28,7 +30,7 @@ class Optimizer:
         """For a model that is not sharded, `world` is `World(device)`."""
         self.settings, self.world, self.updates = settings, world, updates
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
-        self._embeddings = [name for name in self.parameters if name.endswith("embedding")]
+        self._embeddings = [name for name in self.parameters if name.endswith(TABLES)]
         matrices = [name for name in self.parameters if name not in self._embeddings]
         uses_muon = settings.optimizer != "adamw"
         self._muon = [name for name in matrices if uses_muon and name.startswith(("encoder.", "decoder."))]
@@ -74,7 +76,12 @@ class Optimizer:
             clip = self.settings.grad_clip
             torch._foreach_mul_(gradients, gradient_scale * (clip / norm if 0 < clip < norm else 1.0))
             self.updates += 1
-            self._adamw(self._embeddings, lr * self.settings.embedding_lr_scale, weight_decay=0.0)
+            embedding_lr = lr * self.settings.embedding_lr_scale
+            self._adamw(self._embeddings, embedding_lr, weight_decay=0.0)
+            if "task_gates" in self.parameters:
+                # A cue that a task's gradient does not keep asking for closes, and so cannot serve to memorise.
+                [gates] = self.weights(["task_gates"])
+                gates.copy_(F.softshrink(gates, embedding_lr * self.settings.gate_sparsity))
             self._adamw(self._others, lr, self.settings.weight_decay)
             if self._muon:
                 self._muon_update(lr)

@@ -32,7 +32,7 @@ def episodes_of(model, context_pairs="all"):
     "options",
     [
         {"encoder_layers": 0},
-        dict.fromkeys(["neighbours", "reflections", "objects", "copy_head"], True),
+        dict.fromkeys(["neighbours", "reflections", "objects", "copy_head", "task_embedding", "task_gates"], True),
         dict.fromkeys(["neighbours", "reflections", "task_embedding", "task_modulation", "view_embedding"], True),
     ],
 )

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -5,16 +6,29 @@ from torch.utils.flop_counter import FlopCounterMode
 from arcring.config.request import Request
 from arcring.config.settings import EpisodeSettings, ModelSettings
 from arcring.data.corpus import Corpus
-from arcring.data.episodes import SIZE_TOKENS
+from arcring.data.episodes import SIZE_TOKENS, Episode
 from arcring.data.sampler import Sampler
+from arcring.data.tokens import Column
 from arcring.model.cost import training_flops
+from arcring.model.embedding import sum_by_lookup, sum_by_product
 from arcring.model.rotary import frequencies, rotate, rotations
-from arcring.model.transformer import Attention, Transformer, sum_by_lookup, sum_by_product
+from arcring.model.transformer import Attention, Transformer
 from arcring.training.batches import local_batch
 from tests.puzzles import random_tasks
 
 SMALL = ModelSettings(
-    2, 2, 16, 2, 8, 24, neighbours=True, copy_head=True, task_embedding=True, task_modulation=True, view_embedding=True
+    2,
+    2,
+    16,
+    2,
+    8,
+    24,
+    neighbours=True,
+    copy_head=True,
+    task_embedding=True,
+    task_modulation=True,
+    task_gates=True,
+    view_embedding=True,
 )
 EPISODES = Sampler(Corpus([(random_tasks(4), 1)], 30), SMALL, EpisodeSettings(), 0, {}).episodes(0, 4)
 
@@ -55,12 +69,33 @@ def test_the_copy_head_scores_the_colour_that_a_cue_names():
     assert changed.nonzero()[:, 1].tolist() == episode.view.apply(episode.query).ravel().tolist()
 
 
-def test_both_ways_to_embed_agree_with_their_gradients():
+def test_with_copy_init_a_new_model_names_the_colour_that_it_looks_at():
+    model = Transformer(ModelSettings(1, 2, 32, 2, 16, 32, query_in="encoder", copy_init=True))
+    model.with_weights(dict(model.initial_weights(0)))
+    for colour in range(10):
+        episode = Episode([], [], np.full((3, 3), colour, np.uint8), np.zeros((1, 1), np.uint8))
+        assert logits(model, [episode])[0][-1].argmax() == colour
+
+
+def test_a_task_whose_gates_are_closed_ignores_its_cues():
+    model = build()
+    tokens = local_batch(EPISODES, model.tokenizer, torch.device("cpu")).decoder
+    other = torch.cat([tokens[:, : Column.FROM_TOP], tokens[:, Column.FROM_TOP :].flip(0)], dim=1)
+    assert not torch.equal(model.embed(tokens)[0], model.embed(other)[0])
+    model.task_gates.data[0] = 0
+    assert torch.equal(model.embed(tokens)[0], model.embed(other)[0])
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_both_ways_to_embed_agree_with_their_gradients(gated):
     torch.manual_seed(0)
     table, rows = torch.randn(21, 4, requires_grad=True), torch.rand(6, 21).argsort()[:, :5].int()
-    sums = [way(table, rows) for way in (sum_by_lookup, sum_by_product)]
+    gates = torch.randn(6, 5, requires_grad=True) if gated else None
+    sums = [way(table, rows, gates) for way in (sum_by_lookup, sum_by_product)]
     torch.testing.assert_close(*sums)
-    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), table) for each in sums))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each.square().sum(), [table, gates][: 1 + gated]) for each in sums)
+    )
 
 
 @pytest.mark.parametrize("head_dim", [8, 24, 32, 64])

@@ -3,8 +3,8 @@
 import multiprocessing
 import os
 import signal
-from pathlib import Path
 
+from tests.launch.commands import is_running
 from tests.runs.jobs import MICRO_BATCH, Before, assert_same_run, ending, launch, wait_until
 
 
@@ -18,13 +18,6 @@ def signal_family(number, rank_too):
 def name_workers_and_die(path):
     path.write_text(" ".join(str(worker.pid) for worker in multiprocessing.active_children()))
     signal.raise_signal(signal.SIGKILL)
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
 
 
 def test_a_run_with_workers_that_are_signalled_too_is_the_same_run(standard, unbroken_pair, run):
@@ -45,6 +38,6 @@ def test_a_dead_worker_fails_the_run_with_a_message(tiny, run):
 def test_workers_end_when_their_rank_is_killed(tiny, run, tmp_path):
     die = Before(MICRO_BATCH, 1, name_workers_and_die, (tmp_path / "workers",))
     launch(*tiny, "--out-dir", run, "--data-workers", 2, hooks=[die], status=-signal.SIGKILL)
-    workers = (tmp_path / "workers").read_text().split()
+    workers = list(map(int, (tmp_path / "workers").read_text().split()))
     assert len(workers) == 2
     wait_until(lambda: not any(map(is_running, workers)), "the workers to end")

@@ -58,6 +58,18 @@ def test_sharded_updates_equal_unsharded_ones(ranks):
             torch.testing.assert_close(result, train(plain_model(), settings), atol=1e-6, rtol=1e-6)
 
 
+def test_gates_without_a_gradient_close_and_stay_closed():
+    model = Transformer(replace(MODEL, task_gates=True))
+    optimizer = Optimizer(
+        model.with_weights(dict(model.initial_weights(0))), replace(SETTINGS, gate_sparsity=0.5), ALONE
+    )
+    for expected in (0.1, 0.0, 0.0):
+        set_gradients(model, 0)
+        model.task_gates.grad.zero_()
+        optimizer.step(0.2)
+        torch.testing.assert_close(model.task_gates.data, torch.full_like(model.task_gates, expected))
+
+
 def test_adamw_and_clipping_equal_torchs():
     settings = replace(SETTINGS, beta1=0.7, beta2=0.8, epsilon=1e-3, grad_clip=0.3)
     weights, _, norms = train(plain_model(), settings)

@@ -1,0 +1,18 @@
+"""A token's vector: the sum of its distinct `rows` of a table, each times its gate where there are gates."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def sum_by_lookup(table: Tensor, rows: Tensor, gates: Tensor | None) -> Tensor:
+    exact = torch.promote_types(table.dtype, torch.float32)
+    weights = None if gates is None else gates.to(exact)
+    return F.embedding_bag(rows, table.to(exact), mode="sum", per_sample_weights=weights)
+
+
+def sum_by_product(table: Tensor, rows: Tensor, gates: Tensor | None) -> Tensor:
+    """For a GPU, where the lookup's backward queues up on the rows that most tokens share."""
+    table = F.pad(table, (0, 0, 0, -len(table) % 8))  # Tensor cores need aligned rows.
+    weights = table.new_ones(rows.shape) if gates is None else gates
+    return table.new_zeros(len(rows), len(table)).scatter_(1, rows.long(), weights) @ table
