@@ -14,11 +14,14 @@ from arcring.bench.race import OURS, Contender, Figure, Laps, agreement, mean, r
 from arcring.config.settings import require
 from arcring.config.values import Values
 from arcring.data.episodes import SIZE_TOKENS, Episode
+from arcring.data.tokens import Column, Role, size_symbol
+from arcring.data.views import View
 from arcring.errors import ArcringError, UserError
 from arcring.inference.decoding import Generated, generate
-from arcring.inference.exam import default_tokens
+from arcring.inference.exam import Item, batches, default_tokens
 from arcring.inference.graphs import Repeater
 from arcring.inference.reference import generate_uncached
+from arcring.model.transformer import Transformer
 
 UNCACHED, EAGER = "no cache", "no CUDA graphs"
 TIE = 1e-4  # Rounding may decide between colours whose log-probabilities are this close.
@@ -26,16 +29,16 @@ TIE = 1e-4  # Rounding may decide between colours whose log-probabilities are th
 
 @dataclass(frozen=True)
 class Options(CommonOptions):
-    """Greedy generation of a batch. Without --config or --init-from, an untrained model on tasks up to 10x10."""
+    """Greedy generation of queries under their views. Without --config each stack has two layers."""
 
-    DEFAULTS: ClassVar[Values] = {"train_data": ("arc2:train@max_side=10",), "max_side": 10, "batch_size": 64}
+    DEFAULTS: ClassVar[Values] = {"encoder_layers": 2, "decoder_layers": 2}
 
     ranks: int | None = 1
     """Always 1, since ranks generate without each other."""
     repeats: int = 3
     """Batches to measure, after one to warm up."""
     sample: int = 2
-    """Episodes of each batch that the slow baseline answers. Speeds are compared in tokens a second."""
+    """Queries in a batch. We answer each under --views views, the slow baseline under one. Tokens a second count."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,10 +50,25 @@ class Options(CommonOptions):
 def measure(options: Options, job: Job) -> Iterator[Figure]:
     model, device = job.plain_model(job.dtype).eval(), job.world.device
     tokens = job.settings.inference.generate_tokens or default_tokens(model)
-    batches = [[each._replace(answer=None) for each in episodes] for episodes in job.batches(options.repeats)]
+    [many] = job.batches(1, 1000)
+    side = round(float(np.mean([each.target_tokens - SIZE_TOKENS for each in many])) ** 0.5)
+    if job.setup.parent is None:
+        _always_answer_with(side, model)
+
+    def length(episode: Episode) -> int:
+        return sum(episode.lengths(model.settings))
+
+    def answer(repeater: Repeater, episodes: list[Episode]) -> list[Generated]:
+        """In batches of like length, as in an evaluation."""
+        items = [Item(str(n), each, length(each) + SIZE_TOKENS + side**2) for n, each in enumerate(episodes)]
+        found: dict[str, Generated] = {}
+        for batch in batches(items, tokens):
+            answers = generate(model, [item.episode for item in batch], tokens, repeater=repeater)
+            found |= {item.key: each for item, each in zip(batch, answers, strict=True)}
+        return [found[item.key] for item in items]
 
     def cached(repeater: Repeater, episodes: list[Episode]) -> Callable[[], list[Generated]]:
-        return lambda: generate(model, episodes, tokens, repeater=repeater)
+        return partial(answer, repeater, episodes)
 
     def uncached(episodes: list[Episode]) -> Callable[[], list[Generated]]:
         return lambda: [generate_uncached(model, each) for each in episodes[: options.sample]]
@@ -59,7 +77,11 @@ def measure(options: Options, job: Job) -> Iterator[Figure]:
     contenders = {OURS: Contender(partial(cached, repeater)), UNCACHED: Contender(uncached)}
     if device.type == "cuda":
         contenders[EAGER] = Contender(partial(cached, Repeater(torch.device("cpu"))))
-    laps = race(job.world, contenders, job.shorter_half(batches[0])[:1], batches)
+    rounds = [
+        [each._replace(answer=None, view=View(n % 8)) for n in range(job.settings.inference.views) for each in queries]
+        for queries in job.batches(options.repeats, options.sample)
+    ]
+    laps = race(job.world, contenders, [min(rounds[0], key=length)], rounds)
     if EAGER in laps and not repeater.static:
         raise ArcringError("the capture of a CUDA graph failed, so there is nothing to compare with eager decoding.")
 
@@ -74,6 +96,14 @@ def measure(options: Options, job: Job) -> Iterator[Figure]:
         yield theirs
         yield Figure(f"speed against {name}", ours.value / theirs.value, samples, 20 if name == UNCACHED else None)
         yield from _compare_answers(job, name, laps[OURS].results, laps[name].results)
+
+
+@torch.no_grad()
+def _always_answer_with(side: int, model: Transformer) -> None:
+    """An untrained model picks any size, which decides the work. Give it that of the data's mean answer."""
+    roles = int(model.tokenizer.offsets[Column.ROLE])
+    model.feature_embedding[[roles + Role.HEIGHT, roles + Role.WIDTH], 0] = 100
+    model.head.weight[size_symbol(side), 0] = 10
 
 
 def _rate(name: str, laps: Laps) -> Figure:

@@ -21,26 +21,41 @@ ALIGNMENT = 16  # CUDA's kernel copies a mask whose rows are not aligned.
 class Store:
     """Keys and values of all layers. Any leading rows and leading places of it are a view that kernels can read."""
 
-    kv: Tensor  # (layers, 2, rows, heads, places, head_dim)
+    keys: list[Tensor]  # (rows, heads, places, head_dim)
+    """By layer, since an allocator reuses pieces of that size, and has to map one large tensor afresh."""
+    values: list[Tensor]
     mask: Tensor  # (rows, 1, 1, places): 0 where a place is filled, and -inf elsewhere
 
     @classmethod
     def empty(cls, model: Transformer, rows: int, places: int) -> "Store":
         settings, like = model.settings, model.feature_embedding
         places = -(-max(places, 1) // ALIGNMENT) * ALIGNMENT
-        kv = like.new_zeros(settings.decoder_layers, 2, rows, settings.heads, places, settings.head_dim)
-        return cls(kv, like.new_full((rows, 1, 1, places), -torch.inf))
+        layers, heads, size = range(settings.decoder_layers), settings.heads, settings.head_dim
+        values = [like.new_zeros(rows, heads, places, size) for _ in layers]
+        if _by_products(like):  # One query is twice as fast on keys that lie channel by channel.
+            keys = [like.new_zeros(rows, heads, size, places).mT for _ in layers]
+        else:
+            keys = list(map(torch.zeros_like, values))
+        return cls(keys, values, like.new_full((rows, 1, 1, places), -torch.inf))
+
+    def select(self, model: Transformer, rows: Tensor, filled: int, places: int) -> "Store":
+        """The first `filled` places of these rows, in a store with room for `places`."""
+        store = Store.empty(model, len(rows), places)
+        for new, old in zip(store.keys + store.values, self.keys + self.values, strict=True):
+            new[:, :, :filled] = old[rows, :, :filled]
+        store.mask[..., :filled] = self.mask[rows, :, :, :filled]
+        return store
 
     def fill(self, layer: int, rows: Tensor, places: Tensor, k: Tensor, v: Tensor) -> None:
-        self.kv[layer, 0, rows, :, places] = k
-        self.kv[layer, 1, rows, :, places] = v
+        self.keys[layer][rows, :, places] = k
+        self.values[layer][rows, :, places] = v
         self.mask[rows, 0, 0, places] = 0
 
     def read(self, layer: int, places: int, q: Tensor) -> Tensor:
         """Attend from one token of each of the first rows, (rows, heads, head_dim), to the first `places`."""
-        k, v = self.kv[layer, :, : len(q), :, :places]
+        k, v = (each[layer][: len(q), :, :places] for each in (self.keys, self.values))
         q, mask = q[:, :, None], self.mask[: len(q), :, :, :places]
-        if q.is_cpu and q.dtype == torch.float32:  # For a single query, the CPU's fused kernel is the slower way.
+        if _by_products(q):
             return (torch.add(mask, q @ k.mT, alpha=q.shape[-1] ** -0.5).softmax(-1) @ v)[:, :, 0]
         return F.scaled_dot_product_attention(q, k, v, mask)[:, :, 0]
 
@@ -83,13 +98,14 @@ class Cache:
 
     def select(self, rows: Sequence[int], cells: int) -> "Cache":
         """These rows in this order, with room for so many cells."""
-        index = torch.tensor(rows, device=self.own.kv.device)
-        own = Store.empty(self.model, len(rows), self.prompt + SIZE_TOKENS + cells)
-        filled = self.prompt + SIZE_TOKENS
-        own.kv[..., :filled, :] = self.own.kv[:, :, index, :, :filled]
-        own.mask[..., :filled] = self.own.mask[index, :, :, :filled]
-        memory = Store(self.memory.kv.index_select(2, index), self.memory.mask[index])
-        return replace(self, memory=memory, memory_lengths=[self.memory_lengths[row] for row in rows], own=own)
+        index = torch.tensor(rows, device=self.own.mask.device)
+        lengths, filled = [self.memory_lengths[row] for row in rows], self.prompt + SIZE_TOKENS
+        read = max(1, *lengths)
+        memory, own = (
+            self.memory.select(self.model, index, read, read),
+            self.own.select(self.model, index, filled, filled + cells),
+        )
+        return replace(self, memory=memory, memory_lengths=lengths, own=own)
 
     def step(self, tokens: Tensor, position: Tensor, window: int) -> Tensor:
         """Logits for the first rows, whose `tokens` stand at `position` (1,) of answers that so far fit `window`."""
@@ -98,13 +114,19 @@ class Cache:
         memory_places = max(1, *self.memory_lengths[:rows])
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            self.own.kv[layer, :, :rows].index_copy_(3, place, torch.stack([k, v])[:, :, :, None])
+            self.own.keys[layer][:rows].index_copy_(2, place, k[:, :, None])
+            self.own.values[layer][:rows].index_copy_(2, place, v[:, :, None])
             return self.own.read(layer, self.prompt + window, q)
 
         x, sites = self.model.embed(tokens)
         for layer, block in enumerate(self.model.decoder):
             x = block.decode(x, sites, partial(attend, layer), partial(self.memory.read, layer, memory_places))  # type: ignore[operator]
         return self.model.logits(x, tokens)
+
+
+def _by_products(like: Tensor) -> bool:
+    """For a single query, the CPU's fused kernel is slower than two matrix products."""
+    return like.is_cpu and like.dtype == torch.float32
 
 
 def _read(attend: Attend, k: Tensor, v: Tensor, q: Tensor) -> Tensor:

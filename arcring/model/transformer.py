@@ -90,7 +90,7 @@ class Transformer(nn.Module):
         # Each copyable cue has a score too, which goes to the symbol that it names. One more column takes the rest.
         own, copied = scores.tensor_split([self.tokenizer.symbols], dim=1)
         named = self._named_symbols[tokens[:, self.tokenizer.copyable]]
-        return F.pad(own, (0, 1)).scatter_add(1, named, copied)[:, :-1]
+        return F.pad(own, (0, 1)).scatter_add(1, named, copied)[:, :-1].clone()  # FSDP warns of a view.
 
     def compile_blocks(self) -> None:
         """Compile the stretches between attention calls, once for every number of tokens."""
