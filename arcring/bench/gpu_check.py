@@ -172,7 +172,7 @@ def _attention_speed(machine: Machine) -> str:
 
 
 EXACT = "--precision float32 --no-tf32"
-RECIPE = "--optimizer normuon --task-embedding --task-modulation --task-gates --objects --copy-head"
+RECIPE = "--optimizer normuon --task-embedding --task-modulation --task-gates --upright-share 0.3 --objects --copy-head"
 CHECKS: dict[str, tuple[Callable[[Machine], str], float]] = {  # With the most seconds that each may take.
     "kernels": (lambda machine: machine.python("-m", "arcring.bench.kernel_check", machine.device), 60),
     "parity-float32": (_parity(f"{EXACT} {RECIPE} --fsdp-unit-size 1 --grad-accum 2 --layout zigzag"), 60),

@@ -48,6 +48,8 @@ class ModelSettings:
     """With --task-embedding: also learn for each task a shift and a gain in every block."""
     task_gates: bool = False
     """With --task-embedding: also learn for each task a gate on every cue and a gain on every output."""
+    upright_share: float = 0.0
+    """With --task-embedding: learn each task a second time, never turned, on this share of the episodes and views."""
     view_embedding: bool = False
     """Tell the model how an episode was turned, and whether it was recoloured."""
     neighbours: bool = False
@@ -66,13 +68,13 @@ class ModelSettings:
         require(self, "decoder_layers width heads feed_forward_width", 1)
         require(self, "max_side", 1, 1025)
         require(self, "head_dim", 8)
-        for name in ("task_modulation", "task_gates"):
-            if getattr(self, name) and not self.task_embedding:
-                raise UserError(f"{flag(name)} needs --task-embedding. Turn both on, or give {flag('no_' + name)}.")
-        if self.copy_init and min(self.width, self.head_dim) < 10:
-            raise UserError("--copy-init needs a channel for each colour. Raise --width and --head-dim to 10 or more.")
+        require(self, "upright_share", 0, 1)
         if self.head_dim % 2:
             raise UserError(f"--head-dim is {self.head_dim}, but rotary positions need an even number.")
+
+    @property
+    def task_copies(self) -> int:
+        return 2 if self.upright_share else 1
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,7 @@ class EpisodeSettings:
 
     def __post_init__(self) -> None:
         require(self, "context_pairs", 0, MAX_CONTEXT_PAIRS + 1)
-        require(self, "min_context_pairs", 0, self.most_context_pairs + 1)
+        require(self, "min_context_pairs", 0)
         require(self, "null_task_rate", 0, 1)
         require(self, "small_task_bias", 0, 4)
         if not 0 <= self.recolour_rate <= 1:

@@ -8,7 +8,7 @@ import typing
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from arcring.config.settings import Settings
+from arcring.config.settings import Settings, flag, require
 from arcring.errors import UserError
 
 Values = dict[str, Any]
@@ -25,12 +25,25 @@ def flatten(settings: Settings) -> Values:
 
 def build(values: Mapping[str, Any]) -> Settings:
     """The defaults, overridden by `values`."""
-    return Settings(
+    settings = Settings(
         **{
             name: group(**{key: value for key, value in values.items() if GROUP_OF[key] == name})
             for name, group in GROUPS.items()
         }
     )
+    _check_together(settings)
+    return settings
+
+
+def _check_together(settings: Settings) -> None:
+    """Rules between settings. They cannot hold for the flags alone, since a file or a saved run may give the rest."""
+    model, episodes = settings.model, settings.episodes
+    for name in ("task_modulation", "task_gates", "upright_share"):
+        if getattr(model, name) and not model.task_embedding:
+            raise UserError(f"{flag(name)} needs --task-embedding. Turn both on, or both off.")
+    if model.copy_init and min(model.width, model.head_dim) < 10:
+        raise UserError("--copy-init needs a channel for each colour. Raise --width and --head-dim to 10 or more.")
+    require(episodes, "min_context_pairs", 0, episodes.most_context_pairs + 1)
 
 
 def without_launch(values: Mapping[str, Any]) -> Values:

@@ -22,6 +22,8 @@ class Episode(NamedTuple):
     answer: Grid | None
     view: View = View()
     task_row: int = NULL_TASK_ROW
+    upright: bool = False
+    """Use the task's second set of weights, which never sees it turned."""
 
     @property
     def target_tokens(self) -> int:
@@ -45,13 +47,19 @@ def fits(pair: Pair, max_side: int) -> bool:
 
 
 def query_episodes(
-    task: Task, query: Grid, count: int, task_row: int, model: ModelSettings, settings: EpisodeSettings
+    task: Task,
+    query: Grid,
+    count: int,
+    task_row: int,
+    model: ModelSettings,
+    settings: EpisodeSettings,
+    upright: bool = False,
 ) -> list[Episode]:
     """`query` under at most `count` different views like those of training, without an answer. The first is plain."""
     demos = [pair for pair in task.demos if fits(pair, model.max_side)]
     pairs = min(len(demos), settings.most_context_pairs)
     free = free_colours(demos, model.task_embedding)
-    turns = TURNS[settings.symmetries]
+    turns = 1 if upright else TURNS[settings.symmetries]
     episodes: dict[object, Episode] = {}
     for number in range(count):
         draws = Draws("test", number)
@@ -60,6 +68,6 @@ def query_episodes(
         recoloured = int((round_ + 1) * settings.recolour_rate) > int(round_ * settings.recolour_rate) and round_ > 0
         view = View(turn, draw_colours(free, draws) if recoloured else IDENTITY)
         chosen, slots = draws.sample(len(demos), pairs), draw_slots(pairs, draws)
-        episode = Episode([demos[index] for index in chosen], slots, query, None, view, task_row)
+        episode = Episode([demos[index] for index in chosen], slots, query, None, view, task_row, upright)
         episodes.setdefault((view, *chosen, *slots), episode)
     return list(episodes.values())

@@ -51,7 +51,9 @@ class Sampler:
         colours = draw_colours(free, draws) if draws.uniform() < settings.recolour_rate else IDENTITY
         if draws.uniform() < settings.null_task_rate:
             task_row = NULL_TASK_ROW
-        return Episode(context, draw_slots(count, draws), query.input, query.output, View(turn, colours), task_row)
+        slots, upright = draw_slots(count, draws), draws.uniform() < self.model.upright_share
+        view = View(0 if upright else turn, colours)
+        return Episode(context, slots, query.input, query.output, view, task_row, upright)
 
     def mean_tokens(self, samples: int = 1000) -> float:
         return sum(sum(episode.lengths(self.model)) for episode in self.episodes(0, samples)) / samples

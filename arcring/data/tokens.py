@@ -1,7 +1,7 @@
 """Episodes as tokens.
 
 A stream is an int32 array with one row per token: three coordinates for the rotary positions, the task's row in the
-task embedding, and then features. Each feature is a row of one embedding table, and a token's vector is their sum.
+task tables, and then features. Each feature is a row of one embedding table, and a token's vector is their sum.
 
 An answer is its height, its width and then its cells. A decoder position holds the token before the one that it must
 predict, and the coordinates of the one that it must predict.
@@ -111,7 +111,7 @@ class Tokenizer:
 
     def _join(self, parts: list[Stream], episode: Episode) -> Stream:
         stream = np.concatenate(parts)
-        stream[:, TASK] = episode.task_row
+        stream[:, TASK] = episode.task_row * self.model.task_copies + episode.upright
         stream[:, Column.VIEW] = episode.view.kind if self.model.view_embedding else 0
         stream += self.offsets
         return stream

@@ -13,7 +13,7 @@ import torch
 from arcring.config.settings import EpisodeSettings, InferenceSettings
 from arcring.data.episodes import NULL_TASK_ROW, SIZE_TOKENS, Episode, query_episodes
 from arcring.data.submission import Submission
-from arcring.data.tasks import Grid, TaskSet
+from arcring.data.tasks import Grid, Task, TaskSet
 from arcring.errors import ArcringError
 from arcring.inference.decoding import generate
 from arcring.inference.graphs import Repeater
@@ -21,7 +21,7 @@ from arcring.inference.journal import Results
 from arcring.inference.packed import Beat
 from arcring.inference.rescoring import log_probabilities
 from arcring.inference.sharing import Job
-from arcring.inference.voting import Ballot, as_grid, as_text, count_votes, rank
+from arcring.inference.voting import Ballot, Ranking, as_grid, as_text, count_votes, merge, rank
 from arcring.model.transformer import Transformer
 
 WAVES = (1, 8)
@@ -41,7 +41,7 @@ class Answers:
 
 
 class Question(NamedTuple):
-    """One test input under its views, by the keys of their results. It has none if it is too large."""
+    """One test input under its views, by the keys of their results."""
 
     views: dict[str, Episode]
     rescoring_views: dict[str, Episode]
@@ -70,27 +70,36 @@ class Exam:
         self.model, self._settings = model, settings
         self._tokens = settings.generate_tokens or default_tokens(model)
         self._repeater = Repeater(model.feature_embedding.device)
-        self._by_task: dict[str, list[Question]] = {}
+        self._by_task: dict[str, list[list[Question]]] = {}
         for task, key in zip(tasks, tasks.keys, strict=True):
-            self._by_task[task.id] = []
-            for index, pair in enumerate(task.tests):
-                fits = max(pair.input.shape) <= model.settings.max_side
-                row = task_rows.get(key, NULL_TASK_ROW)
-                views = [
-                    query_episodes(task, pair.input, count * fits, row, model.settings, episodes)
-                    for count in (settings.views, settings.rescore_views)
-                ]
-                named = [
-                    {f"{task.id}/{index}/{name}{kind}{number}": episode for number, episode in enumerate(group)}
-                    for kind, group in zip("gr", views, strict=True)
-                ]
-                self._by_task[task.id].append(Question(*named))
-        self._questions = [question for questions in self._by_task.values() for question in questions]
+            row = task_rows.get(key, NULL_TASK_ROW)
+            self._by_task[task.id] = [
+                self._ask(task, pair.input, row, episodes, f"{task.id}/{index}/{name}")
+                for index, pair in enumerate(task.tests)
+            ]
+        tests = [test for task in self._by_task.values() for test in task]
+        self._questions = [question for test in tests for question in test]
         self.keys = [key for task in self._by_task for key in self.keys_of(task)]
-        self.too_large = sum(not question.views for question in self._questions)
+        self.too_large = sum(not test for test in tests)
+
+    def _ask(self, task: Task, query: Grid, row: int, episodes: EpisodeSettings, name: str) -> list[Question]:
+        """A question for each copy of the task that gets a view, and none if the query is too large."""
+        model = self.model.settings
+        counts = np.array([self._settings.views, self._settings.rescore_views]) * (max(query.shape) <= model.max_side)
+        upright_counts = np.minimum(np.ceil(counts * model.upright_share).astype(int), (counts - 1).clip(0))
+        questions = []
+        for upright, shares in enumerate([counts - upright_counts, upright_counts]):
+            views = [query_episodes(task, query, share, row, model, episodes, bool(upright)) for share in shares]
+            named = [
+                {f"{name}{'u' * upright}{kind}{number}": episode for number, episode in enumerate(group)}
+                for kind, group in zip("gr", views, strict=True)
+            ]
+            questions.append(Question(*named))
+        return [question for question in questions if question.views]
 
     def keys_of(self, task: str) -> list[str]:
-        return [key for question in self._by_task[task] for key in (*question.views, *question.rescoring_views)]
+        questions = [question for test in self._by_task[task] for question in test]
+        return [key for question in questions for key in (*question.views, *question.rescoring_views)]
 
     def generation_jobs(self) -> list[Job]:
         waves: list[list[Item]] = [[] for _ in range(len(WAVES) + 1)]
@@ -117,15 +126,17 @@ class Exam:
     def answers(self, results: Results) -> Answers:
         """The best answers that `results` allows, however few they are."""
         candidates = {
-            task: [[as_grid(text) for text in self._rank(question, results)] for question in questions]
-            for task, questions in self._by_task.items()
+            task: [[as_grid(text) for text in merge([self._rank(each, results) for each in test])] for test in tests]
+            for task, tests in self._by_task.items()
         }
         return Answers(submit(candidates), candidates, self.too_large)
 
-    def _rank(self, question: Question, results: Results) -> list[str]:
+    def _rank(self, question: Question, results: Results) -> Ranking:
         scores = [results[key] for key in question.rescoring_views if key in results]
         shared = set.intersection(*map(set, scores)) if scores else set()
-        return rank(_ballots(question, results), {grid: [view[grid] for view in scores] for grid in shared})
+        ballots = _ballots(question, results)
+        grids = rank(ballots, {grid: [view[grid] for view in scores] for grid in shared})
+        return Ranking(grids, sum(ballot.grid == grids[0] for ballot in ballots) / max(1, len(ballots)))
 
     def _leaders(self, question: Question, results: Results) -> list[str]:
         return list(count_votes(_ballots(question, results)))[: self._settings.rescore_candidates]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from arcring.data.tasks import Grid
 
 VOTE_WEIGHT = 1.0
+TRUSTED_AGREEMENT = 0.6
 _ZERO = ord("0")
 
 
@@ -19,6 +21,12 @@ class Ballot(NamedTuple):
     log_probability: float
     runner_up: str
     margin: float
+
+
+class Ranking(NamedTuple):
+    grids: list[str]
+    agreement: float
+    """The first grid's share of the votes."""
 
 
 def as_text(grid: Grid) -> str:
@@ -51,3 +59,14 @@ def rank(ballots: Sequence[Ballot], rescored: Mapping[str, Sequence[float]]) -> 
         return [*votes, min(ballots, key=lambda ballot: ballot.margin).runner_up]
     leaders = sorted((grid for grid in votes if grid in rescored), key=lambda grid: -merit(votes[grid], rescored[grid]))
     return leaders + [grid for grid in votes if grid not in rescored]
+
+
+def merge(rankings: Sequence[Ranking]) -> list[str]:
+    """The turned copy's grids and the upright copy's, if there is one, in turn. So each has one of the two attempts.
+
+    Turned views that disagree are the sign of a rule that depends on direction, and then the upright copy leads.
+    """
+    if rankings and rankings[0].agreement < TRUSTED_AGREEMENT:
+        rankings = rankings[::-1]
+    in_turn = chain.from_iterable(zip_longest(*(ranking.grids for ranking in rankings)))
+    return [grid for grid in dict.fromkeys(in_turn) if grid is not None]

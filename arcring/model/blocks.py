@@ -27,6 +27,11 @@ def norm(x: Tensor, gain: Tensor | None = None) -> Tensor:
     return x if gain is None else x * gain
 
 
+def task_table(settings: ModelSettings, task_rows: int, columns: int, wanted: bool) -> nn.Parameter | None:
+    """A task's copies lie side by side in its row. Tokens count the copies as rows, so view it so to look them up."""
+    return nn.Parameter(torch.empty(task_rows, settings.task_copies * columns)) if wanted else None
+
+
 class Projection(nn.Linear):
     """Tokens to `parts` sets of heads, of which the first `turned` get rotary positions."""
 
@@ -69,9 +74,7 @@ class Block(nn.Module):
     def __init__(self, settings: ModelSettings, task_rows: int, dropout: float, recompute: str) -> None:
         super().__init__()
         self.recompute = recompute
-        self.task_embedding = (
-            nn.Parameter(torch.empty(task_rows, 2 * settings.width)) if settings.task_modulation else None
-        )
+        self.task_embedding = task_table(settings, task_rows, 2 * settings.width, settings.task_modulation)
         self.qkv = Projection(settings, parts=3, turned=2)
         self.attention_out = Residual(settings.heads * settings.head_dim, settings.width, dropout)
         self.feed_forward = FeedForward(settings, dropout)
@@ -87,7 +90,7 @@ class Block(nn.Module):
     def _modulate(self, x: Tensor, sites: Sites) -> tuple[Tensor, Tensor | None]:
         if self.task_embedding is None:
             return x, None
-        shifts, gains = self.task_embedding.chunk(2, dim=1)
+        shifts, gains = self.task_embedding.view(-1, 2 * x.shape[-1]).chunk(2, dim=1)
         return x + F.embedding(sites.task_rows, shifts.contiguous()), F.embedding(sites.task_rows, 1 + gains)
 
     def _run(self, part: str, function: Callable[..., Tensor], *inputs: Any) -> Tensor:

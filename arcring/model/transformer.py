@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from arcring.config.settings import ModelSettings
 from arcring.data.tokens import FEATURES, TASK, Column, Tokenizer
-from arcring.model.blocks import Attend, Block, DecoderBlock, FeedForward, Projection, Sites, norm
+from arcring.model.blocks import Attend, Block, DecoderBlock, FeedForward, Projection, Sites, norm, task_table
 from arcring.model.embedding import sum_by_lookup, sum_by_product
 from arcring.model.initial import initial_weight
 from arcring.model.rotary import frequencies, rotations
@@ -41,9 +41,11 @@ class Transformer(nn.Module):
         self._named_symbols = torch.from_numpy(self.tokenizer.named_symbols)
         with torch.device("meta"):
             self.feature_embedding = nn.Parameter(torch.empty(self.tokenizer.table_rows, settings.width))
-            self.task_embedding = _table(task_rows, settings.width, settings.task_embedding)
-            self.task_gates = _table(task_rows, len(self.tokenizer.offsets) - FIRST_GATED, settings.task_gates)
-            self.task_gains = _table(task_rows, self.tokenizer.scores, settings.task_gates)
+            self.task_embedding = task_table(settings, task_rows, settings.width, settings.task_embedding)
+            self.task_gates = task_table(
+                settings, task_rows, len(self.tokenizer.offsets) - FIRST_GATED, settings.task_gates
+            )
+            self.task_gains = task_table(settings, task_rows, self.tokenizer.scores, settings.task_gates)
             self.encoder = nn.ModuleList(
                 Block(settings, task_rows, dropout, recompute) for _ in range(settings.encoder_layers)
             )
@@ -71,10 +73,13 @@ class Transformer(nn.Module):
         task_rows = tokens[:, TASK].contiguous()
         gates = None
         if self.task_gates is not None:
-            gates = F.embedding(task_rows, F.pad(self.task_gates, (FIRST_GATED - FEATURES, 0), value=1.0))
+            gates = F.embedding(
+                task_rows,
+                F.pad(self.task_gates.view(-1, tokens.shape[1] - FIRST_GATED), (FIRST_GATED - FEATURES, 0), value=1.0),
+            )
         x = (sum_by_product if tokens.is_cuda else sum_by_lookup)(self.feature_embedding, tokens[:, FEATURES:], gates)
         if self.task_embedding is not None:
-            x = x + F.embedding(task_rows, self.task_embedding)
+            x = x + F.embedding(task_rows, self.task_embedding.view(-1, x.shape[1]))
         if self._frequencies.device != tokens.device:
             self._frequencies = self._frequencies.to(tokens.device)
             self._named_symbols = self._named_symbols.to(tokens.device)
@@ -84,7 +89,7 @@ class Transformer(nn.Module):
     def logits(self, x: Tensor, tokens: Tensor) -> Tensor:
         scores = F.linear(norm(_at_least_float32(x)), _at_least_float32(self.head.weight))
         if self.task_gains is not None:
-            scores = scores * F.embedding(tokens[:, TASK], self.task_gains)
+            scores = scores * F.embedding(tokens[:, TASK], self.task_gains.view(-1, scores.shape[1]))
         if not self.settings.copy_head:
             return scores
         # Each copyable cue has a score too, which goes to the symbol that it names. One more column takes the rest.
@@ -115,10 +120,6 @@ class Transformer(nn.Module):
 def with_task_rows(weights: Mapping[str, Tensor], rows: list[int]) -> dict[str, Tensor]:
     """The same model's weights for another list of tasks, each of which takes over one of the present `rows`."""
     return {name: weight[rows] if name.endswith(PER_TASK) else weight for name, weight in weights.items()}
-
-
-def _table(rows: int, columns: int, wanted: bool) -> nn.Parameter | None:
-    return nn.Parameter(torch.empty(rows, columns)) if wanted else None
 
 
 def _at_least_float32(x: Tensor) -> Tensor:

@@ -122,3 +122,10 @@ def test_any_value_is_taken_whole_or_refused_clearly(name, value):
         assert name in str(error).replace("-", "_")
     else:
         assert check_values([(name, taken)], "file") == {name: taken}
+
+
+def test_a_flag_may_rely_on_a_setting_of_the_preset():
+    flags = ["--task-gates", "--task-modulation", "--upright-share", "0.5"]
+    assert Request.parse(["--config", "cpu", *flags]).fresh().model.upright_share == 0.5
+    with pytest.raises(UserError, match="--task-modulation needs --task-embedding"):
+        Request.parse(flags).fresh()

@@ -149,3 +149,13 @@ def test_every_test_input_gets_one_view_before_any_gets_two():
     jobs = exam.Exam(random_model(), random_tasks(), {}, EpisodeSettings(), SETTINGS).generation_jobs()
     keys = [key for job in jobs for key in job.keys]
     assert [key.endswith("/g0") for key in keys] == [True] * 7 + [False] * 63
+
+
+@pytest.mark.parametrize(("views", "upright"), [(1, 0), (2, 1), (12, 3)])
+def test_the_upright_copy_gets_its_share_of_the_views(views, upright, monkeypatch):
+    seen, generate = [], exam.generate
+    monkeypatch.setattr(exam, "generate", lambda model, each, *rest: seen.extend(each) or generate(model, each, *rest))
+    model, tasks = random_model(task_embedding=True, upright_share=0.25), random_tasks(3).select([2])
+    answers = answer(tasks=tasks, model=model, settings=replace(SETTINGS, views=views))
+    assert len(seen) == views and [each.view.turn for each in seen if each.upright] == [0] * upright
+    assert not np.array_equal(*answers.submission["t2"][0])

@@ -3,7 +3,7 @@ import pytest
 
 from arcring.inference.exam import Item, batches
 from arcring.inference.sharing import assign
-from arcring.inference.voting import Ballot, as_grid, as_text, rank
+from arcring.inference.voting import Ballot, Ranking, as_grid, as_text, merge, rank
 
 
 def ballots(*answers):
@@ -12,6 +12,14 @@ def ballots(*answers):
 
 def test_votes_come_first_and_likelihood_breaks_ties():
     assert rank(ballots(("a", -3), ("b", -1), ("c", -9), ("c", -9)), {}) == ["c", "b", "a"]
+
+
+def test_each_copy_of_a_task_has_an_attempt_and_the_upright_one_leads_where_turned_views_disagree():
+    upright = Ranking(["u", "b"], 1.0)
+    assert merge([Ranking(["a", "b", "c"], 0.9), upright]) == ["a", "u", "b", "c"]
+    assert merge([Ranking(["a", "b", "c"], 0.3), upright]) == ["u", "a", "b", "c"]
+    assert merge([Ranking(["u", "c"], 0.9), upright]) == ["u", "c", "b"]
+    assert merge([Ranking(["a", "b"], 0.1)]) == ["a", "b"] and merge([]) == []
 
 
 def test_rescoring_can_overturn_votes_but_only_among_the_leaders():

@@ -28,6 +28,7 @@ SMALL = ModelSettings(
     task_embedding=True,
     task_modulation=True,
     task_gates=True,
+    upright_share=0.5,
     view_embedding=True,
 )
 EPISODES = Sampler(Corpus([(random_tasks(4), 1)], 30), SMALL, EpisodeSettings(), 0, {}).episodes(0, 4)
@@ -55,7 +56,7 @@ def test_the_model_reads_its_context_and_task():
     swapped = [
         pair._replace(output=other.output) for pair, other in zip(episode.context, episode.context[::-1], strict=True)
     ]
-    for change in ({"context": swapped}, {"task_row": 1}):
+    for change in ({"context": swapped}, {"task_row": 1}, {"upright": not episode.upright}):
         assert not torch.allclose(logits(model, [episode._replace(**change)])[0], plain, atol=1e-6)
 
 

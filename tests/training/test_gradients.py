@@ -46,7 +46,7 @@ SHAPES = [(1, (14, 13), (13, 14)), (3, (3, 4), (2, 5)), (0, (2, 2), (3, 1)), (2,
 MIXED = [episode(*shape, seed) for seed, shape in enumerate(SHAPES)]
 ALONE = [each._replace(context=(), slots=()) for each in MIXED[1:]]
 EXTRAS = {"query_in": "encoder", "task_embedding": True, "view_embedding": True, "neighbours": True}
-EXTRAS |= {"objects": True, "copy_head": True, "task_gates": True}
+EXTRAS |= {"objects": True, "copy_head": True, "task_gates": True, "upright_share": 0.5}
 CASES = {  # Settings, and the step's micro-batches.
     "offload": ({}, [MIXED]),
     "accumulation": (UNITS | {"cpu_offload": False, "recompute": "block"}, [MIXED[1:4], MIXED[4:]]),
