@@ -41,6 +41,10 @@ def _check_together(settings: Settings) -> None:
     for name in ("task_modulation", "task_gates", "upright_share"):
         if getattr(model, name) and not model.task_embedding:
             raise UserError(f"{flag(name)} needs --task-embedding. Turn both on, or both off.")
+    if model.copy_head and not (model.neighbours or model.reflections or model.objects):
+        raise UserError(
+            "--copy-head has no cues to copy. Add --neighbours, --reflections or --objects, or turn it off."
+        )
     if model.copy_init and min(model.width, model.head_dim) < 10:
         raise UserError("--copy-init needs a channel for each colour. Raise --width and --head-dim to 10 or more.")
     require(episodes, "min_context_pairs", 0, episodes.most_context_pairs + 1)

@@ -8,8 +8,7 @@ from tests.runs.jobs import launch, tensors
 
 BASE = "--steps 5 --save-freq 0 --decoder-layers 1 --task-embedding --task-gates --optimizer normuon --ema-decay 0.05"
 STEP = f"{BASE} --lr-step-epochs 1"
-WSD = f"{BASE} --lr-schedule wsd"
-SWITCHES = "task-modulation no-task-gates view-embedding neighbours reflections objects copy-head copy-init"
+SWITCHES = "task-modulation no-task-gates view-embedding neighbours reflections objects copy-init"
 VALUES = """
 encoder-layers=2 decoder-layers=2 width=16 heads=1 head-dim=8 feed-forward-width=8 max-side=5 query-in=encoder
 context-pairs=1 min-context-pairs=0 symmetries=none recolour-rate=0 small-task-bias=2 null-task-rate=0.5
@@ -18,7 +17,8 @@ lr-decay-rate=0.5 beta1=0.5 beta2=0.5 epsilon=0.01 muon-momentum=0.5 weight-deca
 ema-decay=0.01 optimizer-dtype=bfloat16 dropout=0.1 seed=1 batch-size=5 grad-accum=2 steps-per-epoch=1
 upright-share=0.5
 """
-CHANGES = [(STEP, change) for change in (SWITCHES + VALUES).split()] + [(WSD, "lr-decay-share=0.9")]
+CHANGES = [(STEP, change) for change in (SWITCHES + VALUES).split()]
+CHANGES += [(f"{BASE} --lr-schedule wsd", "lr-decay-share=0.9"), (f"{STEP} --neighbours", "copy-head")]
 
 
 @pytest.fixture(scope="module")
