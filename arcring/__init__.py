@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 __all__ = ["ArcringError", "Solver", "UserError", "__version__"]
 
 # Imported on use: the commands must catch signals, or finish, before torch is loaded. Their types are in the stub.
-_MODULES = {"ArcringError": "arcring.errors", "UserError": "arcring.errors", "Solver": "arcring.solving.solver"}
+_MODULES = {"ArcringError": "arcring.errors", "UserError": "arcring.errors", "Solver": "arcring.inference.solver"}
 
 
 def __getattr__(name: str) -> Any:

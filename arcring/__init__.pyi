@@ -1,5 +1,5 @@
 from arcring.errors import ArcringError as ArcringError
 from arcring.errors import UserError as UserError
-from arcring.solving.solver import Solver as Solver
+from arcring.inference.solver import Solver as Solver
 
 __version__: str

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from functools import partial
 
 from arcring.runtime.program import is_main_process, run_program
-from arcring.runtime.stopping import StopWatch
+from arcring.runtime.stopping import StopSignal
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     run_program(partial(_run, sys.argv[1:] if argv is None else argv))
 
 
-def _run(argv: Sequence[str], watch: StopWatch) -> None:
+def _run(argv: Sequence[str], stop_signal: StopSignal) -> None:
     # Imported here, since signals must be caught before the seconds that importing takes.
     from arcring.config.request import Request
     from arcring.telemetry.console import configure_logging, phase
@@ -25,8 +25,8 @@ def _run(argv: Sequence[str], watch: StopWatch) -> None:
     configure_logging(is_main_process())
     request = Request.parse(argv, quiet=not is_main_process())
     with phase("import torch"):
-        from arcring.training.jobs import run_job
-    run_job(request, watch)
+        from arcring.training.job import run_job
+    run_job(request, stop_signal)
 
 
 if __name__ == "__main__":

@@ -51,8 +51,8 @@ class Watcher:
         self.inside = {}
         for place, target in PLACES.items():
             wrap(target, partial(self.visit, place))
-        wrap("arcring.training.jobs:run_job", self.start)
-        wrap("arcring.training.jobs:train", self.started)
+        wrap("arcring.training.job:run_job", self.start)
+        wrap("arcring.training.job:train", self.started)
 
     def start(self, original, *args):
         self.enter(START)

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from arcring.data.tasks import Pair, Task, TaskSet
+from arcring.tasks.task import Pair, Task, TaskSet
 
 
 def random_grid(rng, largest=4):

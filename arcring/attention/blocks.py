@@ -6,7 +6,7 @@ from arcring.attention.layout import Holding
 from arcring.attention.rows import Span, total
 
 
-class Block(NamedTuple):
+class MaskBlock(NamedTuple):
     """Rows of the queries that see rows of the keys: all of them, or, if causal, the nth query sees the first n."""
 
     queries: Span
@@ -40,7 +40,7 @@ def before(spans: list[Span], position: int) -> list[Span]:
     return [(start, min(stop, position)) for start, stop in spans if start < position]
 
 
-def find_blocks(queries: Holding, keys: Holding, causal: bool) -> list[Block]:
+def find_blocks(queries: Holding, keys: Holding, causal: bool) -> list[MaskBlock]:
     """The blocks between two tensors of held tokens. None is empty, and causal ones are square."""
     query_rows, key_rows = first_rows(queries), first_rows(keys)
     blocks = []
@@ -49,15 +49,15 @@ def find_blocks(queries: Holding, keys: Holding, causal: bool) -> list[Block]:
             continue
         query_spans, top, left = queries[sequence], query_rows[sequence], key_rows[sequence]
         if not causal or query_spans == key_spans:
-            blocks.append(Block((top, top + total(query_spans)), (left, left + total(key_spans)), causal))
+            blocks.append(MaskBlock((top, top + total(query_spans)), (left, left + total(key_spans)), causal))
         else:
             blocks += _causal_blocks(query_spans, key_spans, top, left)
     return blocks
 
 
-def _causal_blocks(query_spans: list[Span], key_spans: list[Span], top: int, left: int) -> list[Block]:
+def _causal_blocks(query_spans: list[Span], key_spans: list[Span], top: int, left: int) -> list[MaskBlock]:
     """Cut the queries wherever keys start or stop. Each piece sees a prefix of the keys, and perhaps a diagonal."""
-    full: list[Block] = []
+    full: list[MaskBlock] = []
     diagonal = []
     edges = [edge for span in key_spans for edge in span]
     for start, end in query_spans:
@@ -67,10 +67,10 @@ def _causal_blocks(query_spans: list[Span], key_spans: list[Span], top: int, lef
             bottom = top + stop - start
             past, present = left + total(before(key_spans, start)), left + total(before(key_spans, stop))
             if full and full[-1].keys == (left, past):
-                full[-1] = Block((full[-1].queries[0], bottom), (left, past), False)
+                full[-1] = MaskBlock((full[-1].queries[0], bottom), (left, past), False)
             elif past > left:
-                full.append(Block((top, bottom), (left, past), False))
+                full.append(MaskBlock((top, bottom), (left, past), False))
             if present > past:
-                diagonal.append(Block((top, bottom), (past, present), True))
+                diagonal.append(MaskBlock((top, bottom), (past, present), True))
             start, top = stop, bottom
     return full + diagonal

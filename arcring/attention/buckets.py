@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from arcring.attention.blocks import Block
+from arcring.attention.blocks import MaskBlock
 
 # Costs, in the time of one query-key pair.
 BUCKET_COST = 2000
@@ -34,7 +34,7 @@ class Strip(NamedTuple):
     mask: Tensor  # Added to the scores.
 
 
-class Batch(NamedTuple):
+class PaddedBucket(NamedTuple):
     """A bucket's place in the padded tensors. It has one matrix for each head of each member."""
 
     rows: slice  # Of the padded keys.
@@ -50,7 +50,7 @@ class Padding(NamedTuple):
     filler: Tensor
 
 
-def find_buckets(blocks: Sequence[Block]) -> list[Bucket]:
+def find_buckets(blocks: Sequence[MaskBlock]) -> list[Bucket]:
     """From the largest shape down, each joins the bucket that wastes least on it, if that is cheaper than a new one."""
     shapes = defaultdict(list)
     for number, block in enumerate(blocks):
@@ -72,8 +72,8 @@ def find_buckets(blocks: Sequence[Block]) -> list[Bucket]:
 
 
 def lay_out(
-    blocks: Sequence[Block], buckets: Sequence[Bucket], heads: int, dtype: torch.dtype
-) -> tuple[list[Batch], Padding, Padding]:
+    blocks: Sequence[MaskBlock], buckets: Sequence[Bucket], heads: int, dtype: torch.dtype
+) -> tuple[list[PaddedBucket], Padding, Padding]:
     """The batches, and the padding of the queries and of the keys."""
     spans = np.array([(*block.queries, *block.keys) for block in blocks])
     widths = torch.from_numpy(spans[:, 3] - spans[:, 2])
@@ -91,7 +91,7 @@ def lay_out(
         else:
             mask = future[:, :width].index_select(0, widths[members].repeat_interleave(heads)).unsqueeze(1)
             strips = [Strip(queries.add(members, 0, height), height, width, mask)]
-        batches.append(Batch(keys.add(members, 0, width), len(members) * heads, strips))
+        batches.append(PaddedBucket(keys.add(members, 0, width), len(members) * heads, strips))
     return batches, queries.finish(), keys.finish()
 
 

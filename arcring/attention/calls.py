@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from arcring.attention.blocks import Block
+from arcring.attention.blocks import MaskBlock
 from arcring.attention.kernels import kernel_for
 from arcring.attention.padded import PaddedCall
 from arcring.attention.rows import Rows
@@ -24,7 +24,7 @@ HALVE_ABOVE = 2048  # Above this, merging all the columns costs more than they s
 class KernelCall:
     """One kernel call, on blocks of one kind that share no query."""
 
-    def __init__(self, blocks: Sequence[Block], device: torch.device, *, merges: bool) -> None:
+    def __init__(self, blocks: Sequence[MaskBlock], device: torch.device, *, merges: bool) -> None:
         self.queries = Rows([block.queries for block in blocks], device)
         self.keys = Rows([block.keys for block in blocks], device)
         self.segments = Segments(blocks, device)
@@ -43,7 +43,7 @@ class KernelCall:
 Call = KernelCall | PaddedCall
 
 
-def varlen_calls(stages: list[list[Block]], query_count: int, device: torch.device) -> list[list[Call]]:
+def varlen_calls(stages: list[list[MaskBlock]], query_count: int, device: torch.device) -> list[list[Call]]:
     """For each stage, one call for its causal blocks and one for its full blocks."""
     answered = np.zeros(query_count, dtype=bool)
     return [
@@ -51,7 +51,7 @@ def varlen_calls(stages: list[list[Block]], query_count: int, device: torch.devi
     ]
 
 
-def cpu_calls(stages: list[list[Block]], query_count: int, device: torch.device) -> list[list[Call]]:
+def cpu_calls(stages: list[list[MaskBlock]], query_count: int, device: torch.device) -> list[list[Call]]:
     """For each stage, padded calls for its small blocks and one fused call for each large block."""
     complete, others = _split_complete(stages, query_count)
     calls: list[list[Call]] = [[] for _ in stages]
@@ -67,14 +67,14 @@ def cpu_calls(stages: list[list[Block]], query_count: int, device: torch.device)
     return calls
 
 
-def _split_complete(stages: list[list[Block]], query_count: int) -> tuple[list[Block], list[Block]]:
+def _split_complete(stages: list[list[MaskBlock]], query_count: int) -> tuple[list[MaskBlock], list[MaskBlock]]:
     """Small local blocks of one kind whose queries have no other block, and the remaining local blocks."""
     uses = np.zeros(query_count, dtype=np.int64)
     for blocks in stages:
         for block in blocks:
             uses[slice(*block.queries)] += 1
     shared = np.concatenate(([0], (uses > 1).cumsum()))
-    complete: list[Block] = []
+    complete: list[MaskBlock] = []
     others = []
     for block in stages[0]:
         small = block.work <= min(SMALL_WORK, SMALL_WIDTH * block.height)
@@ -86,24 +86,24 @@ def _split_complete(stages: list[list[Block]], query_count: int) -> tuple[list[B
     return complete, others
 
 
-def _cut(block: Block) -> Iterator[Block]:
+def _cut(block: MaskBlock) -> Iterator[MaskBlock]:
     """Halve a long causal block, and cut a shorter one into columns. The CPU's kernels put the diagonal at top left."""
     (top, bottom), (left, right) = block.queries, block.keys
     if not block.causal:
         yield block
     elif block.width > HALVE_ABOVE:
         half = block.width // 2
-        yield from _cut(Block((top, top + half), (left, left + half), True))
-        yield Block((top + half, bottom), (left, left + half), False)
-        yield from _cut(Block((top + half, bottom), (left + half, right), True))
+        yield from _cut(MaskBlock((top, top + half), (left, left + half), True))
+        yield MaskBlock((top + half, bottom), (left, left + half), False)
+        yield from _cut(MaskBlock((top + half, bottom), (left + half, right), True))
     else:
         columns = math.ceil(block.width / COLUMN_WIDTH)
         width = 16 * math.ceil(block.width / (16 * columns))
         for start in range(0, block.width, width):
-            yield Block((top + start, bottom), (left + start, min(left + start + width, right)), True)
+            yield MaskBlock((top + start, bottom), (left + start, min(left + start + width, right)), True)
 
 
-def _answer(answered: np.ndarray, blocks: Sequence[Block]) -> bool:
+def _answer(answered: np.ndarray, blocks: Sequence[MaskBlock]) -> bool:
     """Mark the blocks' queries, and tell whether any was marked before."""
     again = any(answered[slice(*block.queries)].any() for block in blocks)
     for block in blocks:
@@ -111,6 +111,6 @@ def _answer(answered: np.ndarray, blocks: Sequence[Block]) -> bool:
     return again
 
 
-def _by_kind(blocks: list[Block]) -> list[list[Block]]:
+def _by_kind(blocks: list[MaskBlock]) -> list[list[MaskBlock]]:
     """Within a stage, blocks of one kind share no query."""
     return [group for causal in (True, False) if (group := [block for block in blocks if block.causal == causal])]

@@ -10,7 +10,7 @@ from queue import SimpleQueue
 import torch
 from torch import Tensor
 
-from arcring.attention.blocks import Block
+from arcring.attention.blocks import MaskBlock
 from arcring.attention.kernels import PLAIN, candidates
 from arcring.attention.layout import Layout, plan_layouts
 from arcring.attention.plan import Plan, plan_attention
@@ -53,7 +53,7 @@ def _kernel_error(kernel: Kernel, device: torch.device, dtype: torch.dtype, head
     for causal in False, True:
         heights = [37] if device.type == "cpu" else [37, 1, 70]
         widths = heights if causal else [45, 9, 33][: len(heights)]
-        segments = Segments([Block((0, h), (0, w), causal) for h, w in zip(heights, widths, strict=True)], device)
+        segments = Segments([MaskBlock((0, h), (0, w), causal) for h, w in zip(heights, widths, strict=True)], device)
         inputs = _random_inputs(sum(heights), sum(widths), 2, head_dim, dtype)
         *expected, expected_lse = _dense(inputs, heights, widths, causal)
         dout, q, k, v = (x.to(device) for x in inputs)

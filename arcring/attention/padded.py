@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from arcring.attention.blocks import Block
-from arcring.attention.buckets import Batch, Padding, Strip, find_buckets, lay_out
+from arcring.attention.blocks import MaskBlock
+from arcring.attention.buckets import PaddedBucket, Padding, Strip, find_buckets, lay_out
 from arcring.attention.fused import softmax_backward_
 from arcring.attention.rows import Rows
 from arcring.attention.segments import Gradients, wide
@@ -22,12 +22,12 @@ class PaddedCall:
     backward: a bounded number for each query, since the blocks are small.
     """
 
-    def __init__(self, blocks: Sequence[Block], device: torch.device, *, merges: bool, complete: bool) -> None:
+    def __init__(self, blocks: Sequence[MaskBlock], device: torch.device, *, merges: bool, complete: bool) -> None:
         self.queries = Rows([block.queries for block in blocks], device)
         self.keys = Rows([block.keys for block in blocks], device)
         self.merges, self.complete = merges, complete
         self._blocks, self._buckets = blocks, find_buckets(blocks)
-        self._layouts: dict[tuple[int, torch.dtype], tuple[list[Batch], Padding, Padding]] = {}
+        self._layouts: dict[tuple[int, torch.dtype], tuple[list[PaddedBucket], Padding, Padding]] = {}
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, kept: list[Tensor]) -> tuple[Tensor, Tensor | None]:
         batches, queries, keys = self._layout(q)
@@ -77,14 +77,14 @@ class PaddedCall:
                     _columns(dv, batch, strip).add_(torch.bmm(weights.mT, dout_part))
         return _unpad(dq, queries, heads, dtype), _unpad(dk, keys, heads, dtype), _unpad(dv, keys, heads, dtype)
 
-    def _layout(self, q: Tensor) -> tuple[list[Batch], Padding, Padding]:
+    def _layout(self, q: Tensor) -> tuple[list[PaddedBucket], Padding, Padding]:
         key = q.shape[1], wide(q.dtype)
         if key not in self._layouts:
             self._layouts[key] = lay_out(self._blocks, self._buckets, *key)
         return self._layouts[key]
 
 
-def _strips(batch: Batch, k: Tensor, v: Tensor) -> Iterator[tuple[Strip, Tensor, Tensor]]:
+def _strips(batch: PaddedBucket, k: Tensor, v: Tensor) -> Iterator[tuple[Strip, Tensor, Tensor]]:
     """Each strip with the keys and values that it sees."""
     for strip in batch.strips:
         yield strip, _columns(k, batch, strip), _columns(v, batch, strip)
@@ -96,14 +96,14 @@ def _matrices(x: Tensor, strip: Strip) -> Tensor:
     return x.as_strided((count, strip.height, size), (strip.height * size, size, 1), strip.rows.start * size)
 
 
-def _columns(x: Tensor, batch: Batch, strip: Strip) -> Tensor:
+def _columns(x: Tensor, batch: PaddedBucket, strip: Strip) -> Tensor:
     size = x.shape[1]
     return x.as_strided(
         (batch.matrices, strip.width, size), (batch.strips[0].width * size, size, 1), batch.rows.start * size
     )
 
 
-def _scores_in(scratch: Tensor, batch: Batch, strip: Strip) -> Tensor:
+def _scores_in(scratch: Tensor, batch: PaddedBucket, strip: Strip) -> Tensor:
     return scratch.as_strided((batch.matrices, strip.height, strip.width), (strip.height * strip.width, strip.width, 1))
 
 

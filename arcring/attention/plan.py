@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from arcring.attention.blocks import Block, before, find_blocks, first_rows
+from arcring.attention.blocks import MaskBlock, before, find_blocks, first_rows
 from arcring.attention.calls import Call, cpu_calls, varlen_calls
 from arcring.attention.layout import Holding, Layout
 from arcring.attention.rows import Rows, Span, total
@@ -25,10 +25,10 @@ class Stage(NamedTuple):
     sends: dict[int, list[Span]]  # By rank: the rows of this rank's keys that go there.
     receives: dict[int, int]  # By rank: how many rows come from there. They land end to end.
     order: list[Span]  # The received rows, sorted by sequence and position. The blocks count rows in this order.
-    blocks: list[Block]
+    blocks: list[MaskBlock]
 
 
-class Step(NamedTuple):
+class DeviceStage(NamedTuple):
     """A stage that is ready to run on a device."""
 
     sends: dict[int, Rows]
@@ -51,7 +51,7 @@ class Plan:
     key_count: int
     stages: list[Stage]
     device: torch.device | None = None
-    steps: list[Step] = field(default_factory=list)
+    steps: list[DeviceStage] = field(default_factory=list)
     _moved: dict[torch.device, "Plan"] = field(default_factory=dict, init=False, repr=False)
 
     def to(self, device: torch.device | str) -> "Plan":
@@ -69,7 +69,7 @@ class Plan:
         pack = varlen_calls if varlen else cpu_calls
         calls = pack([stage.blocks for stage in self.stages], self.query_count, device)
         steps = [
-            Step(
+            DeviceStage(
                 {peer: Rows(spans, device) for peer, spans in stage.sends.items()},
                 stage.receives,
                 Rows(stage.order, device),

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from arcring.attention.plan import Plan, Step
+from arcring.attention.plan import DeviceStage, Plan
 from arcring.attention.rows import Rows
 from arcring.attention.segments import Gradients, wide
 
@@ -130,11 +130,13 @@ def _merge(out: Tensor, lse: Tensor, rows: Rows, new_out: Tensor, new_lse: Tenso
         rows.put(lse, old_lse)
 
 
-def _circulate(k: Tensor, v: Tensor, steps: Sequence[Step], post: Post) -> Iterator[tuple[Step, Tensor, Tensor]]:
+def _circulate(
+    k: Tensor, v: Tensor, steps: Sequence[DeviceStage], post: Post
+) -> Iterator[tuple[DeviceStage, Tensor, Tensor]]:
     """Each step with its keys and values. The next step's are on their way meanwhile."""
     own = torch.stack((k, v), 1) if any(step.sends for step in steps) else None  # (tokens, 2, heads, head_dim)
 
-    def start(step: Step) -> Callable[[], Sequence[Tensor]]:
+    def start(step: DeviceStage) -> Callable[[], Sequence[Tensor]]:
         if not step.sends and not step.receives:
             return lambda: (k, v)
         buffer = k.new_empty((step.order.count, 2, *k.shape[1:]))
@@ -155,7 +157,7 @@ def _circulate(k: Tensor, v: Tensor, steps: Sequence[Step], post: Post) -> Itera
         yield step, keys, values
 
 
-def _give_back(grads: Tensor, step: Step, post: Post) -> Returning:
+def _give_back(grads: Tensor, step: DeviceStage, post: Post) -> Returning:
     """Send the gradients of visiting keys and values home. The result waits for those of this rank's own."""
     if step.order.index is not None:
         grads = torch.empty_like(grads).index_copy_(0, step.order.index, grads)
@@ -169,7 +171,7 @@ def _give_back(grads: Tensor, step: Step, post: Post) -> Returning:
     return finish
 
 
-def _by_sender(buffer: Tensor, step: Step) -> dict[int, Tensor]:
+def _by_sender(buffer: Tensor, step: DeviceStage) -> dict[int, Tensor]:
     return dict(zip(step.receives, buffer.split(list(step.receives.values())), strict=True))
 
 

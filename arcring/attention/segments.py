@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from arcring.attention.blocks import Block
+from arcring.attention.blocks import MaskBlock
 from arcring.attention.rows import upload
 
 Gradients = tuple[Tensor, Tensor, Tensor]  # dq, dk, dv
@@ -18,7 +18,7 @@ Gradients = tuple[Tensor, Tensor, Tensor]  # dq, dk, dv
 class Segments:
     """The sizes of some blocks of one kind. Causal ones are square on CUDA, whose kernels differ on other shapes."""
 
-    def __init__(self, blocks: Sequence[Block], device: torch.device) -> None:
+    def __init__(self, blocks: Sequence[MaskBlock], device: torch.device) -> None:
         self.causal = blocks[0].causal
         self.max_queries = max(block.height for block in blocks)
         self.max_keys = max(block.width for block in blocks)

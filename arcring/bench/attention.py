@@ -12,14 +12,14 @@ from arcring.attention import Layout, plan_layouts, ring_attention
 from arcring.attention.check import TOLERANCE
 from arcring.attention.cost import ring_cost
 from arcring.bench import peers
-from arcring.bench.job import CommonOptions, Job
 from arcring.bench.parity import differences
 from arcring.bench.race import OURS, Contender, Figure, agreement, mean, race, ratio
 from arcring.bench.reference import pad
+from arcring.bench.workload import CommonOptions, Workload
 from arcring.config.settings import require
+from arcring.data.batches import Attend
 from arcring.data.episodes import Episode
 from arcring.errors import UserError
-from arcring.model.blocks import Attend
 
 TORCH_RING = "torch's ring"
 PLAN_BATCH_SIZE = 32
@@ -57,42 +57,49 @@ class Share(NamedTuple):
     """From a whole packed (tokens, heads, size) tensor to what `attend` takes. Padding becomes zeros."""
 
 
-def measure(options: Options, job: Job) -> Iterator[Figure]:
-    ranks = job.world.size
+def measure(options: Options, workload: Workload) -> Iterator[Figure]:
+    ranks = workload.world.size
     if "causal" in options.parts:
         layout = Layout([options.tokens + -options.tokens % (2 * ranks)], ranks, "zigzag")
         rounds = [[Problem(layout, layout, True)]] * options.repeats
-        yield from _compare(f"{layout.lengths[0]} causal tokens", job, rounds[0], rounds, 0.97, 1)
+        yield from _compare(f"{layout.lengths[0]} causal tokens", workload, rounds[0], rounds, 0.97, 1)
     if "batches" in options.parts:
-        batches = job.batches(options.repeats)
-        rounds = [_problems(job, episodes) for episodes in batches]
-        efficiency = 0.95 if ranks == 1 and _has_varlen(job) else None
-        yield from _compare("batches", job, _problems(job, job.shorter_half(batches[0])), rounds, efficiency, 4)
+        batches = workload.batches(options.repeats)
+        rounds = [_problems(workload, episodes) for episodes in batches]
+        efficiency = 0.95 if ranks == 1 and _has_varlen(workload) else None
+        yield from _compare(
+            "batches", workload, _problems(workload, workload.shorter_half(batches[0])), rounds, efficiency, 4
+        )
     if "plan" in options.parts:
         for ring_size in options.plan_rings:
-            yield from _count_plans(job, ring_size, options.repeats)
+            yield from _count_plans(workload, ring_size, options.repeats)
 
 
-def _problems(job: Job, episodes: list[Episode]) -> list[Problem]:
-    lengths = zip(*sorted(episode.lengths(job.settings.model) for episode in episodes), strict=True)
-    encoder, decoder = plan_layouts(next(lengths), next(lengths), job.world.size, job.topology.layout)
+def _problems(workload: Workload, episodes: list[Episode]) -> list[Problem]:
+    lengths = zip(*sorted(episode.lengths(workload.settings.model) for episode in episodes), strict=True)
+    encoder, decoder = plan_layouts(next(lengths), next(lengths), workload.world.size, workload.topology.layout)
     problems = [Problem(encoder, encoder, False), Problem(decoder, decoder, True), Problem(decoder, encoder, False)]
     return [problem for problem in problems if sum(problem.keys.lengths)]
 
 
-def _has_varlen(job: Job) -> bool:
-    return job.world.device.type == "cuda" and job.dtype != torch.float32
+def _has_varlen(workload: Workload) -> bool:
+    return workload.world.device.type == "cuda" and workload.dtype != torch.float32
 
 
 def _compare(
-    title: str, job: Job, warm_up: list[Problem], rounds: list[list[Problem]], efficiency: float | None, speed_up: float
+    title: str,
+    workload: Workload,
+    warm_up: list[Problem],
+    rounds: list[list[Problem]],
+    efficiency: float | None,
+    speed_up: float,
 ) -> Iterator[Figure]:
-    world, single = job.world, "varlen_attn" if _has_varlen(job) else "SDPA"
+    world, single = workload.world, "varlen_attn" if _has_varlen(workload) else "SDPA"
     sharers = {OURS: _ours, single: _one_rank}
     if world.device.type == "cpu" and world.size > 1:
         sharers[TORCH_RING] = _torch_ring
     contenders = {
-        name: Contender(partial(_prepare, job, sharer), alone=name == single) for name, sharer in sharers.items()
+        name: Contender(partial(_prepare, workload, sharer), alone=name == single) for name, sharer in sharers.items()
     }
     laps = race(world, contenders, warm_up, rounds)
     ours = laps[OURS].seconds
@@ -103,34 +110,34 @@ def _compare(
         yield ratio(f"{title}: speed against {TORCH_RING}", laps[TORCH_RING].seconds, ours, at_least=speed_up)
 
     # Ranks hold different rows, so the first round runs again and each contender's rows are put back in order.
-    whole = {name: _whole_results(job, sharer, rounds[0], name == single) for name, sharer in sharers.items()}
+    whole = {name: _whole_results(workload, sharer, rounds[0], name == single) for name, sharer in sharers.items()}
     errors = [error for name in whole for error in differences(whole[name], whole[single]).values()]
-    yield agreement(world, f"{title}: largest difference in out, dq, dk and dv", errors, TOLERANCE[job.dtype])
+    yield agreement(world, f"{title}: largest difference in out, dq, dk and dv", errors, TOLERANCE[workload.dtype])
 
 
-Sharer = Callable[[Job, Problem], Share]
+Sharer = Callable[[Workload, Problem], Share]
 
 
-def _prepare(job: Job, sharer: Sharer, problems: Sequence[Problem]) -> Callable[[], None]:
-    passes = [_one_pass(job, sharer(job, problem), problem) for problem in problems]
+def _prepare(workload: Workload, sharer: Sharer, problems: Sequence[Problem]) -> Callable[[], None]:
+    passes = [_one_pass(workload, sharer(workload, problem), problem) for problem in problems]
 
     def work() -> None:
         for run in passes:
             run()
 
-    if job.world.device.type == "cuda":
+    if workload.world.device.type == "cuda":
         work()  # Training plans once for all layers, and its allocator already holds blocks of these sizes.
     return work
 
 
-def _one_pass(job: Job, share: Share, problem: Problem) -> Callable[[], Sequence[Tensor]]:
+def _one_pass(workload: Workload, share: Share, problem: Problem) -> Callable[[], Sequence[Tensor]]:
     """A function that returns this rank's out, dq, dk and dv."""
-    model, device = job.settings.model, job.world.device
+    model, device = workload.settings.model, workload.world.device
     generator = torch.Generator(device).manual_seed(0)  # The host would take seconds to draw a GPU's batch.
 
     def draw(layout: Layout) -> Tensor:
         whole = torch.randn(sum(layout.lengths), model.heads, model.head_dim, generator=generator, device=device)
-        return share.arrange(whole, layout).to(job.dtype)
+        return share.arrange(whole, layout).to(workload.dtype)
 
     dout, *inputs = map(draw, (problem.queries, problem.queries, problem.keys, problem.keys))
     inputs = [each.requires_grad_() for each in inputs]
@@ -142,35 +149,37 @@ def _one_pass(job: Job, share: Share, problem: Problem) -> Callable[[], Sequence
     return run
 
 
-def _whole_results(job: Job, sharer: Sharer, problems: Sequence[Problem], alone: bool) -> dict[str, Tensor]:
+def _whole_results(workload: Workload, sharer: Sharer, problems: Sequence[Problem], alone: bool) -> dict[str, Tensor]:
     results = {}
     for number, problem in enumerate(problems):
-        share, layouts = sharer(job, problem), (problem.queries, problem.queries, problem.keys, problem.keys)
-        takes_part = job.world.is_main or not alone
-        parts = _one_pass(job, share, problem)() if takes_part else ()
+        share, layouts = sharer(workload, problem), (problem.queries, problem.queries, problem.keys, problem.keys)
+        takes_part = workload.world.is_main or not alone
+        parts = _one_pass(workload, share, problem)() if takes_part else ()
         for kind, layout in enumerate(layouts):
-            tokens, model = sum(layout.lengths), job.settings.model
+            tokens, model = sum(layout.lengths), workload.settings.model
             whole = torch.zeros((1 + tokens) * model.heads, model.head_dim)  # Padding lands in the first token.
             if takes_part:
                 rows = share.arrange(torch.arange(model.heads, len(whole)).view(tokens, model.heads, 1), layout)
                 whole[rows.flatten()] = parts[kind].float().cpu().flatten(0, -2)
-            torch.distributed.all_reduce(whole, group=job.world.control)
+            torch.distributed.all_reduce(whole, group=workload.world.control)
             results[f"{number}.{kind}"] = whole[model.heads :]
     return results
 
 
-def _ours(job: Job, problem: Problem) -> Share:
+def _ours(workload: Workload, problem: Problem) -> Share:
     attend = partial(ring_attention, queries=problem.queries, keys=problem.keys, causal=problem.causal)
-    return Share(attend, lambda whole, layout: whole[layout.indices(job.world.rank)])
+    return Share(attend, lambda whole, layout: whole[layout.indices(workload.world.rank)])
 
 
-def _one_rank(job: Job, problem: Problem) -> Share:
+def _one_rank(workload: Workload, problem: Problem) -> Share:
     shape = problem.queries.lengths, problem.keys.lengths, problem.causal
-    attend = peers.torch_varlen(*shape, job.world.device) if _has_varlen(job) else peers.sdpa_by_sequence(*shape)
+    attend = (
+        peers.torch_varlen(*shape, workload.world.device) if _has_varlen(workload) else peers.sdpa_by_sequence(*shape)
+    )
     return Share(attend, lambda whole, _: whole)
 
 
-def _torch_ring(job: Job, problem: Problem) -> Share:
+def _torch_ring(workload: Workload, problem: Problem) -> Share:
     ring = peers.whole_world("contiguous")
 
     def padded(whole: Tensor, layout: Layout) -> Tensor:
@@ -182,24 +191,24 @@ def _torch_ring(job: Job, problem: Problem) -> Share:
 
     masks = None
     if not problem.causal:
-        bias = (1 - padded(torch.ones(sum(problem.keys.lengths), dtype=job.dtype), problem.keys)) * peers.MASKED
+        bias = (1 - padded(torch.ones(sum(problem.keys.lengths), dtype=workload.dtype), problem.keys)) * peers.MASKED
         masks = [bias.chunk(ring.ring_size, 1)[source][:, None, None] for source in peers.hop_sources(ring)]
     return Share(lambda q, k, v: peers.TorchRing.apply(q, k, v, peers.CPU_FUSED, masks, ring.group), arrange)
 
 
-def _count_plans(job: Job, ring_size: int, count: int) -> Iterator[Figure]:
+def _count_plans(workload: Workload, ring_size: int, count: int) -> Iterator[Figure]:
     lengths = [
-        sorted(episode.lengths(job.settings.model) for episode in episodes)
-        for episodes in job.batches(count, PLAN_BATCH_SIZE)
+        sorted(episode.lengths(workload.settings.model) for episode in episodes)
+        for episodes in workload.batches(count, PLAN_BATCH_SIZE)
     ]
     ours = [
         [
             ring_cost(*plan_layouts([pair[0] for pair in pairs], [pair[1] for pair in pairs], ring_size, kind))
             for kind in ("balanced", "zigzag")
         ]
-        for pairs in lengths[job.world.rank :: job.world.size]
+        for pairs in lengths[workload.world.rank :: workload.world.size]
     ]
-    balanced, zigzag = zip(*(costs for rank in job.world.gather(ours) for costs in rank), strict=True)
+    balanced, zigzag = zip(*(costs for rank in workload.world.gather(ours) for costs in rank), strict=True)
     title, has_target = f"balanced, ring of {ring_size}", ring_size == 8
     sent = ([cost.tokens_sent for cost in costs] for costs in (balanced, zigzag))
     yield ratio(f"{title}: bytes against zigzag", next(sent), next(sent), at_most=0.5 if has_target else None)

@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
@@ -11,11 +11,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from arcring.bench.job import CommonOptions, Job
 from arcring.bench.race import OURS, Contender, Figure, agreement, mean, race, ratio
+from arcring.bench.workload import CommonOptions, Workload
 from arcring.checkpoint import Saver, open_checkpoint
-from arcring.training.sharding import local
-from arcring.training.state import Position
+from arcring.runtime.shards import local
+from arcring.training.position import Position
 
 WHOLE, PLAIN = "arcring, waited for", "dcp.save"
 
@@ -28,17 +28,17 @@ class Options(CommonOptions):
     """Write to a temporary folder in this one, which all ranks must share. The default is the system's."""
 
 
-def measure(options: Options, job: Job) -> Iterator[Figure]:
-    folder = Path(job.world.on_main(lambda: tempfile.mkdtemp(prefix="arcring-bench-", dir=options.folder)))
+def measure(options: Options, workload: Workload) -> Iterator[Figure]:
+    folder = Path(workload.world.on_main(lambda: tempfile.mkdtemp(prefix="arcring-bench-", dir=options.folder)))
     try:
-        yield from _measure_in(folder, options.repeats, job)
+        yield from _measure_in(folder, options.repeats, workload)
     finally:
-        if job.world.is_main:
+        if workload.world.is_main:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _measure_in(folder: Path, repeats: int, job: Job) -> Iterator[Figure]:
-    world, trainer = job.world, job.trainer()
+def _measure_in(folder: Path, repeats: int, workload: Workload) -> Iterator[Figure]:
+    world, trainer = workload.world, workload.trainer()
     with torch.no_grad():
         for moment in trainer.optimizer.state.values():
             local(moment).uniform_()
@@ -46,7 +46,7 @@ def _measure_in(folder: Path, repeats: int, job: Job) -> Iterator[Figure]:
 
     def ours(wait: bool, step: int) -> Callable[[], None]:
         def save() -> None:
-            saver.save(trainer.tensors(), job.setup.record.state(Position(step)), step=step, epoch=0)
+            saver.save(trainer.tensors(), workload.setup.record.state(asdict(Position(step))), step=step, epoch=0)
             if wait:
                 saver.wait()
 

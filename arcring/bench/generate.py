@@ -8,18 +8,18 @@ from typing import ClassVar
 import numpy as np
 import torch
 
-from arcring.bench.job import CommonOptions, Job
 from arcring.bench.parity import TOLERANCES, tolerance_for
 from arcring.bench.race import OURS, Contender, Figure, Laps, agreement, mean, race, ratio
+from arcring.bench.workload import CommonOptions, Workload
 from arcring.config.settings import require
 from arcring.config.values import Values
+from arcring.data.augmentation import View
 from arcring.data.episodes import SIZE_TOKENS, Episode
-from arcring.data.tokens import Column, Role, size_symbol
-from arcring.data.views import View
+from arcring.data.tokenizer import Column, Role, size_symbol
 from arcring.errors import ArcringError, UserError
 from arcring.inference.decoding import Generated, generate
-from arcring.inference.exam import Item, batches, default_tokens
 from arcring.inference.graphs import Repeater
+from arcring.inference.plan import Item, batches, default_tokens
 from arcring.inference.reference import generate_uncached
 from arcring.model.transformer import Transformer
 
@@ -47,12 +47,12 @@ class Options(CommonOptions):
             raise UserError("each rank generates alone, so this benchmark runs on one. Leave out --ranks.")
 
 
-def measure(options: Options, job: Job) -> Iterator[Figure]:
-    model, device = job.plain_model(job.dtype).eval(), job.world.device
-    tokens = job.settings.inference.generate_tokens or default_tokens(model)
-    [many] = job.batches(1, 1000)
+def measure(options: Options, workload: Workload) -> Iterator[Figure]:
+    model, device = workload.plain_model(workload.dtype).eval(), workload.world.device
+    tokens = workload.settings.inference.generate_tokens or default_tokens(model)
+    [many] = workload.batches(1, 1000)
     side = round(float(np.mean([each.target_tokens - SIZE_TOKENS for each in many])) ** 0.5)
-    if job.setup.parent is None:
+    if workload.setup.parent is None:
         _always_answer_with(side, model)
 
     def length(episode: Episode) -> int:
@@ -78,10 +78,14 @@ def measure(options: Options, job: Job) -> Iterator[Figure]:
     if device.type == "cuda":
         contenders[EAGER] = Contender(partial(cached, Repeater(torch.device("cpu"))))
     rounds = [
-        [each._replace(answer=None, view=View(n % 8)) for n in range(job.settings.inference.views) for each in queries]
-        for queries in job.batches(options.repeats, options.sample)
+        [
+            each._replace(answer=None, view=View(n % 8))
+            for n in range(workload.settings.inference.views)
+            for each in queries
+        ]
+        for queries in workload.batches(options.repeats, options.sample)
     ]
-    laps = race(job.world, contenders, [min(rounds[0], key=length)], rounds)
+    laps = race(workload.world, contenders, [min(rounds[0], key=length)], rounds)
     if EAGER in laps and not repeater.static:
         raise ArcringError("the capture of a CUDA graph failed, so there is nothing to compare with eager decoding.")
 
@@ -95,7 +99,7 @@ def measure(options: Options, job: Job) -> Iterator[Figure]:
         samples = [a / b for a, b in zip(ours.samples, theirs.samples, strict=True)]
         yield theirs
         yield Figure(f"speed against {name}", ours.value / theirs.value, samples, 20 if name == UNCACHED else None)
-        yield from _compare_answers(job, name, laps[OURS].results, laps[name].results)
+        yield from _compare_answers(workload, name, laps[OURS].results, laps[name].results)
 
 
 @torch.no_grad()
@@ -113,16 +117,16 @@ def _rate(name: str, laps: Laps) -> Figure:
 
 
 def _compare_answers(
-    job: Job, name: str, ours: Sequence[list[Generated]], theirs: Sequence[list[Generated]]
+    workload: Workload, name: str, ours: Sequence[list[Generated]], theirs: Sequence[list[Generated]]
 ) -> Iterator[Figure]:
     """Greedy answers part for good at a near tie. In 16 bits or TF32 that is common, so there it is only reported."""
     pairs = [pair for both in zip(ours, theirs, strict=True) for pair in zip(*both, strict=False)]
     same = [np.array_equal(a.grid, b.grid) for a, b in pairs]
     yield Figure(f"share of answers that are the same with {name}", sum(same) / len(same))
-    tolerance = tolerance_for(job.settings, job.world.device)
+    tolerance = tolerance_for(workload.settings, workload.world.device)
     errors = [
         abs(a.log_probability - b.log_probability) / max(1, -b.log_probability) if equal else np.inf
         for (a, b), equal in zip(pairs, same, strict=True)
         if equal or (tolerance == TOLERANCES["float32"] and min(a.margin, b.margin) > TIE)
     ]
-    yield agreement(job.world, f"largest difference in log-probability with {name}", errors, tolerance)
+    yield agreement(workload.world, f"largest difference in log-probability with {name}", errors, tolerance)

@@ -13,17 +13,17 @@ from torch import Tensor
 
 from arcring.attention.kernels import candidates
 from arcring.attention.segments import Gradients, Kernel, wide
-from arcring.bench.job import CommonOptions, Job, option_changes
 from arcring.bench.race import Figure, agreement
 from arcring.bench.steppers import packed_passes, trainer_step
+from arcring.bench.workload import CommonOptions, Workload, option_changes
 from arcring.config.settings import MAX_CONTEXT_PAIRS
 from arcring.data.episodes import Episode
-from arcring.data.tasks import Pair
 from arcring.errors import UserError
 from arcring.model.transformer import Transformer
-from arcring.training.sharding import local
-from arcring.training.step import Trainer
-from arcring.training.topology import Topology
+from arcring.runtime.shards import local
+from arcring.runtime.topology import Topology
+from arcring.tasks.task import Pair
+from arcring.training.trainer import Trainer
 
 MIB = 1 << 20
 SCRATCH_PER_THREAD = 2 * MIB  # More than the tiles of the CPU's fused kernel, whatever the length.
@@ -46,12 +46,12 @@ class Options(CommonOptions):
             raise UserError("--parts needs at least one part, and --sides at least one side, each from 1.")
 
 
-def measure(options: Options, job: Job) -> Iterator[Figure]:
+def measure(options: Options, workload: Workload) -> Iterator[Figure]:
     if "activations" in options.parts:
-        yield from _by_ring_size(job, min(options.sides), options.repeats)
-        yield from _by_length(job, sorted(options.sides), options.repeats)
+        yield from _by_ring_size(workload, min(options.sides), options.repeats)
+        yield from _by_length(workload, sorted(options.sides), options.repeats)
     if "options" in options.parts:
-        yield from _options(job, options.repeats)
+        yield from _options(workload, options.repeats)
 
 
 def peak_bytes(work: Callable[[], Any], device: torch.device) -> int:
@@ -69,12 +69,13 @@ def peak_bytes(work: Callable[[], Any], device: torch.device) -> int:
     return max(accumulate((event.nbytes() for event in sorted(events, key=lambda each: each.start_ns())), initial=0))
 
 
-def _by_ring_size(job: Job, side: int, repeats: int) -> Iterator[Figure]:
-    world, model = job.world, job.plain_model(job.dtype, max_side=side)
+def _by_ring_size(workload: Workload, side: int, repeats: int) -> Iterator[Figure]:
+    world, model = workload.world, workload.plain_model(workload.dtype, max_side=side)
     sizes = [size for size in range(1, world.size + 1) if world.size % size == 0]
-    with _counting_kernel(job):
+    with _counting_kernel(workload):
         peaks = {
-            size: _episode_peak(job, model, side, Topology.connect(world, size, "zigzag"), repeats) for size in sizes
+            size: _episode_peak(workload, model, side, Topology.connect(world, size, "zigzag"), repeats)
+            for size in sizes
         }
     title = _title(model, side)
     yield Figure(f"{title}: MiB on one rank", peaks[1] / MIB)
@@ -82,11 +83,11 @@ def _by_ring_size(job: Job, side: int, repeats: int) -> Iterator[Figure]:
         yield Figure(f"{title}: all of a ring of {size} against one rank", size * peaks[size] / peaks[1], at_most=1.15)
 
 
-def _by_length(job: Job, sides: list[int], repeats: int) -> Iterator[Figure]:
+def _by_length(workload: Workload, sides: list[int], repeats: int) -> Iterator[Figure]:
     """With one layer in each stack, since a deep model's longest episode would not fit one rank."""
-    model = job.plain_model(job.dtype, max_side=sides[-1], encoder_layers=1, decoder_layers=1)
-    with _counting_kernel(job):
-        peaks = {side: _episode_peak(job, model, side, Topology(), repeats) for side in sides}
+    model = workload.plain_model(workload.dtype, max_side=sides[-1], encoder_layers=1, decoder_layers=1)
+    with _counting_kernel(workload):
+        peaks = {side: _episode_peak(workload, model, side, Topology(), repeats) for side in sides}
     per_token = {side: peak / sum(_long_episode(side).lengths(model.settings)) for side, peak in peaks.items()}
     for side in sides:
         title = f"one layer, {_title(model, side)}"
@@ -94,23 +95,23 @@ def _by_length(job: Job, sides: list[int], repeats: int) -> Iterator[Figure]:
         if side != sides[0]:
             growth = per_token[side] / per_token[sides[0]]
             yield Figure(f"{title}: bytes a token against the shortest", growth, at_most=1.05)
-    if job.world.device.type == "cpu":
-        gap = abs(_episode_peak(job, model, sides[0], Topology(), repeats) - peaks[sides[0]]) / MIB
+    if workload.world.device.type == "cpu":
+        gap = abs(_episode_peak(workload, model, sides[0], Topology(), repeats) - peaks[sides[0]]) / MIB
         room = torch.get_num_threads() * SCRATCH_PER_THREAD / MIB
-        yield agreement(job.world, "MiB between the real kernel and the counting one", [gap], room)
+        yield agreement(workload.world, "MiB between the real kernel and the counting one", [gap], room)
 
 
-def _episode_peak(job: Job, model: Transformer, side: int, ring: Topology, repeats: int) -> int:
+def _episode_peak(workload: Workload, model: Transformer, side: int, ring: Topology, repeats: int) -> int:
     """Collective. Forward and backward on the first ring alone, so that the machine holds the episode once."""
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)  # Not activations, so they must exist before the count.
 
     def count() -> int:
-        [loss] = packed_passes(replace(ring, rings=1), job, model, [_long_episode(side)])
-        return peak_bytes(lambda: loss().backward(), job.world.device)
+        [loss] = packed_passes(replace(ring, rings=1), workload, model, [_long_episode(side)])
+        return peak_bytes(lambda: loss().backward(), workload.world.device)
 
-    ours = max(count() for _ in range(repeats)) if job.world.rank < ring.ring_size else 0
-    return max(job.world.gather(ours))
+    ours = max(count() for _ in range(repeats)) if workload.world.rank < ring.ring_size else 0
+    return max(workload.world.gather(ours))
 
 
 def _title(model: Transformer, side: int) -> str:
@@ -122,15 +123,15 @@ def _long_episode(side: int) -> Episode:
     return Episode([Pair(grid, grid)] * MAX_CONTEXT_PAIRS, range(1, MAX_CONTEXT_PAIRS + 1), grid, grid)
 
 
-def _options(job: Job, repeats: int) -> Iterator[Figure]:
-    [episodes] = job.batches(1)
-    for name, changes in {"the settings given": {}, **option_changes(job.settings)}.items():
-        trainer = job.trainer(**changes)
+def _options(workload: Workload, repeats: int) -> Iterator[Figure]:
+    [episodes] = workload.batches(1)
+    for name, changes in {"the settings given": {}, **option_changes(workload.settings)}.items():
+        trainer = workload.trainer(**changes)
         trainer_step(trainer, [_long_episode(1)])()
-        with _counting_kernel(job):
-            step = max(peak_bytes(trainer_step(trainer, episodes), job.world.device) for _ in range(repeats))
-        yield Figure(f"{name}: MiB at rest", max(job.world.gather(_resting_bytes(trainer))) / MIB)
-        yield Figure(f"{name}: MiB more in a step", max(job.world.gather(step)) / MIB)
+        with _counting_kernel(workload):
+            step = max(peak_bytes(trainer_step(trainer, episodes), workload.world.device) for _ in range(repeats))
+        yield Figure(f"{name}: MiB at rest", max(workload.world.gather(_resting_bytes(trainer))) / MIB)
+        yield Figure(f"{name}: MiB more in a step", max(workload.world.gather(step)) / MIB)
 
 
 @torch.no_grad()
@@ -140,7 +141,7 @@ def _resting_bytes(trainer: Trainer) -> int:
 
 
 @contextmanager
-def _counting_kernel(job: Job) -> Iterator[None]:
+def _counting_kernel(workload: Workload) -> Iterator[None]:
     """On the CPU, where a long episode takes many minutes, a kernel that allocates its results and computes nothing."""
 
     def forward(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -149,8 +150,8 @@ def _counting_kernel(job: Job) -> Iterator[None]:
     def backward(_dout: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Gradients:
         return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
 
-    device = job.world.device
-    kernels = candidates(device, job.dtype, job.settings.model.head_dim) if device.type == "cpu" else []
+    device = workload.world.device
+    kernels = candidates(device, workload.dtype, workload.settings.model.head_dim) if device.type == "cpu" else []
     kernels.insert(0, Kernel("counting", forward, backward))
     try:
         yield

@@ -19,13 +19,13 @@ from arcring.data.episodes import Episode
 from arcring.errors import UserError
 from arcring.files import write_atomically
 from arcring.model.transformer import Transformer
+from arcring.optim.optimizer import Optimizer
 from arcring.runtime.precision import compute_dtype, configure_arithmetic
+from arcring.runtime.shards import gather
+from arcring.runtime.topology import Topology
 from arcring.runtime.world import World
-from arcring.training.optimizer import Optimizer
 from arcring.training.setup import Setup
-from arcring.training.sharding import gather
-from arcring.training.step import Trainer
-from arcring.training.topology import Topology
+from arcring.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def trainer_outcome(trainer: Trainer, micro_batches: Sequence[Sequence[Episode]]
     """Collective. The trainer keeps its gradients, ready for `update`."""
     for number, episodes in enumerate(micro_batches):
         trainer.accumulate(trainer.prepare(episodes), number)
-    totals = trainer.tally.take()
+    totals = trainer.metrics.take()
     whole = gather(trainer.gradients(), trainer.world)
     return Outcome(
         totals.loss / totals.target_tokens,
@@ -98,7 +98,7 @@ def compare_steps(setup: Setup, world: World, topology: Topology, steps: int) ->
 
 def _steps(setup: Setup) -> Iterator[list[list[Episode]]]:
     micro_batches: list[list[Episode]] = []
-    for span in setup.calendar.spans(0, 0):
+    for span in setup.schedule.spans(0, 0):
         if len(micro_batches) < MOST_MICRO_BATCHES:
             micro_batches.append(setup.sampler.episodes(span.start, span.stop))
         if span.ends_step:

@@ -14,8 +14,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from arcring.model.blocks import Attend
-from arcring.training.topology import Topology
+from arcring.data.batches import Attend
+from arcring.runtime.topology import Topology
 
 # The score of a masked key. The ring's merge gives NaN for -inf, and loses its precision on anything much larger.
 MASKED = -60.0

@@ -1,6 +1,6 @@
 """The model at its plainest: one device, padded batches, masked SDPA and torch's own loss.
 
-It shares the modules and the tokenizer with the trainer. It uses nothing of `arcring.attention`, FSDP or `Tally`.
+It shares the modules and the tokenizer with the trainer. It uses neither the ring, FSDP nor our metrics.
 """
 
 from collections import Counter
@@ -13,9 +13,10 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
+from arcring.data.batches import Attention
 from arcring.data.episodes import Episode
-from arcring.data.tokens import NO_TARGET, Tokenizer
-from arcring.model.transformer import Attention, Transformer
+from arcring.data.tokenizer import NO_TARGET, Tokenizer
+from arcring.model.transformer import Transformer
 
 GROUP_TOKENS = 16384
 

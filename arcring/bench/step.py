@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, Literal
 
-from arcring.bench.job import CommonOptions, Job, option_changes
 from arcring.bench.parity import tolerance_for
 from arcring.bench.race import OURS, Contender, Figure, agreement, mean, race, ratio
 from arcring.bench.steppers import PlainStepper, dense_ring_passes, packed_passes, padded_passes, trainer_step
+from arcring.bench.workload import CommonOptions, Workload, option_changes
 from arcring.config.values import Values
 from arcring.data.episodes import Episode
 from arcring.model.cost import training_flops
+from arcring.runtime.topology import Topology
 from arcring.telemetry.machine import matmul_peak
-from arcring.training.step import Trainer
-from arcring.training.topology import Topology
+from arcring.training.trainer import Trainer
 
 PEAK_TRIES = 5
 DRIFT = 30  # Each contender trains its own weights, so rounding grows from step to step.
@@ -36,16 +36,16 @@ class Options(CommonOptions):
     """Padded masked SDPA; a padded ring with dense masks; one rank; no FSDP; each memory option; --compile."""
 
 
-def measure(options: Options, job: Job) -> Iterator[Figure]:
-    world, model, batches = job.world, job.settings.model, job.batches(options.repeats)
-    peak = _peak(job)
-    changes = option_changes(job.settings) if "options" in options.against else {}
+def measure(options: Options, workload: Workload) -> Iterator[Figure]:
+    world, model, batches = workload.world, workload.settings.model, workload.batches(options.repeats)
+    peak = _peak(workload)
+    changes = option_changes(workload.settings) if "options" in options.against else {}
     if "compile" in options.against:
         changes["--compile"] = {"compile": True}
-    trainers = {OURS: job.trainer()} | {name: job.trainer(**values) for name, values in changes.items()}
+    trainers = {OURS: workload.trainer()} | {name: workload.trainer(**values) for name, values in changes.items()}
     contenders = {name: Contender(partial(trainer_step, trainer)) for name, trainer in trainers.items()}
-    laps = race(world, contenders | _baselines(options, job), job.shorter_half(batches[0]), batches)
-    peak = max(peak, _peak(job))
+    laps = race(world, contenders | _baselines(options, workload), workload.shorter_half(batches[0]), batches)
+    peak = max(peak, _peak(workload))
 
     ours, on_cpu = laps[OURS].seconds, world.device.type == "cpu"
     lengths = [[episode.lengths(model) for episode in episodes] for episodes in batches]
@@ -77,19 +77,19 @@ def measure(options: Options, job: Job) -> Iterator[Figure]:
         for step, our_step in zip(each.results, laps[OURS].results, strict=False)
         for value, expected in zip(step, our_step, strict=True)
     ]
-    tolerance = min(0.1, DRIFT * tolerance_for(job.settings, world.device))
+    tolerance = min(0.1, DRIFT * tolerance_for(workload.settings, world.device))
     yield agreement(world, "largest difference in loss and gradient norm", errors, tolerance)
 
 
-def _baselines(options: Options, job: Job) -> dict[str, Contender[list[Episode]]]:
+def _baselines(options: Options, workload: Workload) -> dict[str, Contender[list[Episode]]]:
     ways = {
         "padded": (padded_passes, False),
         "dense-ring": (dense_ring_passes, True),
         "one-rank": (partial(packed_passes, Topology()), False),
-        "no-fsdp": (partial(packed_passes, job.topology), True),
+        "no-fsdp": (partial(packed_passes, workload.topology), True),
     }
     return {
-        name: Contender(PlainStepper(job, passes, together), alone=not together, all_cores=name == "padded")  # type: ignore[arg-type]
+        name: Contender(PlainStepper(workload, passes, together), alone=not together, all_cores=name == "padded")  # type: ignore[arg-type]
         for name, (passes, together) in ways.items()
         if name in options.against
     }
@@ -101,6 +101,8 @@ def _seconds_to_prepare(trainer: Trainer, episodes: list[Episode]) -> float:
     return max(trainer.world.gather(time.perf_counter() - start))
 
 
-def _peak(job: Job) -> float:
+def _peak(workload: Workload) -> float:
     """All ranks multiply at once, as they do in a step. The best of a few tries counts."""
-    return max(sum(job.world.gather(matmul_peak(job.world.device, job.dtype))) for _ in range(PEAK_TRIES))
+    return max(
+        sum(workload.world.gather(matmul_peak(workload.world.device, workload.dtype))) for _ in range(PEAK_TRIES)
+    )

@@ -8,21 +8,20 @@ import torch.distributed as dist
 from torch import Tensor
 
 from arcring.bench import peers
-from arcring.bench.job import Job
 from arcring.bench.reference import GROUP_TOKENS, PaddedBatch, heads_first, pad_episodes, tokens_first
+from arcring.bench.workload import Workload
+from arcring.data.batches import Attend, Attention, Batch, micro_batch
 from arcring.data.episodes import Episode
-from arcring.model.blocks import Attend
-from arcring.model.transformer import Attention, Transformer
+from arcring.model.transformer import Transformer
+from arcring.optim.optimizer import Optimizer
+from arcring.runtime.topology import Topology
 from arcring.runtime.world import World
-from arcring.training.batches import Batch, micro_batch
-from arcring.training.optimizer import Optimizer
-from arcring.training.step import Trainer
-from arcring.training.tally import Tally
-from arcring.training.topology import Topology
+from arcring.training.metrics import MetricsAccumulator
+from arcring.training.trainer import Trainer
 
 Step = Callable[[], tuple[float, float]]
 Loss = Callable[[], Tensor]  # The summed loss of one forward pass.
-Passes = Callable[[Job, Transformer, Sequence[Episode]], list[Loss]]
+Passes = Callable[[Workload, Transformer, Sequence[Episode]], list[Loss]]
 
 GPU_GROUP_TOKENS = 4 * GROUP_TOKENS
 
@@ -32,7 +31,7 @@ def trainer_step(trainer: Trainer, episodes: Sequence[Episode]) -> Step:
 
     def step() -> tuple[float, float]:
         trainer.accumulate(micro, 0)
-        totals = trainer.tally.take()
+        totals = trainer.metrics.take()
         return totals.loss / totals.target_tokens, trainer.update(trainer.settings.optim.lr, totals.target_tokens)
 
     return step
@@ -41,19 +40,19 @@ def trainer_step(trainer: Trainer, episodes: Sequence[Episode]) -> Step:
 class PlainStepper:
     """A whole model and optimizer on each rank. Where ranks work together, one all-reduce adds up their gradients."""
 
-    def __init__(self, job: Job, passes: Passes, together: bool) -> None:
-        self.job, self.passes, self.together = job, passes, together and job.world.size > 1
-        self.model = job.plain_model()
+    def __init__(self, workload: Workload, passes: Passes, together: bool) -> None:
+        self.workload, self.passes, self.together = workload, passes, together and workload.world.size > 1
+        self.model = workload.plain_model()
         self.optimizer = Optimizer(
-            self.model, job.settings.optim, World(job.world.device), job.settings.speed.precision
+            self.model, workload.settings.optim, World(workload.world.device), workload.settings.speed.precision
         )
 
     def __call__(self, episodes: Sequence[Episode]) -> Step:
         targets = sum(episode.target_tokens for episode in episodes)
-        return partial(self._step, self.passes(self.job, self.model, episodes), targets)
+        return partial(self._step, self.passes(self.workload, self.model, episodes), targets)
 
     def _step(self, passes: list[Loss], targets: int) -> tuple[float, float]:
-        device, dtype = self.job.world.device, self.job.dtype
+        device, dtype = self.workload.world.device, self.workload.dtype
         total = torch.zeros(1, device=device)
         for forward in passes:
             with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
@@ -65,29 +64,31 @@ class PlainStepper:
             flat = torch.cat(parts)
             dist.all_reduce(flat)
             torch._foreach_copy_(parts, flat.split([len(each) for each in parts]))
-        return total.item() / targets, self.optimizer.step(self.job.settings.optim.lr, 1 / targets)
+        return total.item() / targets, self.optimizer.step(self.workload.settings.optim.lr, 1 / targets)
 
 
-def packed_passes(topology: Topology, job: Job, model: Transformer, episodes: Sequence[Episode]) -> list[Loss]:
-    micro = micro_batch(episodes, model.tokenizer, topology, job.settings.speed.token_budget)
-    tally = Tally(World(job.world.device))
-    tally.begin(micro)
+def packed_passes(
+    topology: Topology, workload: Workload, model: Transformer, episodes: Sequence[Episode]
+) -> list[Loss]:
+    micro = micro_batch(episodes, model.tokenizer, topology, workload.settings.speed.token_budget)
+    metrics = MetricsAccumulator(World(workload.world.device))
+    metrics.begin(micro)
 
     def loss(batch: Batch) -> Tensor:
-        batch = batch.to(job.world.device)
-        return tally.summed_loss(model(batch.encoder, batch.decoder, batch.attention()).float(), batch)
+        batch = batch.to(workload.world.device)
+        return metrics.summed_loss(model(batch.encoder, batch.decoder, batch.attention()).float(), batch)
 
     return [partial(loss, batch) for batch in micro.passes]
 
 
-def padded_passes(job: Job, model: Transformer, episodes: Sequence[Episode]) -> list[Loss]:
+def padded_passes(workload: Workload, model: Transformer, episodes: Sequence[Episode]) -> list[Loss]:
     def loss(batch: PaddedBatch) -> Tensor:
         return batch.summed_loss(batch.logits(model))
 
-    return [partial(loss, rows) for rows in _row_groups(pad_episodes(episodes, model.tokenizer), job)]
+    return [partial(loss, rows) for rows in _row_groups(pad_episodes(episodes, model.tokenizer), workload)]
 
 
-def dense_ring_passes(job: Job, model: Transformer, episodes: Sequence[Episode]) -> list[Loss]:
+def dense_ring_passes(workload: Workload, model: Transformer, episodes: Sequence[Episode]) -> list[Loss]:
     """Each rank holds one contiguous part of every padded row."""
     ring = peers.whole_world("contiguous")
 
@@ -97,7 +98,9 @@ def dense_ring_passes(job: Job, model: Transformer, episodes: Sequence[Episode])
         kinds = (encoder, encoder, False), (decoder, decoder, True), (decoder, encoder, False)
         return ours.summed_loss(ours.logits(model, Attention(*(_dense_ring(ring, *kind) for kind in kinds))))
 
-    return [partial(loss, rows) for rows in _row_groups(pad_episodes(episodes, model.tokenizer, ring.ring_size), job)]
+    return [
+        partial(loss, rows) for rows in _row_groups(pad_episodes(episodes, model.tokenizer, ring.ring_size), workload)
+    ]
 
 
 def _dense_ring(ring: Topology, queries: Tensor, keys: Tensor, causal: bool) -> Attend:
@@ -116,9 +119,9 @@ def _dense_ring(ring: Topology, queries: Tensor, keys: Tensor, causal: bool) -> 
     return attend
 
 
-def _row_groups(batch: PaddedBatch, job: Job) -> Iterator[PaddedBatch]:
+def _row_groups(batch: PaddedBatch, workload: Workload) -> Iterator[PaddedBatch]:
     """A few rows at a time, still padded to the whole batch's longest. That bounds the memory and adds no work."""
-    room = GPU_GROUP_TOKENS if job.world.device.type == "cuda" else GROUP_TOKENS
+    room = GPU_GROUP_TOKENS if workload.world.device.type == "cuda" else GROUP_TOKENS
     rows = max(1, room // (batch.encoder.shape[1] + batch.decoder.shape[1]))
     for parts in zip(*(each.split(rows) for each in batch), strict=True):
-        yield PaddedBatch(*parts).to(job.world.device)
+        yield PaddedBatch(*parts).to(workload.world.device)

@@ -21,7 +21,7 @@ LAG_SECONDS = 30.0  # How long a shared file system may take to show another nod
 log = logging.getLogger(__name__)
 
 
-class Request(NamedTuple):
+class SaveRequest(NamedTuple):
     """One save: the temporary folder that the ranks write to, and what goes with the tensors."""
 
     partial: Path
@@ -45,7 +45,7 @@ class Publisher:
     keep_last: int
     keep_every: int | None
 
-    def publish(self, request: Request, reports: list[Written]) -> None:
+    def publish(self, request: SaveRequest, reports: list[Written]) -> None:
         partial = request.partial
         files = {name: entry for report in reports for name, entry in report.files.items()}
         _await_files(partial, files)

@@ -15,7 +15,7 @@ from torch import Tensor
 from arcring.checkpoint import folder
 from arcring.checkpoint.lease import Lease
 from arcring.checkpoint.manifest import write_file
-from arcring.checkpoint.publishing import Publisher, Request, Written
+from arcring.checkpoint.publishing import Publisher, SaveRequest, Written
 from arcring.checkpoint.staging import Snapshot
 from arcring.errors import ArcringError
 
@@ -55,7 +55,7 @@ class Saver:
                 self._snapshot = Snapshot(tensors, self._rank)
             self._snapshot.take(tensors)
         content = json.dumps(state).encode() if self._rank == 0 else b""
-        request = Request(folder.temporary(self._run_dir / "saving"), content, step, epoch, best)
+        request = SaveRequest(folder.temporary(self._run_dir / "saving"), content, step, epoch, best)
         self._thread = threading.Thread(
             target=self._run, args=(self._snapshot, request), name="arcring-save", daemon=True
         )
@@ -89,7 +89,7 @@ class Saver:
                 dist.destroy_process_group(self._group)
             self._group = self._snapshot = None
 
-    def _run(self, snapshot: Snapshot, request: Request) -> None:
+    def _run(self, snapshot: Snapshot, request: SaveRequest) -> None:
         try:
             cause = self._save_together(snapshot, request)
         except Exception as error:  # A collective failed, so there is no one left to agree with.
@@ -101,7 +101,7 @@ class Saver:
                 "Earlier checkpoints are intact, and the same command resumes from the newest."
             )
 
-    def _save_together(self, snapshot: Snapshot, request: Request) -> str | None:
+    def _save_together(self, snapshot: Snapshot, request: SaveRequest) -> str | None:
         """Return the cause of a failure. A rank that fails still joins every collective, so none is left waiting."""
         partial = self._run_dir / self._broadcast(request.partial.name)
         reports: list[Any] = [None] * self._world_size
@@ -116,7 +116,7 @@ class Saver:
         except Exception as error:
             return self._explain(error)
 
-    def _publish(self, request: Request, reports: list[Any]) -> str | None:
+    def _publish(self, request: SaveRequest, reports: list[Any]) -> str | None:
         cause = next((report for report in reports if isinstance(report, str)), None)
         if cause is None:
             try:
@@ -127,7 +127,7 @@ class Saver:
             self._discard(request)
         return cause
 
-    def _discard(self, request: Request) -> None:
+    def _discard(self, request: SaveRequest) -> None:
         if self._rank == 0:
             shutil.rmtree(request.partial, ignore_errors=True)  # The next start clears what stays.
 

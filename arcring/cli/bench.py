@@ -16,17 +16,17 @@ import tyro
 
 from arcring.attention.check import check_kernels
 from arcring.bench import attention, checkpoint, generate, memory, step
-from arcring.bench.job import CommonOptions, Job
 from arcring.bench.launch import refuse_flags_of_runs, restore_signals, run_on_ranks
 from arcring.bench.race import Figure
+from arcring.bench.workload import CommonOptions, Workload
 from arcring.config.request import Request
 from arcring.errors import UserError
 from arcring.runtime.precision import configure_arithmetic
 from arcring.runtime.program import is_main_process, run_program
-from arcring.runtime.stopping import StopWatch
+from arcring.runtime.stopping import StopSignal
+from arcring.runtime.topology import Topology
 from arcring.runtime.world import choose_device, join_world
 from arcring.telemetry.console import configure_logging
-from arcring.training.topology import Topology
 
 FORMAT = 1
 BENCHMARKS = {"attention": attention, "step": step, "generate": generate, "memory": memory, "checkpoint": checkpoint}
@@ -36,7 +36,7 @@ def main(argv: Sequence[str]) -> None:
     run_program(partial(_run, argv))
 
 
-def _run(argv: Sequence[str], _watch: StopWatch) -> None:
+def _run(argv: Sequence[str], _stop_signal: StopSignal) -> None:
     restore_signals()
     name, *arguments = argv or ["--help"]
     if name in ("-h", "--help"):
@@ -78,13 +78,13 @@ def _default_ranks(request: Request) -> int:
 def _measure(name: str, benchmark: ModuleType, options: CommonOptions, request: Request) -> None:
     launch = request.fresh().launch
     with join_world(launch.device, launch.timeout, launch.threads) as world:
-        job = Job(request, world, Topology.connect(world, launch.ring_size, launch.layout))
-        configure_arithmetic(job.settings.speed, world.device)
-        check_kernels(world.device, job.dtype, job.settings.model.head_dim)
-        figures: list[Figure] = list(benchmark.measure(options, job))
+        workload = Workload(request, world, Topology.connect(world, launch.ring_size, launch.layout))
+        configure_arithmetic(workload.settings.speed, world.device)
+        check_kernels(world.device, workload.dtype, workload.settings.model.head_dim)
+        figures: list[Figure] = list(benchmark.measure(options, workload))
     if not world.is_main:
         return
-    about = job.describe() | {"repeats": options.repeats}
+    about = workload.describe() | {"repeats": options.repeats}
     if options.json:
         print(json.dumps({"format": FORMAT, "benchmark": name, **about, "figures": [f.as_json() for f in figures]}))
     else:

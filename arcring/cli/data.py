@@ -15,14 +15,14 @@ import tyro
 from tqdm import tqdm
 
 from arcring.config.request import parse_flags
-from arcring.data.drawing import draw_task
-from arcring.data.overlap import found_in
-from arcring.data.pack import open_pack, write_pack
-from arcring.data.sources import load_source, stream_source
-from arcring.data.summary import QUANTILES, summarise
-from arcring.data.tasks import Pair, Task, TaskSet
-from arcring.data.values import some
 from arcring.errors import UserError
+from arcring.tasks.drawing import draw_task
+from arcring.tasks.overlap import found_in
+from arcring.tasks.pack import open_pack, write_pack
+from arcring.tasks.sources import load_source, stream_source
+from arcring.tasks.summary import QUANTILES, summarise
+from arcring.tasks.task import Pair, Task, TaskSet
+from arcring.tasks.values import some
 
 _COUNTS = ("tasks", "demo_pairs", "test_inputs", "test_outputs", "recurring_test_pairs", "families")
 _OVERLAP_ROWS = {

@@ -13,17 +13,17 @@ from pathlib import Path
 
 import tyro
 
-from arcring.bench.job import new_setup
 from arcring.bench.launch import refuse_flags_of_runs, restore_signals
 from arcring.bench.parity import Tensors, compare_dumps, compare_steps, differences, tolerance_for, write_dump
+from arcring.bench.workload import new_setup
 from arcring.config.request import Request
 from arcring.config.settings import require
 from arcring.errors import ArcringError, UserError
 from arcring.runtime.program import is_main_process, run_program
-from arcring.runtime.stopping import StopWatch
+from arcring.runtime.stopping import StopSignal
+from arcring.runtime.topology import Topology
 from arcring.runtime.world import join_world
 from arcring.telemetry.console import configure_logging
-from arcring.training.topology import Topology
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def main(argv: Sequence[str]) -> None:
     run_program(partial(_run, argv))
 
 
-def _run(argv: Sequence[str], _watch: StopWatch) -> None:
+def _run(argv: Sequence[str], _stop_signal: StopSignal) -> None:
     restore_signals()
     options, rest = tyro.cli(
         Options, prog="arcring parity", args=argv, return_unknown_args=True, console_outputs=is_main_process()

@@ -10,11 +10,11 @@ from typing import Annotated, Any
 import tyro
 
 from arcring.config.request import parse_flags
-from arcring.data.scoring import score_submission
-from arcring.data.sources import load_source
-from arcring.data.submission import read_submission
-from arcring.data.values import count
 from arcring.errors import UserError
+from arcring.tasks.scoring import score_submission
+from arcring.tasks.sources import load_source
+from arcring.tasks.submission import read_submission
+from arcring.tasks.values import count
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""From ARC files to batches of tokens, and from answers to scores. Nothing here needs a process group."""
+"""From tasks to tensors: episodes, augmentation, grid features, tokens and batches."""

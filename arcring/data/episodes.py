@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from arcring.config.settings import MAX_CONTEXT_PAIRS, EpisodeSettings, ModelSettings
-from arcring.data.draws import Draws
-from arcring.data.tasks import Grid, Pair, Task
-from arcring.data.views import IDENTITY, TURNS, View, draw_colours, free_colours
+from arcring.data.augmentation import IDENTITY, TURNS, View, draw_colours, free_colours
+from arcring.tasks.draws import Draws
+from arcring.tasks.task import Grid, Pair, Task
 
 NULL_TASK_ROW = 0
 SIZE_TOKENS = 2

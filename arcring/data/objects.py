@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from arcring.data.tasks import Grid
-from arcring.data.views import COLOURS
+from arcring.data.augmentation import COLOURS
+from arcring.tasks.task import Grid
 
 NONE = COLOURS
 """No colour, or a count above 9."""

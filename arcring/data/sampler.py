@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arcring.config.settings import MAX_CONTEXT_PAIRS, EpisodeSettings, ModelSettings
-from arcring.data.corpus import Corpus
-from arcring.data.draws import Draws, permutation
+from arcring.data.augmentation import IDENTITY, TURNS, View, draw_colours, free_colours
 from arcring.data.episodes import NULL_TASK_ROW, Episode, draw_slots
-from arcring.data.views import IDENTITY, TURNS, View, draw_colours, free_colours
+from arcring.tasks.corpus import Corpus
+from arcring.tasks.draws import Draws, permutation
 
 VERSION = 1
 """A saved cursor means the same episodes only under the same version."""

@@ -6,14 +6,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from arcring.config.settings import EpisodeSettings, InferenceSettings
-from arcring.data.tasks import TaskSet
-from arcring.data.values import count, some
-from arcring.inference.exam import Answers, Exam
 from arcring.inference.journal import Journal, forget_journal
-from arcring.inference.sharing import Crew
+from arcring.inference.plan import Answers, GenerationPlan
+from arcring.inference.work_queue import WorkQueue
 from arcring.model.transformer import Transformer
-from arcring.runtime.stopping import StopWatch
+from arcring.runtime.stopping import StopSignal
 from arcring.runtime.world import World
+from arcring.tasks.task import TaskSet
+from arcring.tasks.values import count, some
 
 __all__ = ["Answers", "answer_tasks", "describe_work", "forget_journal", "warn_of_unknown_tasks"]
 
@@ -28,7 +28,7 @@ def answer_tasks(
     episodes: EpisodeSettings,
     settings: InferenceSettings,
     world: World,
-    watch: StopWatch | None,
+    stop_signal: StopSignal | None,
     journal: Path | None,
     identity: str,
     progress: Callable[[int, int], None] | None = None,
@@ -40,12 +40,12 @@ def answer_tasks(
     folder `journal`, until `forget_journal`. `progress` is told the episodes done by all ranks, and their total.
     """
     warn_of_unknown_tasks(model, tasks, task_rows)
-    exam = Exam(model, tasks, task_rows, episodes, settings)
+    exam = GenerationPlan(model, tasks, task_rows, episodes, settings)
     kept = None if journal is None else Journal(journal, describe_work(model, identity, tasks, episodes, settings))
-    crew = Crew(world, watch, kept, lambda done: progress(done, len(exam.keys)) if progress else None)
-    crew.run(exam.generation_jobs())
-    crew.run(exam.rescoring_jobs(crew.results))
-    return exam.answers(crew.results)
+    queue = WorkQueue(world, stop_signal, kept, lambda done: progress(done, len(exam.keys)) if progress else None)
+    queue.run(exam.generation_jobs())
+    queue.run(exam.rescoring_jobs(queue.results))
+    return exam.answers(queue.results)
 
 
 def describe_work(

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from arcring.data.batches import Attend
 from arcring.data.episodes import SIZE_TOKENS
-from arcring.data.tokens import Stream
-from arcring.inference.packed import Beat, pack, packed_attention
-from arcring.model.blocks import Attend
+from arcring.data.tokenizer import Stream
+from arcring.inference.packed import CancelCheck, pack, packed_attention
 from arcring.model.transformer import Transformer
 
 ALIGNMENT = 16  # CUDA's kernel copies a mask whose rows are not aligned.
@@ -70,7 +70,9 @@ class Cache:
     """Prompts end together at this place, so that each step writes one place of all rows."""
 
     @classmethod
-    def prefill(cls, model: Transformer, encoder: Sequence[Stream], prompts: Sequence[Stream], beat: Beat) -> "Cache":
+    def prefill(
+        cls, model: Transformer, encoder: Sequence[Stream], prompts: Sequence[Stream], check_cancel: CancelCheck
+    ) -> "Cache":
         """Read the encoder's streams and the prompts, packed, and leave room for the size tokens."""
         device = model.feature_embedding.device
         lengths, prompt_lengths = [len(stream) for stream in encoder], [len(stream) for stream in prompts]
@@ -78,22 +80,22 @@ class Cache:
         memory = Store.empty(model, len(encoder), max(lengths))
         memory.mask[..., 0] = 0  # An empty memory then reads zeros, and not NaN.
         own = Store.empty(model, len(encoder), prompt + SIZE_TOKENS)
-        encoded = model.encode(pack(encoder, device), packed_attention(lengths, lengths, beat))
+        encoded = model.encode(pack(encoder, device), packed_attention(lengths, lengths, check_cancel))
         memory_places = _places(lengths, device)
         prompt_places = _places(prompt_lengths, device, end=prompt)
-        attend = packed_attention(prompt_lengths, prompt_lengths, beat, causal=True)
-        cross = packed_attention(prompt_lengths, lengths, beat)
+        attend = packed_attention(prompt_lengths, prompt_lengths, check_cancel, causal=True)
+        cross = packed_attention(prompt_lengths, lengths, check_cancel)
 
         def attend_and_keep(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             own.fill(layer, *prompt_places, k, v)
             return attend(q, k, v)
 
-        x, sites = model.embed(pack(prompts, device))
+        x, positions = model.embed(pack(prompts, device))
         for layer, block in enumerate(model.decoder):
             k, v = block.cross_kv(*encoded)  # type: ignore[operator]
             memory.fill(layer, *memory_places, k, v)
             if prompt:
-                x = block.decode(x, sites, partial(attend_and_keep, layer), partial(_read, cross, k, v))  # type: ignore[operator]
+                x = block.decode(x, positions, partial(attend_and_keep, layer), partial(_read, cross, k, v))  # type: ignore[operator]
         return cls(model, memory, lengths, own, prompt)
 
     def select(self, rows: Sequence[int], cells: int) -> "Cache":
@@ -118,9 +120,9 @@ class Cache:
             self.own.values[layer][:rows].index_copy_(2, place, v[:, :, None])
             return self.own.read(layer, self.prompt + window, q)
 
-        x, sites = self.model.embed(tokens)
+        x, positions = self.model.embed(tokens)
         for layer, block in enumerate(self.model.decoder):
-            x = block.decode(x, sites, partial(attend, layer), partial(self.memory.read, layer, memory_places))  # type: ignore[operator]
+            x = block.decode(x, positions, partial(attend, layer), partial(self.memory.read, layer, memory_places))  # type: ignore[operator]
         return self.model.logits(x, tokens)
 
 

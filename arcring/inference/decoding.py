@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from arcring.data.cues import INPUT_NEIGHBOURS, OUTPUT_NEIGHBOURS, OUTSIDE
+from arcring.data.augmentation import COLOURS
 from arcring.data.episodes import SIZE_TOKENS, Episode
-from arcring.data.tasks import Grid
-from arcring.data.tokens import Column, Stream, Tokenizer, size_symbol
-from arcring.data.views import COLOURS
+from arcring.data.features import INPUT_NEIGHBOURS, OUTPUT_NEIGHBOURS, OUTSIDE
+from arcring.data.tokenizer import Column, Stream, Tokenizer, size_symbol
 from arcring.inference.cache import Cache
 from arcring.inference.graphs import Repeater
-from arcring.inference.packed import Beat, no_beat
+from arcring.inference.packed import CancelCheck, never_cancel
 from arcring.model.transformer import Transformer
+from arcring.tasks.task import Grid
 
 LONGEST_STRETCH = 256
 # Not cuDNN's, which builds a plan for every new length.
@@ -37,17 +37,21 @@ class Generated(NamedTuple):
 
 @torch.no_grad()
 def generate(
-    model: Transformer, episodes: Sequence[Episode], tokens: int, beat: Beat = no_beat, repeater: Repeater | None = None
+    model: Transformer,
+    episodes: Sequence[Episode],
+    tokens: int,
+    check_cancel: CancelCheck = never_cancel,
+    repeater: Repeater | None = None,
 ) -> list[Generated]:
     """Answer one batch. Answers that turn out too large for a cache of `tokens` are written in several groups."""
     repeater = repeater or Repeater(model.feature_embedding.device)
     answers: dict[int, Generated] = {}
     with sdpa_kernel(KERNELS):
-        cache, shapes, size_scores = _choose_sizes(model, episodes, beat)
+        cache, shapes, size_scores = _choose_sizes(model, episodes, check_cancel)
         cells = [height * width for height, width in shapes]
         for rows in _groups(cells, max(cache.memory_lengths) + cache.prompt + SIZE_TOKENS, tokens):
-            sheet = Sheet(model, [episodes[row] for row in rows], [shapes[row] for row in rows])
-            _write(sheet, cache.select(rows, cells[rows[0]]), repeater, beat)
+            sheet = DecodeState(model, [episodes[row] for row in rows], [shapes[row] for row in rows])
+            _write(sheet, cache.select(rows, cells[rows[0]]), repeater, check_cancel)
             for row, scores in zip(rows, sheet.log_probabilities(), strict=True):
                 answers[row] = read_answer(episodes[row], shapes[row], size_scores[row], scores)
     return [answers[row] for row in range(len(episodes))]
@@ -66,13 +70,13 @@ def read_answer(episode: Episode, shape: tuple[int, int], size_score: float, sco
 
 
 def _choose_sizes(
-    model: Transformer, episodes: Sequence[Episode], beat: Beat
+    model: Transformer, episodes: Sequence[Episode], check_cancel: CancelCheck
 ) -> tuple[Cache, list[tuple[int, int]], list[float]]:
     """The cache up to the size tokens, each answer's shape under its view, and that shape's log-probability."""
     device = model.feature_embedding.device
     streams = [model.tokenizer(episode._replace(answer=np.zeros((1, 1), np.uint8))) for episode in episodes]
     prompts = [stream.decoder[: -SIZE_TOKENS - 1] for stream in streams]
-    cache = Cache.prefill(model, [stream.encoder for stream in streams], prompts, beat)
+    cache = Cache.prefill(model, [stream.encoder for stream in streams], prompts, check_cancel)
     tokens = torch.from_numpy(np.stack([stream.decoder[-SIZE_TOKENS - 1 : -1] for stream in streams], 1)).to(device)
 
     def choose(position: int) -> tuple[Tensor, Tensor]:
@@ -95,7 +99,7 @@ def _groups(cells: Sequence[int], read: int, tokens: int) -> Iterator[list[int]]
         rows = rows[count:]
 
 
-class Sheet:
+class DecodeState:
     """Answers of known shapes, longest first, as they are written on the device.
 
     What a token holds apart from earlier cells comes from the tokenizer. Each step gathers the rest from `symbols`.
@@ -148,7 +152,7 @@ def _blank_cells(tokenizer: Tokenizer, episode: Episode, shape: tuple[int, int])
 
 
 def _sources(widths: Tensor, steps: int, neighbours: Sequence[tuple[int, int]]) -> Tensor:
-    """(steps, rows, 1 + neighbours): where `Sheet.symbols` holds the symbol before each cell, and those around it."""
+    """(steps, rows, 1 + neighbours): where `DecodeState.symbols` holds each cell's predecessor and neighbours."""
     cell = torch.arange(steps, device=widths.device)[:, None]
     row, column = cell // widths, cell % widths
     sources = [(cell + SIZE_TOKENS - 1).expand_as(row)]
@@ -158,7 +162,7 @@ def _sources(widths: Tensor, steps: int, neighbours: Sequence[tuple[int, int]]) 
     return torch.stack(sources, dim=-1)
 
 
-def _write(sheet: Sheet, cache: Cache, repeater: Repeater, beat: Beat) -> None:
+def _write(sheet: DecodeState, cache: Cache, repeater: Repeater, check_cancel: CancelCheck) -> None:
     """Write every cell, in stretches of steps that have the same shapes."""
     written, rows = 0, len(sheet.cells)
     while written < sheet.cells[0]:
@@ -166,5 +170,5 @@ def _write(sheet: Sheet, cache: Cache, repeater: Repeater, beat: Beat) -> None:
             rows -= 1
         # A static stretch carries its finished rows along until they are half of all.
         end = min(sheet.cells[(rows - 1) // 2], written + LONGEST_STRETCH) if repeater.static else written + 1
-        repeater.repeat(partial(sheet.step, cache, rows, end), end - written, beat)
+        repeater.repeat(partial(sheet.step, cache, rows, end), end - written, check_cancel)
         written = end

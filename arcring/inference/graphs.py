@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from arcring.inference.packed import Beat
+from arcring.inference.packed import CancelCheck
 
 logger = logging.getLogger(__name__)
 
@@ -22,12 +22,12 @@ class Repeater:
         """Whether steps should keep their shapes for as long as they can, at the price of some idle work."""
         self.captures = 0
 
-    def repeat(self, step: Callable[[], None], times: int, beat: Beat) -> None:
+    def repeat(self, step: Callable[[], None], times: int, check_cancel: CancelCheck) -> None:
         """`step` keeps all its state in tensors that it changes in place, and never waits for the device."""
         step()  # Also the warm-up that a capture needs.
         graph = self._record(step) if self._capture and times > FEWEST_REPLAYS else None
         for count in range(1, times):
-            beat()
+            check_cancel()
             if graph is None:
                 step()
             else:
@@ -36,7 +36,7 @@ class Repeater:
                     torch.cuda.current_stream().synchronize()
         if graph is not None:
             torch.cuda.current_stream().synchronize()  # The graph's memory is freed with it.
-        beat()
+        check_cancel()
 
     def _record(self, step: Callable[[], None]) -> torch.cuda.CUDAGraph | None:
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from arcring.attention import Layout, ring_attention
-from arcring.model.blocks import Attend
+from arcring.data.batches import Attend
 
-Beat = Callable[[], None]
+CancelCheck = Callable[[], None]
 """Called between small pieces of work. It raises when the work must be given up."""
 
 
-def no_beat() -> None:
+def never_cancel() -> None:
     """The beat of work that nothing interrupts."""
 
 
@@ -21,12 +21,14 @@ def pack(streams: Sequence[np.ndarray], device: torch.device) -> Tensor:
     return torch.from_numpy(np.concatenate(streams)).to(device)
 
 
-def packed_attention(queries: Sequence[int], keys: Sequence[int], beat: Beat, causal: bool = False) -> Attend:
+def packed_attention(
+    queries: Sequence[int], keys: Sequence[int], check_cancel: CancelCheck, causal: bool = False
+) -> Attend:
     """Attention between packed sequences of these lengths."""
     layouts = Layout(queries, ring_size=1, kind="contiguous"), Layout(keys, ring_size=1, kind="contiguous")
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        beat()
+        check_cancel()
         return ring_attention(q, k, v, *layouts, causal=causal)
 
     return attend

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from arcring.data.augmentation import COLOURS
 from arcring.data.episodes import SIZE_TOKENS, Episode
-from arcring.data.tasks import Grid
-from arcring.data.views import COLOURS
 from arcring.inference.decoding import Generated, read_answer
 from arcring.model.transformer import Transformer
+from arcring.tasks.task import Grid
 
 
 @torch.no_grad()
@@ -24,10 +24,10 @@ def generate_uncached(model: Transformer, episode: Episode) -> Generated:
     def logits(answer: Grid, position: int) -> Tensor:
         stream = model.tokenizer(episode._replace(answer=episode.view.undo(answer))).decoder
         tokens = torch.from_numpy(stream[: prompt + position + 1]).to(device)
-        x, sites = model.embed(tokens)
+        x, positions = model.embed(tokens)
         for block in model.decoder:
             k, v = block.cross_kv(*memory)  # type: ignore[operator]
-            x = block.decode(x, sites, partial(_attend, causal=True), partial(_attend, k=k, v=v))  # type: ignore[operator]
+            x = block.decode(x, positions, partial(_attend, causal=True), partial(_attend, k=k, v=v))  # type: ignore[operator]
         return model.logits(x[-1:], tokens[-1:])[0]
 
     shape, size_score = [1, 1], 0.0

@@ -7,16 +7,20 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from arcring.data.batches import Attention
 from arcring.data.episodes import Episode
-from arcring.data.tasks import Grid
-from arcring.data.tokens import NO_TARGET
-from arcring.inference.packed import Beat, no_beat, pack, packed_attention
-from arcring.model.transformer import Attention, Transformer
+from arcring.data.tokenizer import NO_TARGET
+from arcring.inference.packed import CancelCheck, never_cancel, pack, packed_attention
+from arcring.model.transformer import Transformer
+from arcring.tasks.task import Grid
 
 
 @torch.no_grad()
 def log_probabilities(
-    model: Transformer, episodes: Sequence[Episode], grids: Sequence[Sequence[Grid]], beat: Beat = no_beat
+    model: Transformer,
+    episodes: Sequence[Episode],
+    grids: Sequence[Sequence[Grid]],
+    check_cancel: CancelCheck = never_cancel,
 ) -> list[list[float]]:
     """For each episode, that of each of its `grids` as its answer. The encoder reads an episode once for all."""
     device = model.feature_embedding.device
@@ -28,9 +32,9 @@ def log_probabilities(
     answers = [answer for group in by_episode for answer in group]
     read, lengths = [len(stream) for stream in encoder], [len(answer.decoder) for answer in answers]
     attention = Attention(
-        packed_attention(read, read, beat),
-        packed_attention(lengths, lengths, beat, causal=True),
-        packed_attention([sum(len(answer.decoder) for answer in group) for group in by_episode], read, beat),
+        packed_attention(read, read, check_cancel),
+        packed_attention(lengths, lengths, check_cancel, causal=True),
+        packed_attention([sum(len(answer.decoder) for answer in group) for group in by_episode], read, check_cancel),
     )
     logits = model(pack(encoder, device), pack([answer.decoder for answer in answers], device), attention)
     targets = pack([answer.targets for answer in answers], device).long()

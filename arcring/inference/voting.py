@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arcring.data.tasks import Grid
+from arcring.tasks.task import Grid
 
 VOTE_WEIGHT = 1.0
 TRUSTED_AGREEMENT = 0.6

@@ -9,12 +9,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from arcring.config.settings import ModelSettings
+from arcring.data.batches import Attend
 from arcring.model.rotary import rotate
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-
-class Sites(NamedTuple):
+class Positions(NamedTuple):
     """What every block knows of the tokens beside their vectors."""
 
     rotation: Tensor
@@ -40,9 +39,9 @@ class Projection(nn.Linear):
         self.shape = (parts, settings.heads, settings.head_dim)
         self.turned, self.normalise = turned, normalise
 
-    def forward(self, x: Tensor, sites: Sites, gain: Tensor | None = None) -> list[Tensor]:  # type: ignore[override]
+    def forward(self, x: Tensor, positions: Positions, gain: Tensor | None = None) -> list[Tensor]:  # type: ignore[override]
         parts = F.linear(norm(x, gain) if self.normalise else x, self.weight).unflatten(-1, self.shape).unbind(-3)
-        return [*(rotate(part, sites.rotation) for part in parts[: self.turned]), *parts[self.turned :]]
+        return [*(rotate(part, positions.rotation) for part in parts[: self.turned]), *parts[self.turned :]]
 
 
 class Residual(nn.Linear):
@@ -82,16 +81,16 @@ class Block(nn.Module):
     def forward(self, *inputs: Any) -> Tensor:
         return self._run("block", self._compute, *inputs)
 
-    def _compute(self, x: Tensor, sites: Sites, attend: Attend) -> Tensor:
-        x, gain = self._modulate(x, sites)
-        x = self.attention_out(x, attend(*self.qkv(x, sites, gain)))
+    def _compute(self, x: Tensor, positions: Positions, attend: Attend) -> Tensor:
+        x, gain = self._modulate(x, positions)
+        x = self.attention_out(x, attend(*self.qkv(x, positions, gain)))
         return self._run("feed-forward", self.feed_forward, x, gain)
 
-    def _modulate(self, x: Tensor, sites: Sites) -> tuple[Tensor, Tensor | None]:
+    def _modulate(self, x: Tensor, positions: Positions) -> tuple[Tensor, Tensor | None]:
         if self.task_embedding is None:
             return x, None
         shifts, gains = self.task_embedding.view(-1, 2 * x.shape[-1]).chunk(2, dim=1)
-        return x + F.embedding(sites.task_rows, shifts.contiguous()), F.embedding(sites.task_rows, 1 + gains)
+        return x + F.embedding(positions.task_rows, shifts.contiguous()), F.embedding(positions.task_rows, 1 + gains)
 
     def _run(self, part: str, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
         if self.training and self.recompute == part:
@@ -107,14 +106,22 @@ class DecoderBlock(Block):
         self.cross_out = Residual(settings.heads * settings.head_dim, settings.width, dropout)
 
     def _compute(  # type: ignore[override]
-        self, x: Tensor, sites: Sites, attend: Attend, memory: Tensor, memory_sites: Sites, cross: Attend
+        self,
+        x: Tensor,
+        positions: Positions,
+        attend: Attend,
+        memory: Tensor,
+        memory_positions: Positions,
+        cross: Attend,
     ) -> Tensor:
-        k, v = self.cross_kv(memory, memory_sites)
-        return self.decode(x, sites, attend, lambda q: cross(q, k, v))
+        k, v = self.cross_kv(memory, memory_positions)
+        return self.decode(x, positions, attend, lambda q: cross(q, k, v))
 
-    def decode(self, x: Tensor, sites: Sites, attend: Attend, read_memory: Callable[[Tensor], Tensor]) -> Tensor:
+    def decode(
+        self, x: Tensor, positions: Positions, attend: Attend, read_memory: Callable[[Tensor], Tensor]
+    ) -> Tensor:
         """The block for a caller that already holds the memory's keys and values."""
-        x, gain = self._modulate(x, sites)
-        x = self.attention_out(x, attend(*self.qkv(x, sites, gain)))
-        x = self.cross_out(x, read_memory(*self.cross_q(x, sites, gain)))
+        x, gain = self._modulate(x, positions)
+        x = self.attention_out(x, attend(*self.qkv(x, positions, gain)))
+        x = self.cross_out(x, read_memory(*self.cross_q(x, positions, gain)))
         return self._run("feed-forward", self.feed_forward, x, gain)

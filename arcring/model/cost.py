@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from arcring.config.settings import ModelSettings
-from arcring.data.tokens import Tokenizer
+from arcring.data.tokenizer import Tokenizer
 
 
 def training_flops(model: ModelSettings, lengths: Iterable[tuple[int, int]]) -> float:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from arcring.config.settings import ModelSettings
-from arcring.data.draws import derive_seed
-from arcring.data.views import COLOURS
+from arcring.data.augmentation import COLOURS
+from arcring.tasks.draws import derive_seed
 
 FILLED_WITH = {"task_gates": 0.3, "task_gains": 1.0}
 START_SMALL = ("attention_out.weight", "cross_out.weight", "down.weight", "head.weight")

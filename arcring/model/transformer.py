@@ -1,15 +1,15 @@
-"""The encoder-decoder transformer. Its inputs are streams as `arcring.data.tokens` describes them."""
+"""The encoder-decoder transformer. Its inputs are streams as `arcring.data.tokenizer` describes them."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from arcring.config.settings import ModelSettings
-from arcring.data.tokens import FEATURES, TASK, Column, Tokenizer
-from arcring.model.blocks import Attend, Block, DecoderBlock, FeedForward, Projection, Sites, norm, task_table
+from arcring.data.batches import Attend, Attention
+from arcring.data.tokenizer import FEATURES, TASK, Column, Tokenizer
+from arcring.model.blocks import Block, DecoderBlock, FeedForward, Positions, Projection, norm, task_table
 from arcring.model.embedding import sum_by_lookup, sum_by_product
 from arcring.model.initial import initial_weight
 from arcring.model.rotary import frequencies, rotations
@@ -18,14 +18,6 @@ PER_TASK = ("task_embedding", "task_gates", "task_gains")
 """The endings of the names of weights that have a row for each task."""
 TABLES = ("feature_embedding", *PER_TASK)
 FIRST_GATED = int(Column.FROM_TOP)
-
-
-class Attention(NamedTuple):
-    """The three kinds of attention for one batch. They alone know where an episode starts and ends."""
-
-    encoder: Attend
-    decoder: Attend
-    cross: Attend
 
 
 class Transformer(nn.Module):
@@ -56,19 +48,19 @@ class Transformer(nn.Module):
 
     def forward(self, encoder_tokens: Tensor, decoder_tokens: Tensor, attention: Attention) -> Tensor:
         """Logits of shape (decoder tokens, symbols)."""
-        memory, memory_sites = self.encode(encoder_tokens, attention.encoder)
-        x, sites = self.embed(decoder_tokens)
+        memory, memory_positions = self.encode(encoder_tokens, attention.encoder)
+        x, positions = self.embed(decoder_tokens)
         for block in self.decoder:
-            x = block(x, sites, attention.decoder, memory, memory_sites, attention.cross)
+            x = block(x, positions, attention.decoder, memory, memory_positions, attention.cross)
         return self.logits(x, decoder_tokens)
 
-    def encode(self, tokens: Tensor, attend: Attend) -> tuple[Tensor, Sites]:
-        x, sites = self.embed(tokens)
+    def encode(self, tokens: Tensor, attend: Attend) -> tuple[Tensor, Positions]:
+        x, positions = self.embed(tokens)
         for block in self.encoder:
-            x = block(x, sites, attend)
-        return norm(x), sites
+            x = block(x, positions, attend)
+        return norm(x), positions
 
-    def embed(self, tokens: Tensor) -> tuple[Tensor, Sites]:
+    def embed(self, tokens: Tensor) -> tuple[Tensor, Positions]:
         """Each token's vector, and its site."""
         task_rows = tokens[:, TASK].contiguous()
         gates = None
@@ -84,7 +76,7 @@ class Transformer(nn.Module):
             self._frequencies = self._frequencies.to(tokens.device)
             self._named_symbols = self._named_symbols.to(tokens.device)
         x = F.dropout(x.to(self.feature_embedding.dtype), self.dropout, self.training)
-        return x, Sites(rotations(tokens[:, :TASK], self._frequencies), task_rows)
+        return x, Positions(rotations(tokens[:, :TASK], self._frequencies), task_rows)
 
     def logits(self, x: Tensor, tokens: Tensor) -> Tensor:
         scores = F.linear(norm(_at_least_float32(x)), _at_least_float32(self.head.weight))

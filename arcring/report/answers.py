@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from arcring.data.sources import load_source
-from arcring.data.tasks import Grid, Pair, Task, TaskSet
+from arcring.tasks.sources import load_source
+from arcring.tasks.task import Grid, Pair, Task, TaskSet
 from arcring.telemetry.records import Record
 
 NEAR_MISS_SHARE = 0.05

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 
-from arcring.data.submission import read_submission
 from arcring.errors import UserError
 from arcring.report.answers import TaskShelf, judge_task
 from arcring.report.curves import Curves
+from arcring.tasks.submission import read_submission
 from arcring.telemetry import records
 from arcring.telemetry.records import EVENTS_FILE, METRICS_FILE, STATUS_FILE, Record
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from arcring.errors import ArcringError, UserError, describe_os_error
-from arcring.runtime.stopping import StopWatch, die_with_launcher
+from arcring.runtime.stopping import StopSignal, die_with_launcher
 
 SECONDS_FOR_MAIN_TO_REPORT = 4.0
 
@@ -22,23 +22,23 @@ def _leads_node() -> bool:
     return int(os.environ.get("LOCAL_RANK", 0)) == 0
 
 
-def run_program(body: Callable[[StopWatch], None]) -> None:
+def run_program(body: Callable[[StopSignal], None]) -> None:
     """Run `body` with signals turned into a wish to stop, and report a known failure in one message for the job."""
-    watch = StopWatch()
-    watch.catch_signals()
+    stop_signal = StopSignal()
+    stop_signal.catch_signals()
     die_with_launcher()
     try:
-        body(watch)
+        body(stop_signal)
     except SystemExit as exit_:  # The flag parser has spoken, on rank 0.
         if not exit_.code:
             raise
-        _main_reports(watch)
+        _main_reports(stop_signal)
         _exit(UserError.exit_status)
     except Exception as error:
         known = explain(error)
         if known is None:
             traceback.print_exc()
-        elif not _main_reports(watch) and (_leads_node() or not isinstance(known, UserError)):
+        elif not _main_reports(stop_signal) and (_leads_node() or not isinstance(known, UserError)):
             print(f"arcring: error: {known}", file=sys.stderr)
         _exit(known.exit_status if known else 1)
 
@@ -63,11 +63,11 @@ def explain(error: BaseException) -> ArcringError | None:
     return None
 
 
-def _main_reports(watch: StopWatch) -> bool:
+def _main_reports(stop_signal: StopSignal) -> bool:
     """On another rank, give rank 0 time to report the same error. Once it has, torchrun signals the rest."""
     deadline = time.monotonic() + SECONDS_FOR_MAIN_TO_REPORT
     while not is_main_process() and time.monotonic() < deadline:
-        if watch.signalled:
+        if stop_signal.signalled:
             return True
         time.sleep(0.05)
     return False

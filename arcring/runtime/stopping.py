@@ -49,7 +49,7 @@ class Stopped(Exception):
         self.reason = reason
 
 
-class StopWatch:
+class StopSignal:
     """This rank's own wish to stop."""
 
     def __init__(self) -> None:

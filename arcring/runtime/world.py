@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from arcring.errors import ArcringError, UserError, describe_os_error
-from arcring.runtime.stopping import Reason, Stopped, StopWatch
+from arcring.runtime.stopping import Reason, Stopped, StopSignal
 
 T = TypeVar("T")
 
@@ -59,9 +59,9 @@ class World:
         dist.all_reduce(values, dist.ReduceOp.MAX, group=self.control)
         return values.tolist()
 
-    def stop_if_asked(self, watch: StopWatch) -> None:
+    def stop_if_asked(self, stop_signal: StopSignal) -> None:
         """Raise Stopped on every rank if any has a reason to stop."""
-        if reason := self.largest(watch.reason())[0]:
+        if reason := self.largest(stop_signal.reason())[0]:
             raise Stopped(Reason(reason))
 
     def on_all(self, action: Callable[[], T]) -> T:
@@ -72,7 +72,7 @@ class World:
                 raise failure
         return result
 
-    def on_all_unless_stopped(self, action: Callable[[], T], watch: StopWatch) -> T:
+    def on_all_unless_stopped(self, action: Callable[[], T], stop_signal: StopSignal) -> T:
         """As `on_all`, for a long action that changes nothing and so can be abandoned when the ranks agree to stop."""
         outcome: Future[T] = Future()
 
@@ -85,7 +85,7 @@ class World:
         threading.Thread(target=work, daemon=True).start()
         while True:
             wait([outcome], timeout=1)
-            busy, reason = self.largest(not outcome.done(), watch.reason())
+            busy, reason = self.largest(not outcome.done(), stop_signal.reason())
             if not busy:
                 return self.on_all(outcome.result)
             if reason:
@@ -113,7 +113,7 @@ def _attempt(action: Callable[[], Any]) -> tuple[Any, ArcringError | None]:
 
 @contextmanager
 def join_world(
-    device: str = "auto", timeout: float = 600, threads: int | None = None, watch: StopWatch | None = None
+    device: str = "auto", timeout: float = 600, threads: int | None = None, stop_signal: StopSignal | None = None
 ) -> Iterator[World]:
     """Join the ranks that torchrun started, or make a world of one."""
     size = int(os.environ.get("WORLD_SIZE", 1))
@@ -123,7 +123,7 @@ def join_world(
     patience = timedelta(seconds=min(timeout, LONGEST_TIMEOUT))
     ours = not dist.is_initialized()
     if ours:
-        _init_process_group(chosen, size, patience, watch)
+        _init_process_group(chosen, size, patience, stop_signal)
     yield World(chosen, dist.get_rank(), size, node_size, patience, dist.new_group(backend="gloo", timeout=patience))
     if ours:  # Not after an error: a peer may be gone, and NCCL would wait for it.
         dist.destroy_process_group()
@@ -156,20 +156,22 @@ def choose_device(wanted: str, local_rank: int = 0, node_size: int = 1) -> torch
     return torch.device("cuda", local_rank)
 
 
-def _init_process_group(device: torch.device, size: int, timeout: timedelta, watch: StopWatch | None) -> None:
+def _init_process_group(device: torch.device, size: int, timeout: timedelta, stop_signal: StopSignal | None) -> None:
     store: dist.Store = dist.HashStore()
     rank = 0
     if size > 1:
         if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
             raise UserError(f"WORLD_SIZE is {size}, but {missing[0]} is not set. Use torchrun, or unset WORLD_SIZE.")
         store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
-        store = dist.PrefixStore(_roll_call(dist.PrefixStore("arcring", store), rank, size, timeout, watch), store)
+        store = dist.PrefixStore(
+            _roll_call(dist.PrefixStore("arcring", store), rank, size, timeout, stop_signal), store
+        )
     # Offloaded gradients are CPU tensors, so a CUDA job needs gloo too.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 
-def _roll_call(store: dist.Store, rank: int, size: int, timeout: timedelta, watch: StopWatch | None) -> str:
+def _roll_call(store: dist.Store, rank: int, size: int, timeout: timedelta, stop_signal: StopSignal | None) -> str:
     """Wait for all ranks, and agree on a name for this attempt.
 
     After an elastic restart the launcher's store still holds the addresses of the attempt before, and nodes count
@@ -190,9 +192,9 @@ def _roll_call(store: dist.Store, rank: int, size: int, timeout: timedelta, watc
             present = store.add(f"present/{attempt}", 1)
         if attempt is not None and present == size:
             return attempt
-        if watch is not None and watch.signalled:
+        if stop_signal is not None and stop_signal.signalled:
             deadline = min(deadline, time.monotonic() + SECONDS_FOR_LATE_RANKS)
         if time.monotonic() > deadline:
-            limit = "before a signal came" if watch is not None and watch.signalled else "within --timeout"
+            limit = "before a signal came" if stop_signal is not None and stop_signal.signalled else "within --timeout"
             raise ArcringError(f"not all {size} ranks started {limit}. Nothing was lost; run the same command again.")
         time.sleep(0.02)

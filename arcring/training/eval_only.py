@@ -8,27 +8,27 @@ from torch import Tensor
 
 from arcring.attention.check import check_kernels
 from arcring.checkpoint import Checkpoint, CheckpointVanished, open_checkpoint
+from arcring.checkpoint.record import RunRecord
 from arcring.config.request import Request
 from arcring.config.settings import Settings
-from arcring.data.corpus import Corpus
-from arcring.data.splits import EvalSet, Splits
 from arcring.errors import UserError
 from arcring.files import require_writable, user_path
 from arcring.runtime.precision import compute_dtype, configure_arithmetic
-from arcring.runtime.stopping import Stopped, StopWatch
+from arcring.runtime.stopping import Stopped, StopSignal
+from arcring.runtime.topology import Topology
 from arcring.runtime.world import World
+from arcring.tasks.corpus import Corpus
+from arcring.tasks.splits import EvalSet, Splits
 from arcring.telemetry.console import phase
 from arcring.training.evaluation import Evaluator
 from arcring.training.setup import MODEL_SETTINGS, continued_settings, report_changes, run_folder
-from arcring.training.state import RunRecord
-from arcring.training.topology import Topology
 
 logger = logging.getLogger(__name__)
 
 ATTEMPTS = 5
 
 
-def evaluate_checkpoint(request: Request, world: World, topology: Topology, watch: StopWatch) -> None:
+def evaluate_checkpoint(request: Request, world: World, topology: Topology, stop_signal: StopSignal) -> None:
     launch = request.fresh().launch
     with phase("load the checkpoint"):
         path = user_path(launch.checkpoint or run_folder(launch))
@@ -41,9 +41,9 @@ def evaluate_checkpoint(request: Request, world: World, topology: Topology, watc
     averaged = stored_average or (settings.inference.use_ema and any(n.startswith("ema.") for n in checkpoint.shapes))
     try:
         with phase("load the data"):
-            sets, corpus = world.on_all_unless_stopped(lambda: _load_data(saved, settings, world.is_main), watch)
+            sets, corpus = world.on_all_unless_stopped(lambda: _load_data(saved, settings, world.is_main), stop_signal)
         record = replace(saved, settings=settings)
-        evaluator = Evaluator(record, sets, corpus, world, topology, watch)
+        evaluator = Evaluator(record, sets, corpus, world, topology, stop_signal)
         world.on_main(lambda: require_writable(evaluator.results_dir, "--results-dir"))
         wanted = [(kind, each.name) for each in sets for kind in ("validation", "evaluation")]
         evaluator.measure(weights, averaged, checkpoint.step, wanted, lambda kind, **figures: None)

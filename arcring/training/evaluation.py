@@ -10,21 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arcring.data.corpus import Corpus
+from arcring.checkpoint.record import RunRecord
 from arcring.data.episodes import fits
-from arcring.data.scoring import candidate_ceiling, score_submission
-from arcring.data.splits import EvalSet
-from arcring.data.submission import write_submission
 from arcring.files import write_json
 from arcring.inference.answers import Answers, answer_tasks, forget_journal
 from arcring.model.transformer import Transformer
 from arcring.runtime.precision import compute_dtype
-from arcring.runtime.stopping import StopWatch
+from arcring.runtime.stopping import StopSignal
+from arcring.runtime.topology import Topology
 from arcring.runtime.world import World
+from arcring.tasks.corpus import Corpus
+from arcring.tasks.scoring import candidate_ceiling, score_submission
+from arcring.tasks.splits import EvalSet
+from arcring.tasks.submission import write_submission
 from arcring.telemetry.console import Progress
 from arcring.training.setup import results_folder
-from arcring.training.state import RunRecord
-from arcring.training.topology import Topology
 from arcring.training.validation import validate, validation_episodes
 
 logger = logging.getLogger(__name__)
@@ -42,11 +42,11 @@ class Evaluator:
         corpus: Corpus | None,
         world: World,
         topology: Topology,
-        watch: StopWatch,
+        stop_signal: StopSignal,
     ) -> None:
         """`corpus` is what the model was trained on, where that is known."""
         self.record, self.settings, self.sets = record, record.settings, sets
-        self.world, self.topology, self.watch = world, topology, watch
+        self.world, self.topology, self.stop_signal = world, topology, stop_signal
         self.results_dir = results_folder(self.settings.launch)
         self._protocols = {each.name: self._protocol(each, corpus) for each in sets}
 
@@ -80,7 +80,7 @@ class Evaluator:
         episodes = validation_episodes(eval_set.tasks, self.settings, self.record.task_rows)
         if not episodes:
             return None
-        figures = validate(model, episodes, self.settings, self.world, self.topology, self.watch).figures()
+        figures = validate(model, episodes, self.settings, self.world, self.topology, self.stop_signal).figures()
         logger.info(
             "validation of %s at step %d: loss %.4f, top-1 %.4f, %d of %d examples solved when teacher-forced",
             *(eval_set.name, step, figures["loss"], figures["top1"], figures["solved"], figures["examples"]),
@@ -96,7 +96,7 @@ class Evaluator:
                 episodes=self.settings.episodes,
                 settings=self.settings.inference,
                 world=self.world,
-                watch=self.watch,
+                stop_signal=self.stop_signal,
                 journal=journal,
                 identity=identity,
                 progress=bar.report,

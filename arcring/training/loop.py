@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import torch
 
+from arcring.data.batches import MicroBatch, micro_batch
 from arcring.runtime.stopping import Reason, Stopped
 from arcring.runtime.workers import map_ahead
-from arcring.training.batches import MicroBatch, micro_batch
 from arcring.training.run import Run
-from arcring.training.schedule import Span
+from arcring.training.schedule import EpisodeRange
 
 logger = logging.getLogger(__name__)
 
@@ -44,15 +44,15 @@ def train(run: Run) -> Reason:
     return reason
 
 
-def _prepared_ahead(run: Run) -> Generator[tuple[Span, MicroBatch]]:
+def _prepared_ahead(run: Run) -> Generator[tuple[EpisodeRange, MicroBatch]]:
     topology = run.trainer.topology
     unconnected = replace(topology, group=None)  # A process group cannot travel back from a worker.
 
-    def prepare(span: Span) -> MicroBatch:
+    def prepare(span: EpisodeRange) -> MicroBatch:
         episodes = run.sampler.episodes(span.start, span.stop)
         return micro_batch(episodes, run.trainer.model.tokenizer, unconnected, run.settings.speed.token_budget)
 
-    spans = run.calendar.spans(run.position.step_start, run.position.cursor)
+    spans = run.schedule.spans(run.position.step_start, run.position.cursor)
     with closing(map_ahead(prepare, spans, run.settings.launch.data_workers)) as prepared:
         for span, micro in prepared:
             yield span, replace(micro, passes=[replace(batch, topology=topology) for batch in micro.passes])

@@ -13,6 +13,7 @@ import torch
 
 from arcring import __version__
 from arcring.config.values import flatten
+from arcring.data.batches import MicroBatch
 from arcring.files import write_json
 from arcring.model.cost import training_flops
 from arcring.runtime.precision import compute_dtype
@@ -20,10 +21,9 @@ from arcring.telemetry.console import Progress
 from arcring.telemetry.machine import MachineMonitor, matmul_peak
 from arcring.telemetry.records import MetricsLog, Record
 from arcring.telemetry.trackers import Trackers
-from arcring.training.batches import MicroBatch
+from arcring.training.metrics import Metrics
 from arcring.training.setup import Setup
-from arcring.training.step import Trainer
-from arcring.training.tally import Totals
+from arcring.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class Reporter:
         logger.info(
             "%s parameters in %s on %s; %d x %d ranks (data x ring); %d steps, %d an epoch",
             *(f"{config['parameters']:,}", str(dtype).removeprefix("torch."), world.device.type),
-            *(trainer.topology.rings, trainer.topology.ring_size, setup.total_steps, setup.calendar.steps_per_epoch),
+            *(trainer.topology.rings, trainer.topology.ring_size, setup.total_steps, setup.schedule.steps_per_epoch),
         )
 
     def _config(self, setup: Setup) -> Record:
@@ -96,7 +96,7 @@ class Reporter:
         weight, update = optimizer.norm(optimizer.weights()), optimizer.norm(before)
         self._update_figures = {"weight_norm": weight, "update_norm": update, "update_ratio": update / weight}
 
-    def step(self, totals: Totals, grad_norm: float) -> None:
+    def step(self, totals: Metrics, grad_norm: float) -> None:
         position, phases = self._position, self._trainer.timer.take()
         seconds, self._last_elapsed = position.elapsed_s - self._last_elapsed, position.elapsed_s
         flops, tokens, self._flops, self._tokens = self._flops, self._tokens, 0.0, 0

@@ -3,26 +3,28 @@
 import logging
 import math
 import time
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
 from arcring.attention.check import check_kernels
 from arcring.checkpoint import Checkpoint, Lease, Saver
+from arcring.data.batches import MicroBatch
 from arcring.errors import ArcringError
+from arcring.optim.schedule import learning_rate
 from arcring.runtime.precision import compute_dtype, configure_arithmetic
-from arcring.runtime.stopping import SECONDS_TO_EXIT, Reason, Stopped, StopWatch
+from arcring.runtime.stopping import SECONDS_TO_EXIT, Reason, Stopped, StopSignal
+from arcring.runtime.topology import Topology
 from arcring.runtime.world import World
 from arcring.telemetry.console import phase
 from arcring.telemetry.trackers import CLOSE_SECONDS
-from arcring.training.batches import MicroBatch
 from arcring.training.evaluation import Evaluator
+from arcring.training.metrics import Metrics
 from arcring.training.reporter import Reporter
-from arcring.training.schedule import Span, learning_rate
+from arcring.training.schedule import EpisodeRange
 from arcring.training.setup import Setup
-from arcring.training.step import Trainer
-from arcring.training.tally import Totals
-from arcring.training.topology import Topology
+from arcring.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -31,11 +33,17 @@ SLOW_DISK_BYTES_PER_SECOND = 100e6
 
 class Run:
     def __init__(
-        self, setup: Setup, run_dir: Path, world: World, topology: Topology, watch: StopWatch, lease: Lease | None
+        self,
+        setup: Setup,
+        run_dir: Path,
+        world: World,
+        topology: Topology,
+        stop_signal: StopSignal,
+        lease: Lease | None,
     ) -> None:
         self.record, self.position, self.total_steps = setup.record, setup.position, setup.total_steps
-        self.sampler, self.calendar, self.settings = setup.sampler, setup.calendar, setup.record.settings
-        self.run_dir, self.world, self.watch = run_dir, world, watch
+        self.sampler, self.schedule, self.settings = setup.sampler, setup.schedule, setup.record.settings
+        self.run_dir, self.world, self.stop_signal = run_dir, world, stop_signal
         settings, saving = self.settings, self.settings.saving
         with phase("check the kernels"):
             configure_arithmetic(settings.speed, world.device)
@@ -54,7 +62,7 @@ class Run:
             background=saving.background_save,
             timeout=world.timeout,
         )
-        self.evaluator = Evaluator(self.record, setup.eval_sets, self.sampler.corpus, world, topology, watch)
+        self.evaluator = Evaluator(self.record, setup.eval_sets, self.sampler.corpus, world, topology, stop_signal)
         self.reporter = world.on_all(lambda: Reporter(setup, run_dir, self.trainer))
         self._saved_cursor = self.position.cursor
         self._saved_at = self._lap_start = time.monotonic()
@@ -63,7 +71,7 @@ class Run:
         self._seconds_to_stop = SECONDS_TO_EXIT + 2 * state_bytes / world.size / SLOW_DISK_BYTES_PER_SECOND
         if settings.logging.tensorboard or settings.logging.wandb_project:
             self._seconds_to_stop += CLOSE_SECONDS
-        watch.reserve = self._seconds_to_stop
+        stop_signal.reserve = self._seconds_to_stop
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         optimizer = self.trainer.optimizer
@@ -81,8 +89,8 @@ class Run:
         """Between micro-batches: agree on whether to stop, and on whether it is time to save."""
         minutes = self.settings.saving.save_every_minutes
         overdue = 0 < minutes * 60 <= time.monotonic() - self._saved_at and not self.position.bad_steps
-        self.watch.reserve = self._seconds_to_stop + 1.5 * self._longest_lap
-        reason, save, failed = self.world.largest(self.watch.reason(), overdue, self.saver.failed)
+        self.stop_signal.reserve = self._seconds_to_stop + 1.5 * self._longest_lap
+        reason, save, failed = self.world.largest(self.stop_signal.reason(), overdue, self.saver.failed)
         if failed:
             self.saver.wait()
         if reason:
@@ -91,24 +99,24 @@ class Run:
             self.save()
         self._lap_start = time.monotonic()
 
-    def accumulate(self, span: Span, micro: MicroBatch) -> None:
+    def accumulate(self, span: EpisodeRange, micro: MicroBatch) -> None:
         self.trainer.accumulate(micro, span.start)
         self.reporter.count_work(micro)
         self.position.cursor = span.stop
         if not span.ends_step:
             self._end_lap()
 
-    def update(self, span: Span) -> None:
+    def update(self, span: EpisodeRange) -> None:
         position, settings = self.position, self.settings
-        totals = position.step_totals + self.trainer.tally.take()
-        epochs_done = position.step_start // self.calendar.tasks
+        totals = position.step_totals + self.trainer.metrics.take()
+        epochs_done = position.step_start // self.schedule.tasks
         position.step, position.epoch, position.ended_epoch = position.step + 1, epochs_done + 1, span.ends_epoch
         position.lr = learning_rate(settings.optim, position.step, self.total_steps, epochs_done)
         with self.reporter.watching_update():
             grad_norm = self.trainer.update(position.lr, totals.target_tokens)
         position.updates = self.trainer.optimizer.updates
-        position.step_start = position.cursor = position.epoch * self.calendar.tasks if span.ends_epoch else span.stop
-        position.step_totals = Totals()
+        position.step_start = position.cursor = position.epoch * self.schedule.tasks if span.ends_epoch else span.stop
+        position.step_totals = Metrics()
         position.tokens += totals.tokens
         position.bad_steps = 0 if math.isfinite(grad_norm) else position.bad_steps + 1
         if not position.bad_steps:
@@ -117,7 +125,7 @@ class Run:
         self.reporter.step(totals, grad_norm)
         if span.ends_epoch:
             self.reporter.write("epoch", **position.epoch_totals.figures())
-            position.epoch_totals = Totals()
+            position.epoch_totals = Metrics()
         if position.bad_steps >= settings.training.max_bad_steps:
             self.saver.wait()
             raise ArcringError(
@@ -173,7 +181,7 @@ class Run:
             return
         in_step = position.cursor > position.step_start
         if in_step:
-            position.step_totals += self.trainer.tally.take()
+            position.step_totals += self.trainer.metrics.take()
         if in_step and not math.isfinite(optimizer.norm(optimizer.gradients())):
             position, tensors = position.rewound(), self.trainer.tensors(gradients=False)
         else:
@@ -182,5 +190,7 @@ class Run:
             self.saver.wait()
             raise ArcringError(f"the weights overflowed by step {position.step} and were not saved. Lower --lr.")
         self.reporter.sync()
-        self.saver.save(tensors, self.record.state(position), step=position.step, epoch=position.epoch, best=best)
+        self.saver.save(
+            tensors, self.record.state(asdict(position)), step=position.step, epoch=position.epoch, best=best
+        )
         self._saved_cursor, self._saved_at = self.position.cursor, time.monotonic()

@@ -1,14 +1,14 @@
-"""The calendar of a run: which episodes make a step, how many steps there are, and the rate of each."""
+"""The batch schedule: which episodes make each step, and how many steps a run has."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from arcring.config.settings import OptimizerSettings, TrainingSettings
+from arcring.config.settings import TrainingSettings
 
 
-class Span(NamedTuple):
+class EpisodeRange(NamedTuple):
     """A micro-batch, as a range of episode numbers."""
 
     start: int
@@ -18,7 +18,7 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Calendar:
+class BatchSchedule:
     """Epoch E, from 0, has the episodes from E * `tasks`. No step reaches over an epoch's end."""
 
     settings: TrainingSettings
@@ -37,7 +37,7 @@ class Calendar:
     def steps_per_epoch(self) -> int:
         return -(-self.epoch_size // self.step_size)
 
-    def spans(self, step_start: int, cursor: int) -> Iterator[Span]:
+    def spans(self, step_start: int, cursor: int) -> Iterator[EpisodeRange]:
         """The micro-batches from `cursor` on, inside a step that began at `step_start`."""
         while True:
             epoch_start = step_start - step_start % self.tasks
@@ -47,7 +47,7 @@ class Calendar:
             ends_epoch = step_stop >= epoch_stop
             for start in range(cursor, step_stop, self.settings.batch_size):
                 stop = min(start + self.settings.batch_size, step_stop)
-                yield Span(start, stop, stop == step_stop, stop == step_stop and ends_epoch)
+                yield EpisodeRange(start, stop, stop == step_stop, stop == step_stop and ends_epoch)
             step_start = cursor = epoch_start + self.tasks if ends_epoch else step_stop
 
     def total_steps(self, step: int, step_start: int, tokens_per_episode: float) -> int:
@@ -61,19 +61,3 @@ class Calendar:
             return step
         in_this_epoch = max(1, -(-(self.epoch_size - place) // self.step_size))
         return step + in_this_epoch + (self.settings.epochs - epoch - 1) * self.steps_per_epoch
-
-
-def learning_rate(settings: OptimizerSettings, step: int, total_steps: int, epochs_done: int) -> float:
-    """The rate of step `step`, counted from 1."""
-    after_warmup = max(0, step - 1 - settings.warmup_steps)
-    final, length = settings.final_lr_ratio, max(1, total_steps - 1 - settings.warmup_steps)
-    match settings.lr_schedule:
-        case "constant":
-            factor = 1.0
-        case "step":
-            factor = max(final, settings.lr_decay_rate ** (epochs_done // settings.lr_step_epochs))
-        case "cosine":
-            factor = final + (1 - final) * (1 + math.cos(math.pi * min(1, after_warmup / length))) / 2
-        case "wsd":
-            factor = final + (1 - final) * min(1, max(0, length - after_warmup) / (settings.lr_decay_share * length))
-    return settings.lr * factor * min(1, step / max(1, settings.warmup_steps))

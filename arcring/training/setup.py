@@ -10,18 +10,20 @@ from pathlib import Path
 from torch import Tensor
 
 from arcring.checkpoint import Checkpoint, open_checkpoint
+from arcring.checkpoint.record import RunRecord
 from arcring.config.request import Request
 from arcring.config.settings import LaunchSettings, Settings, flag
 from arcring.config.values import GROUP_OF, Values, build, flatten, without_launch
 from arcring.data.episodes import NULL_TASK_ROW
 from arcring.data.sampler import Sampler
-from arcring.data.splits import EvalSet, Splits, describe_corpus, with_absolute_sources
 from arcring.errors import UserError
 from arcring.files import user_path
 from arcring.model.transformer import with_task_rows
+from arcring.optim.schedule import learning_rate
+from arcring.tasks.splits import EvalSet, Splits, describe_corpus, with_absolute_sources
 from arcring.telemetry.trackers import require_trackers
-from arcring.training.schedule import Calendar, learning_rate
-from arcring.training.state import Position, RunRecord
+from arcring.training.position import Position
+from arcring.training.schedule import BatchSchedule
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +36,7 @@ class Setup:
     position: Position
     sampler: Sampler
     eval_sets: list[EvalSet]
-    calendar: Calendar
+    schedule: BatchSchedule
     total_steps: int
     resumed: Checkpoint | None
     parent: Checkpoint | None
@@ -95,12 +97,12 @@ def prepare(request: Request, checkpoint: Path | None, init_from: Path | None) -
     eval_sets = [each.subset(settings.evaluation.eval_max_tasks) for each in splits.eval_sets]
     _check_keep_best(settings, eval_sets)
     sampler = Sampler(corpus, settings.model, settings.episodes, settings.training.seed, record.task_rows)
-    calendar = Calendar(settings.training, len(corpus))
+    schedule = BatchSchedule(settings.training, len(corpus))
     tokens = sampler.mean_tokens() if settings.training.train_tokens else 0
-    total_steps = calendar.total_steps(position.step, position.step_start, tokens)
+    total_steps = schedule.total_steps(position.step, position.step_start, tokens)
     if saved is not None:
         _warn_of_lifted_rate(saved.settings, settings, position, total_steps)
-    return Setup(record, position, sampler, eval_sets, calendar, total_steps, resumed, parent)
+    return Setup(record, position, sampler, eval_sets, schedule, total_steps, resumed, parent)
 
 
 def continued_settings(request: Request, saved: RunRecord, checkpoint: Checkpoint, fixed: Iterable[str]) -> Settings:

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 import torch
 
 from arcring.config.settings import Settings
+from arcring.data.batches import micro_batch
 from arcring.data.episodes import NULL_TASK_ROW, Episode, fits, query_episodes
-from arcring.data.tasks import TaskSet
 from arcring.model.transformer import Transformer
-from arcring.runtime.stopping import StopWatch
+from arcring.runtime.stopping import StopSignal
+from arcring.runtime.topology import Topology
 from arcring.runtime.world import World
-from arcring.training.batches import micro_batch
-from arcring.training.tally import Tally, Totals
-from arcring.training.topology import Topology
+from arcring.tasks.task import TaskSet
+from arcring.training.metrics import Metrics, MetricsAccumulator
 
 
 def validation_episodes(tasks: TaskSet, settings: Settings, task_rows: Mapping[str, int]) -> list[Episode]:
@@ -30,15 +30,20 @@ def validation_episodes(tasks: TaskSet, settings: Settings, task_rows: Mapping[s
 
 @torch.no_grad()
 def validate(
-    model: Transformer, episodes: list[Episode], settings: Settings, world: World, topology: Topology, watch: StopWatch
-) -> Totals:
+    model: Transformer,
+    episodes: list[Episode],
+    settings: Settings,
+    world: World,
+    topology: Topology,
+    stop_signal: StopSignal,
+) -> Metrics:
     """Collective. `model` is a whole copy, so only the ring communicates."""
-    tally, size = Tally(world), settings.training.batch_size
+    metrics, size = MetricsAccumulator(world), settings.training.batch_size
     for start in range(0, len(episodes), size):
-        world.stop_if_asked(watch)
+        world.stop_if_asked(stop_signal)
         micro = micro_batch(episodes[start : start + size], model.tokenizer, topology, settings.speed.token_budget)
-        tally.begin(micro)
+        metrics.begin(micro)
         for batch in micro.passes:
             batch = batch.to(world.device)
-            tally.summed_loss(model(batch.encoder, batch.decoder, batch.attention()), batch)
-    return tally.take()
+            metrics.summed_loss(model(batch.encoder, batch.decoder, batch.attention()), batch)
+    return metrics.take()

@@ -7,8 +7,8 @@ from safetensors.torch import load_file, save_file
 
 from arcring.bench import parity
 from arcring.errors import UserError
-from arcring.training.optimizer import Optimizer
-from arcring.training.step import Trainer
+from arcring.optim.optimizer import Optimizer
+from arcring.training.trainer import Trainer
 from tests.bench.commands import run, run_all, toy_flags
 from tests.ranks import run_ranks
 

@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from arcring.cli import main
-from arcring.data.drawing import draw_task
-from arcring.data.sources import parse_tasks
-from tests.data.samples import EXAMPLES, example, messages, write
+from arcring.tasks.drawing import draw_task
+from arcring.tasks.sources import parse_tasks
+from tests.tasks.samples import EXAMPLES, example, messages, write
 
 
 @pytest.fixture

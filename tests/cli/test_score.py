@@ -3,7 +3,7 @@ import json
 import pytest
 
 from arcring.cli import main
-from tests.data.samples import EXAMPLES, challenges, example, examples, messages, write
+from tests.tasks.samples import EXAMPLES, challenges, example, examples, messages, write
 
 
 @pytest.fixture

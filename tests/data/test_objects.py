@@ -2,9 +2,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from arcring.data.draws import Draws
+from arcring.data.augmentation import draw_colours
 from arcring.data.objects import CELL_COLOURS, CELL_COUNTS, NONE, describe
-from arcring.data.views import draw_colours
+from arcring.tasks.draws import Draws
 
 GRID = np.array(
     [

@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from arcring.config.settings import EpisodeSettings, ModelSettings
-from arcring.data.corpus import Corpus
-from arcring.data.draws import Draws, permutation
+from arcring.data.augmentation import View
 from arcring.data.sampler import Sampler
-from arcring.data.tasks import Pair, Task, TaskSet
-from arcring.data.views import View
 from arcring.errors import UserError
+from arcring.tasks.corpus import Corpus
+from arcring.tasks.draws import Draws, permutation
+from arcring.tasks.task import Pair, Task, TaskSet
 from tests.puzzles import random_tasks
 
 TASKS = random_tasks(12)

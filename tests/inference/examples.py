@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from arcring.config.settings import ModelSettings
-from arcring.data.tasks import Pair, Task, TaskSet
 from arcring.model.transformer import Transformer
+from arcring.tasks.task import Pair, Task, TaskSet
 
 
 def random_tasks(count=5, side=4, seed=0):

@@ -9,15 +9,15 @@ import pytest
 import torch
 
 from arcring.config.settings import EpisodeSettings, InferenceSettings
-from arcring.data.submission import as_json
-from arcring.data.tasks import Pair, Task, TaskSet
 from arcring.errors import ArcringError, UserError
-from arcring.inference import exam
+from arcring.inference import plan as exam
 from arcring.inference.answers import answer_tasks, forget_journal
 from arcring.inference.journal import Journal
-from arcring.runtime import pulse
-from arcring.runtime.stopping import Reason, Stopped, StopWatch
+from arcring.runtime import heartbeat
+from arcring.runtime.stopping import Reason, Stopped, StopSignal
 from arcring.runtime.world import World, join_world
+from arcring.tasks.submission import as_json
+from arcring.tasks.task import Pair, Task, TaskSet
 from tests.inference.examples import random_model, random_tasks
 from tests.ranks import run_ranks
 
@@ -26,7 +26,13 @@ SETTINGS = InferenceSettings(views=10, rescore_views=2, rescore_candidates=3, ge
 
 
 def answer(world=ALONE, tasks=None, model=None, **changes):
-    arguments = {"task_rows": {}, "episodes": EpisodeSettings(), "settings": SETTINGS, "watch": None, "journal": None}
+    arguments = {
+        "task_rows": {},
+        "episodes": EpisodeSettings(),
+        "settings": SETTINGS,
+        "stop_signal": None,
+        "journal": None,
+    }
     return answer_tasks(
         model or random_model(neighbours=True).train(),
         tasks or random_tasks(),
@@ -56,9 +62,9 @@ def expected():
 
 def work_on_ranks(folder):
     """Answer; then stop for a signal to the last rank; then fail for a full disk on it."""
-    pulse.SECONDS_BETWEEN_ROUNDS = 0.0
-    watch = StopWatch()
-    watch.catch_signals()
+    heartbeat.SECONDS_BETWEEN_ROUNDS = 0.0
+    stop_signal = StopSignal()
+    stop_signal.catch_signals()
     with join_world("cpu", threads=1) as world:
         outcomes = [plain(answer(world))]
         last = world.rank == world.size - 1
@@ -68,7 +74,7 @@ def work_on_ranks(folder):
                 os.kill(os.getpid(), signal.SIGTERM)
 
         with pytest.raises(Stopped) as stop:
-            answer(world, watch=watch, journal=folder / "stopped", progress=interrupt)
+            answer(world, stop_signal=stop_signal, journal=folder / "stopped", progress=interrupt)
 
         def full_disk(*_):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -90,12 +96,12 @@ def test_ranks_agree_on_answers_stops_and_failures(ranks, expected, tmp_path):
 
 def outlast_the_timeout():
     with join_world("cpu", timeout=2, threads=1) as world:
-        beating = pulse.Pulse(world, None)
+        beating = heartbeat.Heartbeat(world, None)
 
         def work():
             for _ in range(300 * world.rank):
                 time.sleep(0.01)
-                beating.beat()
+                beating.check_cancel()
 
         started = time.monotonic()
         beating.run(work)
@@ -146,7 +152,7 @@ def test_a_task_uses_its_row_and_an_unknown_one_the_null_row(monkeypatch):
 
 
 def test_every_test_input_gets_one_view_before_any_gets_two():
-    jobs = exam.Exam(random_model(), random_tasks(), {}, EpisodeSettings(), SETTINGS).generation_jobs()
+    jobs = exam.GenerationPlan(random_model(), random_tasks(), {}, EpisodeSettings(), SETTINGS).generation_jobs()
     keys = [key for job in jobs for key in job.keys]
     assert [key.endswith("/g0") for key in keys] == [True] * 7 + [False] * 63
 

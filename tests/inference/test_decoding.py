@@ -3,14 +3,14 @@ import pytest
 import torch
 
 from arcring.config.settings import EpisodeSettings
+from arcring.data.batches import Attention
 from arcring.data.episodes import query_episodes
 from arcring.inference.cache import Cache, Store
-from arcring.inference.decoding import Sheet, generate
+from arcring.inference.decoding import DecodeState, generate
 from arcring.inference.graphs import Repeater
 from arcring.inference.reference import _attend, generate_uncached
 from arcring.inference.rescoring import log_probabilities
 from arcring.inference.voting import as_text
-from arcring.model.transformer import Attention
 from tests.inference.examples import random_model, random_tasks
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
@@ -68,7 +68,7 @@ def test_tokens_built_on_the_device_equal_the_tokenizers(neighbours):
         model.tokenizer(episode._replace(answer=episode.view.undo(answer))).decoder[-answer.size :]
         for episode, answer in zip(episodes, answers, strict=True)
     ]
-    sheet = Sheet(model, episodes, shapes)
+    sheet = DecodeState(model, episodes, shapes)
     for cell in range(25):
         rows = sum(answer.size > cell for answer in answers)
         assert sheet.tokens(rows).tolist() == [stream[cell].tolist() for stream in expected[:rows]]
@@ -97,7 +97,7 @@ def test_a_step_never_reads_a_value_back_from_the_device():
     model = random_model(torch.bfloat16, neighbours=True, task_embedding=True)
     episodes = episodes_of(model)[:2]
     model.to("meta")
-    sheet = Sheet(model, episodes, [(2, 3), (1, 2)])
+    sheet = DecodeState(model, episodes, [(2, 3), (1, 2)])
     cache = Cache(model, Store.empty(model, 2, 20), [20, 3], Store.empty(model, 2, 12), prompt=4)
     sheet.step(cache, rows=2, window=6)
     assert sheet.symbols.is_meta

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from arcring.inference.exam import Item, batches
-from arcring.inference.sharing import assign
+from arcring.inference.plan import Item, batches
 from arcring.inference.voting import Ballot, Ranking, as_grid, as_text, merge, rank
+from arcring.inference.work_queue import assign
 
 
 def ballots(*answers):

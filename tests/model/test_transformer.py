@@ -5,15 +5,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from arcring.config.request import Request
 from arcring.config.settings import EpisodeSettings, ModelSettings
-from arcring.data.corpus import Corpus
+from arcring.data.batches import Attention, local_batch
 from arcring.data.episodes import SIZE_TOKENS, Episode
 from arcring.data.sampler import Sampler
-from arcring.data.tokens import Column
+from arcring.data.tokenizer import Column
 from arcring.model.cost import training_flops
 from arcring.model.embedding import sum_by_lookup, sum_by_product
 from arcring.model.rotary import frequencies, rotate, rotations
-from arcring.model.transformer import Attention, Transformer
-from arcring.training.batches import local_batch
+from arcring.model.transformer import Transformer
+from arcring.tasks.corpus import Corpus
 from tests.puzzles import random_tasks
 
 SMALL = ModelSettings(

@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from arcring.runtime import pulse, stopping, world
+from arcring.runtime import heartbeat, stopping, world
 from tests.runs.jobs import (
     MICRO_BATCH,
     Before,
@@ -30,8 +30,8 @@ from tests.runs.jobs import (
     wrap,
 )
 
-DATA = "arcring.data.splits:Splits.load"
-GENERATE = "arcring.inference.exam:generate"
+DATA = "arcring.tasks.splits:Splits.load"
+GENERATE = "arcring.inference.plan:generate"
 
 
 def test_each_signal_to_one_rank_and_the_stop_file_lose_no_step(standard, unbroken_pair, run):
@@ -70,7 +70,7 @@ def let_time_pass(seconds, _rank):
     """Each micro-batch puts this rank's stop watch forward, so that the machine's load decides nothing."""
 
     def accumulate(original, run, *args):
-        run.watch.started -= seconds
+        run.stop_signal.started -= seconds
         run._lap_start -= seconds
         return original(run, *args)
 
@@ -104,7 +104,7 @@ def be_impatient(_rank):
 
 
 def test_a_rank_that_never_starts_holds_the_others_only_until_a_signal_or_the_timeout(standard, run):
-    hooks = [be_impatient, Before("arcring.training.jobs:join_world", 1, signal.raise_signal, (signal.SIGTERM,))]
+    hooks = [be_impatient, Before("arcring.training.job:join_world", 1, signal.raise_signal, (signal.SIGTERM,))]
     assert "before a signal" in launch(*standard, "--out-dir", run, ranks=2, absent=[1], hooks=hooks, status=1).err
     assert "--timeout" in launch(*standard, "--out-dir", run, "--timeout", 1, ranks=2, absent=[1], status=1).err
 
@@ -127,7 +127,7 @@ def note_generation(path, _rank):
             file.write("." * len(episodes))
         return answers
 
-    pulse.SECONDS_BETWEEN_ROUNDS = 0
+    heartbeat.SECONDS_BETWEEN_ROUNDS = 0
     wrap(GENERATE, generate)
 
 
@@ -157,7 +157,7 @@ def test_a_second_job_is_kept_out_until_the_first_is_killed(standard, unbroken, 
 def test_any_rank_can_stop_a_job_that_waits_for_the_lock_of_a_vanished_node(standard, finished):
     (finished / ".lock.0").write_text(json.dumps({"format": 1, "token": "x", "host": "gone", "pid": 1}))
     before = contents(finished)
-    hook = Before("arcring.training.jobs:TrainingJob.run", 1, signal.raise_signal, (signal.SIGTERM,), rank=1)
+    hook = Before("arcring.training.job:TrainingJob.run", 1, signal.raise_signal, (signal.SIGTERM,), rank=1)
     assert "waiting for the lock" in launch(*standard, "--out-dir", finished, ranks=2, hooks=[hook]).out
     assert contents(finished) == before
 

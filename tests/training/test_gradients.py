@@ -14,14 +14,14 @@ from torch.distributed.fsdp import FSDPModule
 from arcring.bench.parity import TOLERANCES, differences, trainer_outcome
 from arcring.bench.reference import reference_outcome
 from arcring.config.values import build
+from arcring.data.batches import micro_batch
 from arcring.data.episodes import Episode
-from arcring.data.tasks import Pair
-from arcring.data.tokens import Tokenizer
+from arcring.data.tokenizer import Tokenizer
 from arcring.model.transformer import Transformer
+from arcring.runtime.topology import Topology
 from arcring.runtime.world import join_world
-from arcring.training.batches import micro_batch
-from arcring.training.step import Trainer
-from arcring.training.topology import Topology
+from arcring.tasks.task import Pair
+from arcring.training.trainer import Trainer
 from tests.ranks import run_ranks
 from tests.training.operations import recording, stuck
 

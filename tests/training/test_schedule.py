@@ -5,10 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from arcring.config.settings import OptimizerSettings, TrainingSettings
-from arcring.training.schedule import Calendar, learning_rate
+from arcring.optim.schedule import learning_rate
+from arcring.training.schedule import BatchSchedule
 
 calendars = st.builds(
-    Calendar,
+    BatchSchedule,
     st.builds(
         TrainingSettings,
         epochs=st.just(3),
@@ -22,37 +23,37 @@ calendars = st.builds(
 )
 
 
-def three_epochs(calendar):
+def three_epochs(schedule):
     spans = []
-    for span in calendar.spans(0, 0):
-        if span.start >= 3 * calendar.tasks:
+    for span in schedule.spans(0, 0):
+        if span.start >= 3 * schedule.tasks:
             return spans
         spans.append(span)
 
 
 @given(calendars)
-def test_no_episode_is_repeated_or_skipped(calendar):
-    spans = three_epochs(calendar)
-    expected = [epoch * calendar.tasks + place for epoch in range(3) for place in range(calendar.epoch_size)]
+def test_no_episode_is_repeated_or_skipped(schedule):
+    spans = three_epochs(schedule)
+    expected = [epoch * schedule.tasks + place for epoch in range(3) for place in range(schedule.epoch_size)]
     assert [number for span in spans for number in range(span.start, span.stop)] == expected
     assert sum(span.ends_epoch for span in spans) == 3
-    assert sum(span.ends_step for span in spans) == calendar.total_steps(0, 0, 0)
-    assert calendar.steps_per_epoch <= (calendar.settings.steps_per_epoch or calendar.tasks)
+    assert sum(span.ends_step for span in spans) == schedule.total_steps(0, 0, 0)
+    assert schedule.steps_per_epoch <= (schedule.settings.steps_per_epoch or schedule.tasks)
 
 
 @given(calendars)
-def test_a_resume_at_any_micro_batch_goes_on_the_same_way(calendar):
-    spans, step, step_start = three_epochs(calendar), 0, 0
+def test_a_resume_at_any_micro_batch_goes_on_the_same_way(schedule):
+    spans, step, step_start = three_epochs(schedule), 0, 0
     for place, (before, span) in enumerate(pairwise(spans), 1):
         if before.ends_step:
             step, step_start = step + 1, span.start
-        assert list(islice(calendar.spans(step_start, span.start), len(spans) - place)) == spans[place:]
-        assert calendar.total_steps(step, step_start, 0) == calendar.total_steps(0, 0, 0)
+        assert list(islice(schedule.spans(step_start, span.start), len(spans) - place)) == spans[place:]
+        assert schedule.total_steps(step, step_start, 0) == schedule.total_steps(0, 0, 0)
 
 
 def test_a_budget_of_tokens_gives_fewer_steps_to_longer_episodes():
-    calendar = Calendar(TrainingSettings(train_tokens=1e6, batch_size=10), 100)
-    assert (calendar.total_steps(0, 0, 100), calendar.total_steps(0, 0, 200)) == (1000, 500)
+    schedule = BatchSchedule(TrainingSettings(train_tokens=1e6, batch_size=10), 100)
+    assert (schedule.total_steps(0, 0, 100), schedule.total_steps(0, 0, 200)) == (1000, 500)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,116 @@
+"""What every benchmark is given."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+
+from arcring.config.request import Request
+from arcring.config.settings import Settings, require
+from arcring.config.values import Values, build, flatten
+from arcring.data.episodes import Episode
+from arcring.model.transformer import Transformer
+from arcring.runtime.precision import compute_dtype
+from arcring.runtime.topology import Topology
+from arcring.runtime.world import World
+from arcring.training.setup import Setup, find_parent, prepare
+from arcring.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class CommonOptions:
+    DEFAULTS: ClassVar[Values] = {}
+    """Settings of `arcring train` that this benchmark changes, unless --config or their own flags are given."""
+
+    ranks: int | None = None
+    """Ranks to start where torchrun has not. The default is 2 on the CPU, and one for each GPU."""
+    repeats: int = 5
+    """Rounds to measure, after one to warm up."""
+    json: bool = False
+    """Print one JSON object."""
+
+    def __post_init__(self) -> None:
+        require(self, "ranks repeats", 1)
+
+
+def new_setup(request: Request, world: World) -> Setup:
+    """Collective. The data and settings of a new run, whatever the run folder holds."""
+    parent = world.on_main(lambda: find_parent(request, resuming=False))
+    return world.on_all(lambda: prepare(request, None, parent))
+
+
+@dataclass(frozen=True)
+class Workload:
+    request: Request
+    world: World
+    topology: Topology
+
+    @cached_property
+    def setup(self) -> Setup:
+        return new_setup(self.request, self.world)
+
+    @cached_property
+    def settings(self) -> Settings:
+        """Without dropout, whose masks would differ between contenders."""
+        settings = self.setup.record.settings
+        return replace(settings, training=replace(settings.training, dropout=0.0))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return compute_dtype(self.settings.speed.precision, self.world.device)
+
+    def batches(self, count: int, size: int | None = None) -> list[list[Episode]]:
+        """The first batches that training would see."""
+        size = size or self.settings.training.batch_size
+        return [self.setup.sampler.episodes(number * size, (number + 1) * size) for number in range(count)]
+
+    def shorter_half(self, episodes: list[Episode]) -> list[Episode]:
+        """A batch to warm up on, which costs little of the time."""
+        return sorted(episodes, key=lambda each: sum(each.lengths(self.settings.model)))[: -(-len(episodes) // 2)]
+
+    def trainer(self, **changes: Any) -> Trainer:
+        weights = self.setup.parent_weights() if self.setup.parent else None
+        return Trainer(build(flatten(self.settings) | changes), self.world, self.topology, self._task_rows, weights)
+
+    def plain_model(self, dtype: torch.dtype = torch.float32, **changes: Any) -> Transformer:
+        """Unsharded, with the weights that `trainer` starts from."""
+        settings = build(flatten(self.settings) | changes)
+        model = Transformer(settings.model, self._task_rows, recompute=settings.speed.recompute)
+        inherits = self.setup.parent is not None and settings.model == self.settings.model
+        weights = self.setup.parent_weights() if inherits else model.initial_weights(settings.training.seed)
+        return model.with_weights(dict(weights), self.world.device, dtype)
+
+    @property
+    def _task_rows(self) -> int:
+        return 1 + len(self.setup.record.task_keys)
+
+    def describe(self) -> dict[str, Any]:
+        device, settings = self.world.device, self.settings
+        return {
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+            "torch": torch.__version__,
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "ranks": self.world.size,
+            "threads": torch.get_num_threads(),
+            "ring_size": self.topology.ring_size,
+            "layout": self.topology.layout,
+            "encoder_layers": settings.model.encoder_layers,
+            "decoder_layers": settings.model.decoder_layers,
+            "width": settings.model.width,
+            "batch_size": settings.training.batch_size,
+            "train_data": " ".join(settings.data.train_data),
+        }
+
+
+def option_changes(settings: Settings) -> dict[str, Values]:
+    """Each option that trades speed for memory, as a change from `settings`."""
+    offload = settings.launch.cpu_offload
+    return {
+        "--recompute feed-forward": {"recompute": "feed-forward"},
+        "--recompute block": {"recompute": "block"},
+        "--fsdp-unit-size 1": {"fsdp_unit_size": 1, "reshard_after_forward": True},
+        "--fsdp-unit-size 1 --no-reshard-after-forward": {"fsdp_unit_size": 1, "reshard_after_forward": False},
+        "--no-cpu-offload" if offload else "--cpu-offload": {"cpu_offload": not offload},
+        "--optimizer-dtype bfloat16": {"optimizer_dtype": "bfloat16"},
+    }

@@ -1,0 +1,80 @@
+"""Solving from Python, in one process and with no process group."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import fields
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+
+from arcring.config.settings import InferenceSettings
+from arcring.config.values import check_values
+from arcring.errors import UserError
+from arcring.files import user_path
+from arcring.inference.loading import LoadedModel
+from arcring.inference.options import AdaptationSettings
+from arcring.inference.solve_job import SolveJob
+from arcring.inference.work_queue import WorkQueue
+from arcring.runtime.world import World, choose_device
+from arcring.tasks.sources import load_source, parse_tasks
+from arcring.tasks.submission import as_json
+
+ADAPTATION = [field.name for field in fields(AdaptationSettings)]
+OF_THE_RUN = [*(field.name for field in fields(InferenceSettings) if field.name != "use_ema"), "context_pairs"]
+
+
+class Solver:
+    """A trained model, from a run folder, a checkpoint or an export.
+
+    `device` is "auto", "cpu" or "cuda". `precision` and `use_ema` are as the flags, and by default the run's.
+    Anything that cannot be used raises `arcring.UserError`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        device: str = "auto",
+        precision: str | None = None,
+        use_ema: bool | None = None,
+    ) -> None:
+        given = {"device": str(device), "precision": precision, "use_ema": use_ema}
+        changes = check_values([(name, value) for name, value in given.items() if value is not None], "Solver")
+        wanted = changes.pop("device")
+        gpu = torch.cuda.current_device() if wanted != "cpu" and torch.cuda.is_available() else 0
+        self._device = choose_device(wanted, gpu)
+        self._trained = LoadedModel.load(user_path(path), changes)
+
+    def solve(
+        self, tasks: Mapping[str, Any] | str | os.PathLike[str], **settings: Any
+    ) -> dict[str, list[dict[str, list[list[int]]]]]:
+        """Kaggle's `{id: [{"attempt_1": grid, "attempt_2": grid}, ...]}` for a source or an `{id: task}` dict.
+
+        `settings` are flags of `arcring solve`: views, rescore_views, rescore_candidates, generate_tokens,
+        context_pairs, adapt_steps, adapt_lr, adapt_batch_size and adapt_tasks. No call affects a later one.
+        """
+        for name in settings:
+            if name not in OF_THE_RUN + ADAPTATION:
+                raise UserError(
+                    f"solve: there is no setting {name!r}. Choose from {', '.join(OF_THE_RUN + ADAPTATION)}."
+                )
+        given = {name: value for name, value in settings.items() if value is not None}
+        trained = self._trained.changed(
+            check_values([item for item in given.items() if item[0] in OF_THE_RUN], "solve")
+        )
+        adaptation = AdaptationSettings(**{name: _number(name, given[name]) for name in ADAPTATION if name in given})
+        task_set = (
+            load_source(os.fspath(tasks)) if isinstance(tasks, str | os.PathLike) else parse_tasks(tasks, "tasks")
+        )
+        work = SolveJob(trained, task_set, adaptation, self._device, may_stop=False)
+        queue = WorkQueue(World(self._device), None, None, lambda _: None)
+        work.run(queue)
+        return as_json(work.answers(queue.results).submission)
+
+
+def _number(name: str, value: Any) -> Any:
+    kind, expected = (Real, "a number") if name == "adapt_lr" else (Integral, "a whole number")
+    if isinstance(value, bool) or not isinstance(value, kind):
+        raise UserError(f"solve: {name} is {value!r}, but must be {expected}.")
+    return int(value) if isinstance(value, Integral) else float(value)

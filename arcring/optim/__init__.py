@@ -1,0 +1,1 @@
+"""Optimizers, averaged weights and learning-rate schedules, for training and for adaptation."""

@@ -1,0 +1,150 @@
+"""AdamW, Muon, NorMuon and averaged weights, on a sharded model or a plain one.
+
+The updates run on each rank's local tensors, which spares DTensor's dispatch. All state exists from the start and has a
+name, so that saving and loading are plain copies and neither takes a hidden step.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from arcring.config.settings import OptimizerSettings
+from arcring.model.transformer import TABLES
+from arcring.optim.muon import SharedOrthogonaliser
+from arcring.runtime.precision import compute_dtype
+from arcring.runtime.shards import local
+from arcring.runtime.topology import add_up
+from arcring.runtime.world import World
+
+ADAMW_UPDATE_RMS = 0.2
+"""Muon's update is scaled to AdamW's typical size, so that one rate serves both."""
+
+
+class Optimizer:
+    def __init__(
+        self, model: nn.Module, settings: OptimizerSettings, world: World, precision: str = "auto", updates: int = 0
+    ) -> None:
+        """For a model that is not sharded, `world` is `World(device)`."""
+        self.settings, self.world, self.updates = settings, world, updates
+        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
+        self._embeddings = [name for name in self.parameters if name.endswith(TABLES)]
+        matrices = [name for name in self.parameters if name not in self._embeddings]
+        uses_muon = settings.optimizer != "adamw"
+        self._muon = [name for name in matrices if uses_muon and name.startswith(("encoder.", "decoder."))]
+        self._others = [name for name in matrices if name not in self._muon]
+        self._orthogonalise = SharedOrthogonaliser(
+            [self.parameters[name].shape for name in self._muon],
+            world,
+            compute_dtype(precision, world.device) if world.device.type == "cuda" else torch.float32,
+        )
+        self.state: dict[str, Tensor] = {}
+        for name, parameter in self.parameters.items():
+            for moment in ("momentum",) if name in self._muon else ("exp_avg", "exp_avg_sq"):
+                self.state[f"{name}.{moment}"] = torch.zeros_like(
+                    parameter, dtype=getattr(torch, settings.optimizer_dtype)
+                )
+            if name in self._muon and settings.optimizer == "normuon":
+                self.state[f"{name}.row_variance"] = torch.zeros_like(parameter.detach()[:, :1]).contiguous()
+        self.averaged: dict[str, Tensor] = {}
+        if settings.ema_decay:
+            self.averaged = {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
+
+    @torch.no_grad()
+    def gradients(self, names: list[str] | None = None) -> list[Tensor]:
+        grads = [self.parameters[name].grad for name in (self.parameters if names is None else names)]
+        assert all(grad is not None for grad in grads), "every parameter takes part in every step"
+        return [local(grad) for grad in grads if grad is not None]
+
+    @torch.no_grad()
+    def weights(self, names: list[str] | None = None) -> list[Tensor]:
+        return [local(self.parameters[name]) for name in (self.parameters if names is None else names)]
+
+    def norm(self, shards: list[Tensor]) -> float:
+        """The Euclidean norm of tensors that are sharded like the weights."""
+        norms = torch.stack(torch._foreach_norm([shard for shard in shards if shard.numel()] or [torch.zeros(1)]))
+        return math.sqrt(add_up(norms.double().square().sum(), self.world).item())
+
+    @torch.no_grad()
+    def step(self, lr: float, gradient_scale: float = 1.0) -> float:
+        """Scale and clip the gradients, update, and drop them. Returns their norm; one that is not finite skips."""
+        gradients = self.gradients()
+        norm = gradient_scale * self.norm(gradients)
+        if math.isfinite(norm):
+            clip = self.settings.grad_clip
+            torch._foreach_mul_(gradients, gradient_scale * (clip / norm if 0 < clip < norm else 1.0))
+            self.updates += 1
+            embedding_lr = lr * self.settings.embedding_lr_scale
+            self._adamw(self._embeddings, embedding_lr, weight_decay=0.0)
+            if "task_gates" in self.parameters:
+                # A cue that a task's gradient does not keep asking for closes, and so cannot serve to memorise.
+                [gates] = self.weights(["task_gates"])
+                gates.copy_(F.softshrink(gates, embedding_lr * self.settings.gate_sparsity))
+            self._adamw(self._others, lr, self.settings.weight_decay)
+            if self._muon:
+                self._muon_update(lr)
+            if self.averaged:
+                # The average starts short, so that it forgets the initial weights.
+                decay = min(self.settings.ema_decay, self.updates / (self.updates + 9))
+                torch._foreach_lerp_([local(each) for each in self.averaged.values()], self.weights(), 1 - decay)
+        for parameter in self.parameters.values():
+            parameter.grad = None
+        return norm
+
+    def _moments(self, names: list[str], moment: str) -> list[Tensor]:
+        return [local(self.state[f"{name}.{moment}"]) for name in names]
+
+    def _groups(self, names: list[str]) -> list[list[str]]:
+        """Moments kept in 16 bits are widened one tensor at a time, or the memory that they save would be spent."""
+        names = [name for name in names if local(self.parameters[name]).numel()]
+        return [names] if names and self.settings.optimizer_dtype == "float32" else [[name] for name in names]
+
+    def _keep(self, kept: list[Tensor], widened: list[Tensor]) -> None:
+        if self.settings.optimizer_dtype != "float32":
+            torch._foreach_copy_(kept, widened)
+
+    def _adamw(self, names: list[str], lr: float, weight_decay: float) -> None:
+        for group in self._groups(names):
+            weights = self.weights(group)
+            kept = self._moments(group, "exp_avg") + self._moments(group, "exp_avg_sq")
+            moments = [each.float() for each in kept]
+            steps = torch.full((len(group),), self.updates - 1.0, device=weights[0].device).unbind()
+            adamw(
+                weights,
+                self.gradients(group),
+                moments[: len(group)],
+                moments[len(group) :],
+                [],
+                list(steps),
+                fused=True,
+                amsgrad=False,
+                beta1=self.settings.beta1,
+                beta2=self.settings.beta2,
+                lr=lr,
+                weight_decay=weight_decay,
+                eps=self.settings.epsilon,
+                maximize=False,
+            )
+            self._keep(kept, moments)
+
+    def _muon_update(self, lr: float) -> None:
+        settings, gradients, weights = self.settings, self.gradients(self._muon), self.weights(self._muon)
+        for group in self._groups(self._muon):
+            kept, ours = self._moments(group, "momentum"), self.gradients(group)
+            momenta = [each.float() for each in kept]
+            torch._foreach_lerp_(momenta, ours, 1 - settings.muon_momentum)
+            torch._foreach_lerp_(ours, momenta, settings.muon_momentum)
+            self._keep(kept, momenta)
+        updates = self._orthogonalise(gradients)
+        if settings.optimizer == "normuon":
+            correction = 1 - settings.beta2**self.updates
+            variances = self._moments(self._muon, "row_variance")
+            torch._foreach_lerp_(variances, [each.square().mean(1, True) for each in updates], 1 - settings.beta2)
+            scales = torch._foreach_sqrt(torch._foreach_div(variances, correction))
+            torch._foreach_div_(updates, torch._foreach_add(scales, settings.epsilon))
+        else:
+            torch._foreach_mul_(updates, [max(self.parameters[name].shape) ** 0.5 for name in self._muon])
+        torch._foreach_mul_(weights, 1 - lr * settings.weight_decay)
+        torch._foreach_add_(weights, updates, alpha=-lr * ADAMW_UPDATE_RMS)

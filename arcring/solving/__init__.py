@@ -1,1 +1,0 @@
-"""Solving new tasks with a trained model, which may first adapt to them: the command and the Python class."""

@@ -1,0 +1,130 @@
+"""The files of a source, which is one file, a folder or a zip archive."""
+
+import contextlib
+import re
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from arcring.errors import UserError
+from arcring.tasks.documents import ZIP_MAGIC, check_ratio, reading
+
+MAX_FILES = 2_000_000
+MAX_DEPTH = 32
+_CLUTTER = re.compile(r"\..*|__MACOSX|__pycache__|.*(~|\.bak|\.orig|\.tmp|\.swp)", re.IGNORECASE | re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    """The file as messages name it."""
+    path: PurePosixPath
+    """Its place inside the source."""
+    open: Callable[[], IO[bytes]]
+
+
+def file_entry(path: Path, folder: str = "") -> Entry:
+    opener = partial(_open_zipped_file, path) if _is_zipped_file(path) else lambda: path.open("rb")
+    return Entry(str(path), PurePosixPath(folder, path.name), opener)
+
+
+def _is_zipped_file(path: Path) -> bool:
+    """X.json.zip with one file in it, as Kaggle serves single files, stands for that file."""
+    if not path.name.lower().endswith(".json.zip") or not starts_with(path, ZIP_MAGIC):
+        return False
+    return sum(map(len, _archive(path, (), []))) == 1
+
+
+def _open_zipped_file(path: Path) -> IO[bytes]:
+    # An open member keeps the file open after its archive is closed.
+    [stream] = [entry.open() for entries in _archive(path, (), []) for entry in entries]
+    return stream
+
+
+def starts_with(path: Path, magic: bytes | tuple[bytes, ...]) -> bool:
+    """Whether `path` is a plain file that begins so. A pipe is not looked at, since it can be read only once."""
+    with reading(str(path)):
+        if not path.is_file():
+            return False
+        with path.open("rb") as stream:
+            return stream.read(16).startswith(magic)
+
+
+def is_container(path: Path) -> bool:
+    return not _is_zipped_file(path) if starts_with(path, ZIP_MAGIC) else path.is_dir()
+
+
+def listings(path: Path, passed_over: list[str]) -> Iterator[list[Entry]]:
+    """The files of each folder and archive under `path`. Hidden files and backups go to `passed_over` unread."""
+    files = 0
+    for entries in _folder(path, (), set(), passed_over) if path.is_dir() else _archive(path, (), passed_over):
+        files += len(entries)
+        if files > MAX_FILES:
+            raise UserError(f"{path}: holds over {MAX_FILES:,} files, which is the limit. Name a folder inside it.")
+        yield entries
+
+
+def _folder(path: Path, inside: tuple[str, ...], seen: set[Path], passed_over: list[str]) -> Iterator[list[Entry]]:
+    if len(inside) > MAX_DEPTH:
+        raise UserError(f"{path}: folders are nested over {MAX_DEPTH} deep, which is the limit. Name a deeper one.")
+    if path.resolve() in seen:
+        passed_over.append(f"{'/'.join(inside)} (a folder already read)")
+        return
+    seen.add(path.resolve())
+    entries, nested = [], []
+    with reading(str(path)):
+        for child in sorted(path.iterdir()):
+            # A dangling link is kept, so that reading it says what is wrong.
+            if _CLUTTER.fullmatch(child.name) or (child.exists() and not (child.is_dir() or child.is_file())):
+                passed_over.append("/".join((*inside, child.name)))
+            elif child.is_dir():
+                nested.append(_folder(child, (*inside, child.name), seen, passed_over))
+            elif child.suffix.lower() == ".zip" and not _is_zipped_file(child):
+                nested.append(_archive(child, inside, passed_over))
+            else:
+                entries.append(file_entry(child, "/".join(inside)))
+    yield entries
+    for listing in nested:
+        yield from listing
+
+
+def _archive(path: Path, inside: tuple[str, ...], passed_over: list[str]) -> Iterator[list[Entry]]:
+    with contextlib.ExitStack() as stack:
+        with reading(str(path)), _supported(str(path)):
+            archive = stack.enter_context(zipfile.ZipFile(path))
+            check_ratio(str(path), sum(info.file_size for info in archive.infolist()), path.stat().st_size)
+        members = []
+        for info in archive.infolist():
+            name = info.filename.replace("\\", "/")
+            parts = tuple(part for part in name.split("/") if part not in ("", ".", ".."))
+            if name.endswith("/") or not parts:
+                continue
+            if any(_CLUTTER.fullmatch(part) for part in parts):
+                passed_over.append("/".join(parts))
+            else:
+                members.append((parts, info))
+        # Zipping a folder puts its name before every path. Without that name, the families equal the folder's.
+        top = int(len({parts[0] for parts, _ in members}) == 1 and all(len(parts) > 1 for parts, _ in members))
+        entries = []
+        for parts, info in sorted(members, key=lambda member: member[0]):
+            name = "/".join((str(path), *parts))
+            entries.append(Entry(name, PurePosixPath(*inside, *parts[top:]), partial(_member, archive, info, name)))
+        yield entries
+
+
+def _member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, name: str) -> IO[bytes]:
+    if info.flag_bits & 1:
+        raise UserError(f"{name}: the archive has a password. Unpack it and give the folder.")
+    with _supported(name):
+        return archive.open(info)
+
+
+@contextlib.contextmanager
+def _supported(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (NotImplementedError, ValueError) as error:
+        raise UserError(f"{name}: the archive cannot be read ({error}). Unpack it and give the folder.") from None

@@ -1,0 +1,157 @@
+"""From JSON values to tasks: task files, Kaggle's challenges and solutions, RE-ARC's pair lists and BARC's records."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from arcring.errors import UserError
+from arcring.tasks.task import Pair, Task
+from arcring.tasks.values import count, is_list, parse_fields, parse_grid, parse_list, plain_key, some
+
+logger = logging.getLogger(__name__)
+
+TASK_FORM = 'a task is {"train": [{"input": grid, "output": grid}, ...], "test": [...]}'
+_PAIR_FORM = 'a pair is {"input": grid, "output": grid}'
+_PAIR_LISTS = ("train", "test", "examples")
+
+
+def holds_pairs(value: Any, depth: int = 5) -> bool:
+    """Whether `value` is meant as tasks, faulty or not. Other JSON in a folder is passed over."""
+    if isinstance(value, Mapping):
+        if any(_is_task_member(plain_key(key), member) for key, member in value.items()):
+            return True
+        value = list(value.values())
+    if depth == 0 or not isinstance(value, list):
+        return False
+    return any(holds_pairs(item, depth - 1) for item in value if isinstance(item, dict | list))
+
+
+def _is_task_member(name: str, member: Any) -> bool:
+    if name in ("input", "output"):
+        return is_list(member) and not _starts_with(member, str)
+    if name == "train" and (member is None or (is_list(member) and len(member) == 0)):
+        return True
+    if name in _PAIR_LISTS and _starts_with(member, Mapping):
+        # Records such as {"step": 1, "loss": 0.5} make a log, not a task.
+        return not member[0] or any(plain_key(key) == "input" or is_list(item) for key, item in member[0].items())
+    return name in _PAIR_LISTS and _starts_with(member, list)
+
+
+def is_one_task(value: Any) -> bool:
+    """Whether `value` is a single task, as against an `{id: task}` object or a list of tasks."""
+    if isinstance(value, Mapping):
+        # "test" may also be the id of a task.
+        return any(plain_key(key) in _PAIR_LISTS and not _is_task_object(member) for key, member in value.items())
+    return not (is_list(value) and any(map(_is_task_object, value[:1])))
+
+
+def _is_task_object(value: Any) -> bool:
+    return isinstance(value, Mapping) and any(plain_key(key) in _PAIR_LISTS for key in value)
+
+
+def is_solutions(value: Any) -> bool:
+    return isinstance(value, Mapping) and bool(value) and all(_starts_with(grids, list) for grids in value.values())
+
+
+def _starts_with(value: Any, kind: Any) -> bool:
+    return is_list(value) and len(value) > 0 and isinstance(value[0], kind)
+
+
+def parse_collection(value: Any, place: str) -> Iterator[Task]:
+    """The tasks of an `{id: task}` object, or of a list. A task with no id of its own gets the id ""."""
+    if isinstance(value, Mapping):
+        for task_id, task in value.items():
+            yield parse_task(task, _parse_id(task_id, place), f"{place}: task {task_id!r}")
+    else:
+        for index, task in enumerate(value):
+            yield parse_task(task, own_id(task, place), f"{place}: task [{index}]")
+
+
+def own_id(value: Any, place: str) -> str:
+    """The id that a record gives itself, or ""."""
+    fields = parse_fields(value, place, TASK_FORM) if isinstance(value, Mapping) else {}
+    found = [fields[key] for key in ("id", "taskid") if fields.get(key) is not None]
+    return _parse_id(found[0], place) if found else ""
+
+
+def _parse_id(value: Any, place: str) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int) or not str(value).strip():
+        raise UserError(f"{place}: {value!r} cannot be a task's id. Use text that is not empty.")
+    if "\ufffd" in str(value):
+        raise UserError(f"{place}: the id {value!r} has bytes that are not UTF-8. Save the file as UTF-8.")
+    return str(value)
+
+
+def parse_task(value: Any, task_id: str, place: str) -> Task:
+    if is_list(value):
+        return Task(task_id, _parse_demos(value, f"{place}: pairs"), [])
+    fields = parse_fields(value, place, TASK_FORM)
+    name = "examples" if "examples" in fields and "train" not in fields else "train"
+    if name not in fields:
+        raise UserError(f'{place} has no "train"{_among(value)}, but {TASK_FORM}.')
+    for key, member in value.items():
+        if plain_key(key) not in (name, "test") and holds_pairs(member) and fields.get("test") is None:
+            raise UserError(f'{place} has pairs under {key!r} and no "test". Rename that key, or add "test": [].')
+    demos = _parse_demos(fields[name], f"{place}: {name}")
+    tests = [] if fields.get("test") is None else parse_list(fields["test"], f"{place}: test", "pairs")
+    return Task(task_id, demos, [_parse_pair(pair, f"{place}: test[{at}]", True) for at, pair in enumerate(tests)])
+
+
+def _parse_demos(value: Any, place: str) -> list[Pair]:
+    pairs = parse_list(value, place, "pairs")
+    if len(pairs) == 0:
+        raise UserError(f"{place} is empty. A task needs at least one demonstration pair.")
+    return [_parse_pair(pair, f"{place}[{index}]", False) for index, pair in enumerate(pairs)]
+
+
+def _parse_pair(value: Any, place: str, is_test: bool) -> Pair:
+    if is_list(value) and len(value) == 2:
+        value = {"input": value[0], "output": value[1]}
+    fields = parse_fields(value, place, _PAIR_FORM)
+    # A test may lack its output, but a grid under another key is more likely a misspelt one.
+    optional = is_test and not any(_starts_with(member, list) for key, member in fields.items() if key != "input")
+    for name in ("input",) if optional else ("input", "output"):
+        if name not in fields:
+            raise UserError(f'{place} has no "{name}"{_among(value)}, but {_PAIR_FORM}.')
+    grid = parse_grid(fields["input"], f"{place}.input")
+    if is_test and fields.get("output") is None:
+        return Pair(grid, None)
+    return Pair(grid, parse_grid(fields["output"], f"{place}.output"))
+
+
+def _among(value: Mapping) -> str:
+    return f" (it has {some([repr(key) for key in value])})" if value else ""
+
+
+def with_solutions(tasks: Iterator[Task], solutions: Any, name: str) -> Iterator[Task]:
+    """`tasks` with the test outputs of Kaggle's solutions file `name`."""
+    if not isinstance(solutions, Mapping) or any(_starts_with(grids, Mapping) for grids in solutions.values()):
+        raise UserError(f"{name}: by its name this holds solutions, {{task_id: [grid, ...]}}. Correct or rename it.")
+    unused, missing = dict(solutions), []
+    for task in tasks:
+        if task.id in unused:
+            yield _solved(task, unused.pop(task.id), f"{name}: task {task.id!r}")
+        else:
+            missing.append(task.id)
+            yield task
+    if missing:
+        logger.warning("%s has no solutions for %s: %s.", name, count(len(missing), "task"), some(missing))
+    if unused:
+        logger.warning("%s has solutions for %s: %s.", name, count(len(unused), "unknown task"), some(list(unused)))
+
+
+def _solved(task: Task, value: Any, place: str) -> Task:
+    grids = parse_list(value, place, "grids")
+    if len(grids) != len(task.tests):
+        raise UserError(
+            f"{place} has {count(len(grids), 'solution')} for {count(len(task.tests), 'test input')}. "
+            "Give a list with one grid for each."
+        )
+    tests = []
+    for index, (pair, grid) in enumerate(zip(task.tests, grids, strict=True)):
+        output = parse_grid(grid, f"{place}: solution [{index}]")
+        if pair.output is not None and pair.output.tolist() != output.tolist():
+            raise UserError(f"{place}: solution [{index}] differs from the output in the challenges. Remove one.")
+        tests.append(Pair(pair.input, output))
+    return replace(task, tests=tests)

@@ -1,0 +1,91 @@
+"""Scores of generated answers. An answer is right only if its size and every cell are."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from arcring.errors import UserError
+from arcring.tasks.submission import Submission
+from arcring.tasks.task import Grid, Task, TaskSet
+from arcring.tasks.values import count, some
+
+logger = logging.getLogger(__name__)
+
+Candidates = Mapping[str, Sequence[Sequence[Grid]]]  # task id -> test input -> grids
+
+
+def score_submission(submission: Submission, tasks: TaskSet) -> dict[str, Any]:
+    """Score over the tasks that have all their solutions. `tasks` and `test_inputs` count those."""
+    scored = _scorable(tasks)
+    _report_mismatches(submission, tasks, scored)
+    solved = _solved(submission, scored)
+    score = _mean_share(solved)
+    test_inputs = sum(map(len, solved))
+    return {
+        "score": score,
+        "per_output": sum(map(sum, solved)) / test_inputs,
+        "fully_solved": sum(map(all, solved)) / len(solved),
+        "tasks": len(solved),
+        "pass_at_1": _mean_share(_solved(submission, scored, attempts=1)),
+        "test_inputs": test_inputs,
+        "score_interval": wilson_interval(score, len(solved)),
+    }
+
+
+def candidate_ceiling(candidates: Candidates, tasks: TaskSet) -> float:
+    """The `score` of always picking the right grid when it is among the candidates."""
+    return _mean_share(_solved(candidates, _scorable(tasks)))
+
+
+def wilson_interval(share: float, tasks: int) -> list[float]:
+    """Wilson's 95% interval with the task as the unit, since the test inputs of one task are not independent."""
+    spread = NormalDist().inv_cdf(0.975) ** 2 / tasks
+    centre = (share + spread / 2) / (1 + spread)
+    radius = math.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
+    return [0.0 if share == 0 else centre - radius, 1.0 if share == 1 else centre + radius]
+
+
+def _scorable(tasks: TaskSet) -> list[Task]:
+    with_tests = tasks.select(np.flatnonzero(tasks.test_counts))
+    scored = [task for task in with_tests if all(pair.output is not None for pair in task.tests)]
+    if not scored:
+        raise UserError(
+            "the tasks have no solutions to score against. Give task files with test outputs, "
+            "or put X_solutions.json beside X_challenges.json."
+        )
+    return scored
+
+
+def _solved(answers: Candidates, tasks: Sequence[Task], attempts: int | None = None) -> list[list[bool]]:
+    """For each task and test input, whether one of the first `attempts` grids is right."""
+    solved = []
+    for task in tasks:
+        given = [*answers.get(task.id, ()), *[()] * len(task.tests)]
+        solved.append(
+            [
+                any(pair.output is not None and np.array_equal(grid, pair.output) for grid in grids[:attempts])
+                for pair, grids in zip(task.tests, given, strict=False)
+            ]
+        )
+    return solved
+
+
+def _mean_share(solved: list[list[bool]]) -> float:
+    return math.fsum(sum(task) / len(task) for task in solved) / len(solved)
+
+
+def _report_mismatches(submission: Submission, tasks: TaskSet, scored: Sequence[Task]) -> None:
+    known = set(tasks.ids)
+    surplus = {task.id: len(submission.get(task.id, ())) - len(task.tests) for task in scored}
+    for ids, message in (
+        (known - surplus.keys(), "The scores leave out %s without a full set of solutions: %s."),
+        (submission.keys() - known, "The submission answers %s not in this set, which do not count: %s."),
+        ([id for id, extra in surplus.items() if extra < 0], "Answers are missing, and count as unsolved, in %s: %s."),
+        ([id for id, extra in surplus.items() if extra > 0], "Surplus answers are ignored in %s: %s."),
+    ):
+        if ids:
+            logger.warning(message, count(len(ids), "task"), some(sorted(ids)))

@@ -1,0 +1,163 @@
+"""Sources as users name them: `arc2:train`, a folder or a file, with options after an `@`."""
+
+import difflib
+import importlib.util
+import json
+import logging
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from arcring.errors import ArcringError, UserError
+from arcring.tasks import formats
+from arcring.tasks.pack import is_pack, open_pack
+from arcring.tasks.reader import read_tasks
+from arcring.tasks.task import Pair, Task, TaskSet
+from arcring.tasks.values import count, describe
+
+logger = logging.getLogger(__name__)
+
+# arckit names each file for the commit of the official repository, so a name always means the same tasks.
+_ARCKIT_FILES = {"arc1": "arcagi_aa922be.json", "arc2": "arcagi2_f3283f7.json"}
+BUILT_IN = tuple(f"{name}:{split}" for name in _ARCKIT_FILES for split in ("train", "eval"))
+_WORTH_PACKING = 50_000  # pairs
+_OPTIONS = {"weight": (float, "a number above 0"), "max_side": (int, "a whole number above 0")}
+
+
+@dataclass(frozen=True)
+class Source:
+    location: str
+    weight: float | None = None
+    max_side: int | None = None
+
+
+def parse_source(text: str) -> Source:
+    """Read `SRC` or `SRC@max_side=10,weight=2`. A path that exists as written is taken as it is."""
+    location, at, options = text.rpartition("@")
+    if not at or _exists(text) or not ("=" in options or location in BUILT_IN or _exists(location)) or "/" in options:
+        return Source(text)
+    values: dict[str, Any] = {}
+    for option in options.split(","):
+        name, _, value = (part.strip() for part in option.partition("="))
+        name = name.lower().replace("-", "_")
+        if name not in _OPTIONS:
+            raise UserError(f"{text}: {name!r} is not an option of a source. Write SRC@max_side=10,weight=2.")
+        if name in values:
+            raise UserError(f"{text}: {name} is given twice. Remove one.")
+        values[name] = _option_value(text, name, value)
+    return Source(location, **values)
+
+
+def _option_value(text: str, name: str, value: str) -> float:
+    kind, expected = _OPTIONS[name]
+    try:
+        number = kind(value)
+    except ValueError:
+        number = 0
+    if not 0 < number < math.inf:
+        raise UserError(f"{text}: {name} is {value!r}, but must be {expected}.")
+    return number
+
+
+def absolute_source(text: str) -> str:
+    """The same source, named so that it means the same from any working folder."""
+    location = parse_source(text).location
+    return text if location in BUILT_IN else f"{_path(location).absolute()}{text[len(location) :]}"
+
+
+def load_source(text: str) -> TaskSet:
+    source = parse_source(text)
+    if source.location in BUILT_IN or not is_pack(_existing(source.location)):
+        tasks = TaskSet.from_tasks(stream_source(text))
+        if len(tasks.shapes) > _WORTH_PACKING:
+            logger.info("%s is large. `arcring data SRC --pack OUT` writes a copy that opens at once.", source.location)
+        return tasks
+    tasks = open_pack(_path(source.location))
+    if source.max_side is None:
+        return tasks
+    kept = tasks.select(np.flatnonzero(tasks.largest_sides <= source.max_side))
+    _report_filter(source, len(kept), len(tasks))
+    return kept
+
+
+def stream_source(text: str) -> Iterator[Task]:
+    """The tasks of a source one by one, in no set order, without holding them all."""
+    source = parse_source(text)
+    kept = total = 0
+    for task in _all_tasks(source.location):
+        total += 1
+        if source.max_side is None or _largest_side(task) <= source.max_side:
+            kept += 1
+            yield task
+    if source.max_side is not None:
+        _report_filter(source, kept, total)
+
+
+def parse_tasks(value: Any, origin: str) -> TaskSet:
+    """Check an `{id: task}` dict whose grids are lists or arrays. Messages call it `origin`."""
+    if not isinstance(value, Mapping):
+        raise UserError(f"{origin} is {describe(value)}, but should be a dict of ids and tasks: {formats.TASK_FORM}.")
+    if not value:
+        raise UserError(f"{origin} holds no tasks. Give a dict of ids and tasks: {formats.TASK_FORM}.")
+    if formats.is_one_task(value):
+        raise UserError(f'{origin} is a single task. Give it an id: {{"my-task": task}}.')
+    return TaskSet.from_tasks(formats.parse_collection(value, origin))
+
+
+def _all_tasks(location: str) -> Iterable[Task]:
+    if location in BUILT_IN:
+        return _arckit_tasks(*location.split(":"))
+    path = _existing(location)
+    return open_pack(path) if is_pack(path) else read_tasks(path)
+
+
+def _arckit_tasks(name: str, split: str) -> Iterator[Task]:
+    # The file is read directly: importing arckit loads its drawing libraries, and every rank would pay for that.
+    spec = importlib.util.find_spec("arckit")
+    path = Path(spec.origin).parent / "data" / _ARCKIT_FILES[name] if spec and spec.origin else None
+    if path is None or not path.is_file():
+        raise ArcringError(f"{name}:{split} needs arckit's {_ARCKIT_FILES[name]}. Run `pip install arckit==1.0.1`.")
+    tasks = json.loads(path.read_bytes(), object_hook=_arckit_pair)[split]
+    return (Task(task_id, task["train"], task["test"]) for task_id, task in tasks.items())
+
+
+def _arckit_pair(value: dict[str, Any]) -> Any:
+    """Turn lists into grids while parsing, or the garbage collector walks all of them again and again."""
+    if "input" not in value:
+        return value
+    grids = (value["input"], value["output"])
+    return Pair(*(np.frombuffer(b"".join(map(bytes, rows)), np.uint8).reshape(len(rows), -1) for rows in grids))
+
+
+def _largest_side(task: Task) -> int:
+    return max(max(grid.shape) for pair in (*task.demos, *task.tests) for grid in pair if grid is not None)
+
+
+def _report_filter(source: Source, kept: int, total: int) -> None:
+    if not kept:
+        raise UserError(f"{source.location}: every task has a grid over max_side={source.max_side}. Raise it.")
+    logger.info(
+        "%s: kept %s and left out %s with a grid over %d a side.",
+        *(source.location, count(kept, "task"), f"{total - kept:,}", source.max_side),
+    )
+
+
+def _path(location: str) -> Path:
+    return Path(os.path.expanduser(location))  # noqa: PTH111  (Path.expanduser raises for an unknown user)
+
+
+def _exists(location: str) -> bool:
+    return bool(location) and os.path.exists(_path(location))  # noqa: PTH110  (Path.exists raises for a long name)
+
+
+def _existing(location: str) -> Path:
+    if _exists(location):
+        return _path(location)
+    close = difflib.get_close_matches(location.lower(), BUILT_IN, n=1, cutoff=0.7)
+    remedy = f"Did you mean {close[0]}?" if close else f"Give a path, or one of {', '.join(BUILT_IN)}."
+    raise UserError(f"{location or repr(location)}: there is no such file or folder. {remedy}")

@@ -1,0 +1,136 @@
+"""From the data flags to a training corpus and named evaluation sets that are kept apart from it."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from arcring.config.settings import DataSettings
+from arcring.errors import UserError
+from arcring.tasks.corpus import Corpus
+from arcring.tasks.draws import derive_seed, permutation
+from arcring.tasks.sources import absolute_source, load_source, parse_source
+from arcring.tasks.task import TaskSet
+
+logger = logging.getLogger(__name__)
+
+NAMED_SOURCE = re.compile(r"(\w[\w.+-]*)=(.+)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class EvalSet:
+    name: str
+    source: str
+    tasks: TaskSet
+
+    def subset(self, most: int | None) -> "EvalSet":
+        """The tasks that have a test input, or `most` of them: always the same ones."""
+        rows = np.flatnonzero(self.tasks.test_counts)
+        return replace(self, tasks=self.tasks.select(rows[permutation(len(rows), "subset")[:most]]))
+
+
+@dataclass(frozen=True)
+class Splits:
+    settings: DataSettings
+    training: list[tuple[TaskSet, float]]
+    eval_sets: list[EvalSet]
+
+    @classmethod
+    def load(cls, settings: DataSettings) -> "Splits":
+        training, sets = [], [_load_eval_set(text) for text in settings.eval_data]
+        held_out_name = "holdout" if sets else "eval"
+        for source in settings.train_data:
+            tasks = load_source(source)
+            if settings.holdout and tasks.test_counts.any():
+                held = _hold_out(tasks, settings.holdout, source)
+                sets.append(EvalSet(f"?{held_out_name}", source, tasks.select(held)))
+                tasks = tasks.select(np.setdiff1d(np.arange(len(tasks)), held))
+            training.append((tasks, _weight(source)))
+        return cls(settings, training, _name(sets))
+
+    def corpus(self, max_side: int, excluded: Sequence[int] | None = None) -> Corpus:
+        """What to train on. Pairs whose input is an evaluation test input are left out, unless `excluded` is given."""
+        sources = list(self.training)
+        if self.settings.train_on_eval_demos:
+            sources += [
+                (each.tasks.without_solutions(), self.settings.eval_demo_weight * _weight(each.source))
+                for each in self.eval_sets
+            ]
+        if not sources:
+            raise UserError("there is nothing to train on. Give --train-data, such as arc1:train or a folder of tasks.")
+        if excluded is None:
+            excluded = sorted(
+                {int(h) for each in self.eval_sets for h in each.tasks.input_hashes[each.tasks.test_pairs]}
+            )
+        return Corpus(sources, max_side, excluded)
+
+
+def with_absolute_sources(settings: DataSettings) -> DataSettings:
+    """The same data, named so that a resume finds it from any working folder."""
+    named = [_split_name(text) for text in settings.eval_data]
+    return replace(
+        settings,
+        train_data=tuple(map(absolute_source, settings.train_data)),
+        eval_data=tuple((f"{name}=" if name else "") + absolute_source(source) for name, source in named),
+    )
+
+
+def describe_corpus(corpus: Corpus, max_side: int) -> None:
+    logger.info("training on %d pairs of %d tasks", corpus.pairs, len(corpus))
+    if corpus.leaked:
+        logger.info("left out %d training pairs whose input is an evaluation test input", corpus.leaked)
+    if corpus.too_large:
+        logger.warning("skipped %d training pairs with a grid over --max-side %d", corpus.too_large, max_side)
+    if corpus.idle_tasks:
+        logger.warning("skipped %d training tasks that have no pair left", corpus.idle_tasks)
+
+
+def _weight(source: str) -> float:
+    return parse_source(source).weight or 1.0
+
+
+def _split_name(text: str) -> tuple[str | None, str]:
+    match = NAMED_SOURCE.fullmatch(text)
+    return (match[1], match[2]) if match and not Path(text).exists() else (None, text)
+
+
+def _load_eval_set(text: str) -> EvalSet:
+    name, source = _split_name(text)
+    tasks = load_source(source)
+    if not tasks.test_counts.any():
+        raise UserError(f"--eval-data {text}: these tasks have no test inputs. Use them with --train-data.")
+    return EvalSet(name or "?eval", source, tasks)
+
+
+def _name(sets: list[EvalSet]) -> list[EvalSet]:
+    """Replace each `?stem` by the first of stem, stem2, stem3 and so on that is free."""
+    taken = [each.name for each in sets if not each.name.startswith("?")]
+    if twice := [name for name in taken if taken.count(name) > 1]:
+        raise UserError(f"--eval-data names two sets {twice[0]!r}. Give each its own name.")
+    named = []
+    for each in sets:
+        if each.name.startswith("?"):
+            choices = (each.name[1:] + (str(number) if number > 1 else "") for number in range(1, len(sets) + 1))
+            each = replace(each, name=next(name for name in choices if name not in taken))
+            taken.append(each.name)
+        named.append(each)
+    return named
+
+
+def _hold_out(tasks: TaskSet, amount: float, source: str) -> list[int]:
+    """The same tasks under every seed, so that runs compare."""
+    families = defaultdict(list)
+    with_tests: list[int] = np.flatnonzero(tasks.test_counts).tolist()
+    for row in sorted(with_tests, key=lambda row: derive_seed("holdout", tasks.ids[row])):
+        families[tasks.families[row]].append(row)
+    held = [row for rows in families.values() for row in rows[: round(amount if amount >= 1 else amount * len(rows))]]
+    if not 0 < len(held) < len(tasks):
+        raise UserError(
+            f"--holdout {amount:g} takes {len(held)} of the {len(tasks)} tasks of {source}. "
+            "Choose an amount that takes some and leaves some."
+        )
+    return held

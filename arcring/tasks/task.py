@@ -1,0 +1,186 @@
+"""Tasks, and sets of them held as flat arrays."""
+
+import io
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import BinaryIO, NamedTuple, TypeAlias, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arcring.errors import UserError
+from arcring.tasks import hashing
+from arcring.tasks.columns import (
+    PAIR_COLUMNS,
+    TASK_COLUMNS,
+    TEXT_COLUMNS,
+    Columns,
+    Strings,
+    starts_of,
+    take_tasks,
+    text_columns,
+)
+
+Grid: TypeAlias = NDArray[np.uint8]  # (height, width), colours 0 to 9
+
+
+class Pair(NamedTuple):
+    input: Grid
+    output: Grid | None
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    id: str
+    demos: Sequence[Pair]
+    tests: Sequence[Pair]
+    family: str = ""
+    """The sub-folder that the task came from."""
+
+    @property
+    def key(self) -> str:
+        """A hex hash of the demonstrations alone, whatever their order. Ids recur between sets; this does not."""
+        return hashing.task_key(self.demos)
+
+
+class TaskSet(Sequence[Task]):
+    """Tasks in order of id, in memory or mapped from a pack. A task's pairs are its demonstrations, then its tests."""
+
+    def __init__(self, cells: np.ndarray, columns: Columns, origin: str = "tasks", fingerprint: str = "") -> None:
+        self._cells, self._columns, self._origin = cells, columns, origin
+        self.ids: Sequence[str] = Strings(columns, "ids")
+        self.families: Sequence[str] = Strings(columns, "families")
+        self.keys: Sequence[str] = Strings(columns, "keys")
+        self.pair_starts = columns["pair_starts"]  # (tasks + 1,)
+        self.demo_counts = columns["demo_counts"]  # (tasks,)
+        self.shapes = columns["shapes"]  # (pairs, 4): input height, width, output height, width; 0, 0 for no output
+        self.input_hashes = columns["input_hashes"]  # (pairs,), the same under rotation and reflection
+        self.pair_hashes = columns["pair_hashes"]  # (pairs,), likewise, of input and output together
+        self.fingerprint = fingerprint or hashing.set_fingerprint(columns["digests"])
+
+    @classmethod
+    def from_tasks(cls, tasks: Iterable[Task]) -> "TaskSet":
+        cells = io.BytesIO()
+        columns = index_tasks(tasks, cells)
+        return cls(np.frombuffer(cells.getvalue(), np.uint8), columns)
+
+    def __len__(self) -> int:
+        return len(self.demo_counts)
+
+    @overload
+    def __getitem__(self, index: int) -> Task: ...
+    @overload
+    def __getitem__(self, index: slice) -> "TaskSet": ...
+    def __getitem__(self, index: int | slice) -> "Task | TaskSet":
+        if isinstance(index, slice):
+            return self.select(range(len(self))[index])
+        row = range(len(self))[index]
+        pairs = [self.pair(pair) for pair in range(self.pair_starts[row], self.pair_starts[row + 1])]
+        demos = self.demo_counts[row]
+        return Task(self.ids[row], pairs[:demos], pairs[demos:], self.families[row])
+
+    def __iter__(self) -> Iterator[Task]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"TaskSet({len(self)} tasks, fingerprint {self.fingerprint})"
+
+    def pair(self, index: int) -> Pair:
+        """A copy of one pair, by its index over all tasks."""
+        height, width, out_height, out_width = self.shapes[index].tolist()
+        start, split = int(self._columns["cell_starts"][index]), height * width
+        cells = self._cells[start : start + split + out_height * out_width].copy()
+        # Checked here and not when a pack is opened, which would have every rank read the whole file.
+        if zlib.crc32(cells.data) != self._columns["checksums"][index]:
+            task = self.ids[int(np.searchsorted(self.pair_starts, index, side="right")) - 1]
+            raise UserError(f"{self._origin}: the grids of task {task!r} are damaged. Copy or pack the source again.")
+        output = cells[split:].reshape(out_height, out_width) if out_height else None
+        return Pair(cells[:split].reshape(height, width), output)
+
+    def verify(self) -> None:
+        """Read every pair, so that damage anywhere in a pack is found now."""
+        for index in range(len(self.shapes)):
+            self.pair(index)
+
+    @property
+    def largest_sides(self) -> np.ndarray:
+        """(tasks,): the largest side of any grid of each task."""
+        return np.maximum.reduceat(self.shapes.ravel(), 4 * self.pair_starts[:-1])
+
+    @property
+    def test_counts(self) -> np.ndarray:
+        """(tasks,): the number of test inputs of each task."""
+        return np.diff(self.pair_starts) - self.demo_counts
+
+    @property
+    def test_pairs(self) -> np.ndarray:
+        """The indices of the pairs that are tests."""
+        counts = self.test_counts
+        return np.arange(counts.sum()) + np.repeat(self.pair_starts[1:] - np.cumsum(counts), counts)
+
+    @cached_property
+    def has_solutions(self) -> bool:
+        """Whether there are tests, and every one has an output."""
+        heights = self.shapes[self.test_pairs, 2]
+        return bool(len(heights) and heights.all())
+
+    def select(self, task_indices: Iterable[int]) -> "TaskSet":
+        """These tasks, still in order of id. Their grids are shared with this set, not copied."""
+        rows = np.unique(np.arange(len(self))[np.fromiter(task_indices, np.int64)])
+        return self if len(rows) == len(self) else TaskSet(self._cells, take_tasks(self._columns, rows), self._origin)
+
+    def without_solutions(self) -> "TaskSet":
+        """The same tasks with no trace of their test outputs."""
+        # A selection shares its cells with other tasks, so it is rebuilt even if its own tests have no outputs.
+        own_cells = np.dot(self.shapes[:, ::2].ravel().astype(np.int64), self.shapes[:, 1::2].ravel())
+        if own_cells == len(self._cells) and not self.shapes[self.test_pairs, 2].any():
+            return self
+        return TaskSet.from_tasks(replace(task, tests=[Pair(pair.input, None) for pair in task.tests]) for task in self)
+
+
+def index_tasks(tasks: Iterable[Task], cells: BinaryIO) -> Columns:
+    """Append the grids to `cells` as the tasks arrive, and return their index, in order of id."""
+    layout = PAIR_COLUMNS | TASK_COLUMNS
+    buffers = {name: bytearray() for name in layout}
+    texts: list[tuple[str, str, str]] = []
+    pair_counts = []
+    base = cells.tell()
+    for task in tasks:
+        pairs = [_write_pair(pair, cells, base) for pair in (*task.demos, *task.tests)]
+        rows: dict[str, list] = {name: [pair[name] for pair in pairs] for name in PAIR_COLUMNS}
+        rows["demo_counts"] = [len(task.demos)]
+        rows["digests"] = list(hashing.task_digest(task.id, task.demos, task.tests))
+        for name, (dtype, _) in layout.items():
+            buffers[name] += np.array(rows[name], dtype).tobytes()
+        texts.append((task.id, task.family, task.key))
+        pair_counts.append(len(pairs))
+    columns = {name: np.frombuffer(buffers[name], dtype).reshape(-1, *row) for name, (dtype, row) in layout.items()}
+    columns["pair_starts"] = starts_of(pair_counts)
+    for position, name in enumerate(TEXT_COLUMNS):
+        columns |= text_columns(name, (text[position] for text in texts))
+    return take_tasks(columns, _order_by_id([text[0] for text in texts]))
+
+
+def _write_pair(pair: Pair, cells: BinaryIO, base: int) -> dict[str, object]:
+    content = b"".join(grid.astype(np.uint8, copy=False).tobytes() for grid in pair if grid is not None)
+    start = cells.tell() - base
+    cells.write(content)
+    input_hash, pair_hash = hashing.symmetric_hashes(pair)
+    return {
+        "cell_starts": start,
+        "input_hashes": input_hash,
+        "pair_hashes": pair_hash,
+        "shapes": (*pair.input.shape, *((0, 0) if pair.output is None else pair.output.shape)),
+        "checksums": zlib.crc32(content),
+    }
+
+
+def _order_by_id(ids: list[str]) -> np.ndarray:
+    order = sorted(range(len(ids)), key=ids.__getitem__)
+    for before, after in itertools.pairwise(order):
+        if ids[before] == ids[after]:
+            raise UserError(f"two tasks have the id {ids[before]!r}. Give each task its own id.")
+    return np.array(order, np.int64)

@@ -1,0 +1,137 @@
+"""The three jobs of `arcring.train`, and a training job's life from taking the run folder to its last status."""
+
+import logging
+import threading
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+from arcring.checkpoint import Lease, recover
+from arcring.config.request import Request
+from arcring.errors import ArcringError, UserError
+from arcring.files import require_writable
+from arcring.runtime.program import explain
+from arcring.runtime.stopping import SECONDS_TO_EXIT, Reason, Stopped, StopSignal
+from arcring.runtime.topology import Topology
+from arcring.runtime.world import World, join_world
+from arcring.telemetry.console import phase
+from arcring.telemetry.records import METRICS_FILE, log_event, read_status, write_status
+from arcring.training.dry_run import print_plan
+from arcring.training.eval_only import evaluate_checkpoint
+from arcring.training.loop import train
+from arcring.training.run import Run
+from arcring.training.setup import Setup, find_parent, prepare, results_folder, run_folder
+
+logger = logging.getLogger(__name__)
+
+
+def run_job(request: Request, stop_signal: StopSignal) -> None:
+    launch = request.fresh().launch
+    if launch.checkpoint is not None and not launch.eval_only:
+        raise UserError("--checkpoint goes with --eval-only. To train from its weights use --init-from.")
+    if launch.eval_only and (launch.init_from is not None or launch.dry_run):
+        raise UserError("--eval-only goes with neither --init-from nor --dry-run. Name the weights with --checkpoint.")
+    stop_signal.time_limit, stop_signal.reserve = launch.time_limit, SECONDS_TO_EXIT
+    with ExitStack() as stack:
+        with phase("join the ranks"):
+            world = stack.enter_context(join_world(launch.device, launch.timeout, launch.threads, stop_signal))
+            topology = Topology.connect(world, launch.ring_size, launch.layout)
+        if launch.dry_run:
+            print_plan(request, world, topology)
+        elif launch.eval_only:
+            evaluate_checkpoint(request, world, topology, stop_signal)
+        else:
+            TrainingJob(run_folder(launch), world, topology, stop_signal).run(request)
+
+
+class TrainingJob:
+    def __init__(self, run_dir: Path, world: World, topology: Topology, stop_signal: StopSignal) -> None:
+        self.run_dir, self.world, self.topology, self.stop_signal = run_dir, world, topology, stop_signal
+        self.lease = Lease(run_dir) if world.is_main else None
+
+    def run(self, request: Request) -> None:
+        try:
+            if self._take_folder():
+                self.stop_signal.stop_file = self.run_dir / "STOP" if self.world.is_main else None
+                self._run_locked(request)
+        finally:
+            if self.lease is not None:
+                self.lease.release()
+
+    def _take_folder(self) -> bool:
+        """The ranks stay in touch meanwhile, since a dead job's lock may outlast --timeout."""
+        lease, leaving = self.lease, threading.Event()
+        try:
+            return self.world.on_all_unless_stopped(
+                lambda: lease is None or lease.acquire(leaving.is_set), self.stop_signal
+            )
+        except Stopped as stop:
+            logger.info("%s by %s while waiting for the lock on %s", stop.reason.state, stop.reason, self.run_dir)
+            return False
+        finally:
+            leaving.set()
+
+    def _run_locked(self, request: Request) -> None:
+        with phase("find a checkpoint"):
+            path, step = self.world.on_main(self._newest_checkpoint)
+            parent = self.world.on_main(lambda: find_parent(request, resuming=path is not None))
+        try:
+            with phase("load the data"):
+                setup = self.world.on_all_unless_stopped(lambda: prepare(request, path, parent), self.stop_signal)
+            if self.world.on_main(lambda: self._has_finished(setup)):
+                return
+            if (launch := setup.record.settings.launch).results_dir:
+                self.world.on_main(lambda: require_writable(results_folder(launch), "--results-dir"))
+            self.world.stop_if_asked(self.stop_signal)
+        except Stopped as stop:
+            self._end_early(stop.reason, step)
+            return
+        if reason := self._train(setup):
+            self._end_early(reason, setup.position.step)
+        else:
+            self._end("finished", setup.position.step)
+            logger.info("finished at step %d; the run is in %s", setup.position.step, self.run_dir)
+
+    def _train(self, setup: Setup) -> Reason:
+        position, event = setup.position, "resume" if setup.resumed else "start"
+        try:
+            self.world.on_main(lambda: self._record("running", event, position.step, world_size=self.world.size))
+            run = Run(setup, self.run_dir, self.world, self.topology, self.stop_signal, self.lease)
+            with closing(run.reporter):
+                return train(run)
+        except Exception as error:
+            with suppress(ArcringError):  # The disk may be full, or the folder another job's by now.
+                self._record("failed", "failed", position.step, error=str(explain(error) or repr(error)))
+            raise
+
+    def _newest_checkpoint(self) -> tuple[Path | None, int]:
+        checkpoint, log = recover(self.run_dir), self.run_dir / METRICS_FILE
+        if checkpoint is None and log.exists() and log.stat().st_size:
+            logger.warning("%s has logged steps but no checkpoint, so the run begins again at step 0", self.run_dir)
+        return (checkpoint.path, checkpoint.step) if checkpoint else (None, 0)
+
+    def _has_finished(self, setup: Setup) -> bool:
+        step, status = setup.position.step, read_status(self.run_dir) or {}
+        if step < setup.total_steps or (status.get("state"), status.get("step")) != ("finished", step):
+            return False
+        logger.info(
+            "the run in %s has finished, at step %d. Raise --steps or --epochs to extend it, "
+            "score it again with --eval-only, or give another --out-dir to begin anew.",
+            *(self.run_dir, step),
+        )
+        return True
+
+    def _end_early(self, reason: Reason, step: int) -> None:
+        self._end(reason.state, step, reason=str(reason))
+        logger.info("%s by %s at step %d; the same command resumes", reason.state, reason, step)
+
+    def _end(self, state: str, step: int, **details: object) -> None:
+        self._record(state, state, step, **details)
+        # A preempted run starts again by itself, so a STOP that came too late for this launch must stay for that one.
+        if state != "preempted" and self.stop_signal.stop_file is not None:
+            self.stop_signal.stop_file.unlink(missing_ok=True)
+
+    def _record(self, state: str, event: str, step: int, **details: object) -> None:
+        if self.lease is not None:
+            self.lease.check()
+            write_status(self.run_dir, state, step=step, **details)
+            log_event(self.run_dir, event, step, **details)

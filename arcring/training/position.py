@@ -1,0 +1,39 @@
+"""A run's progress, as its checkpoints store it."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from arcring.training.metrics import Metrics
+
+
+@dataclass
+class Position:
+    """How far a run is."""
+
+    step: int = 0
+    epoch: int = 0
+    """The epoch of the last step, counted from 1."""
+    ended_epoch: bool = False
+    step_start: int = 0
+    """The first episode of the next step."""
+    cursor: int = 0
+    """The next episode. Beyond `step_start` in the middle of an accumulation."""
+    updates: int = 0
+    """Steps that were not skipped."""
+    bad_steps: int = 0
+    lr: float = 0.0
+    tokens: int = 0
+    elapsed_s: float = 0.0
+    step_totals: Metrics = field(default_factory=Metrics)
+    epoch_totals: Metrics = field(default_factory=Metrics)
+    best: dict[str, float] = field(default_factory=dict)
+    """The best value so far of the figure that --keep-best names, under `SET/FIGURE`."""
+
+    def rewound(self) -> "Position":
+        """The position before the accumulation under way."""
+        return replace(self, cursor=self.step_start, step_totals=Metrics())
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Position":
+        totals: dict[str, Any] = {name: Metrics(**values[name]) for name in ("step_totals", "epoch_totals")}
+        return cls(**values | totals)

@@ -1,0 +1,79 @@
+"""A sharded model with its optimizer: accumulate micro-batches, then update."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from arcring.config.settings import Settings
+from arcring.data.batches import MicroBatch, micro_batch
+from arcring.data.episodes import Episode
+from arcring.model.transformer import Transformer
+from arcring.optim.optimizer import Optimizer
+from arcring.runtime.shards import fill, gather
+from arcring.runtime.topology import Topology
+from arcring.runtime.world import World
+from arcring.tasks.draws import derive_seed
+from arcring.telemetry.machine import PhaseTimer
+from arcring.training.metrics import MetricsAccumulator
+from arcring.training.parallelize import shard
+
+
+class Trainer:
+    """Gradients are those of the summed loss until `update` divides them by the step's number of target tokens."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        world: World,
+        topology: Topology,
+        task_rows: int = 1,
+        weights: Iterable[tuple[str, Tensor]] | None = None,
+    ) -> None:
+        self.settings, self.world, self.topology = settings, world, topology
+        self.model = Transformer(settings.model, task_rows, settings.training.dropout, settings.speed.recompute)
+        shard(self.model, world, settings.speed, settings.launch.cpu_offload)
+        initial = self.model.initial_weights(settings.training.seed) if weights is None else weights
+        fill(dict(self.model.named_parameters()), initial, world)
+        if settings.speed.compile:
+            self.model.compile_blocks()
+        self.optimizer = Optimizer(self.model, settings.optim, world, settings.speed.precision)
+        self.metrics = MetricsAccumulator(world)
+        self.timer = PhaseTimer(world.device)
+
+    def prepare(self, episodes: Sequence[Episode]) -> MicroBatch:
+        return micro_batch(episodes, self.model.tokenizer, self.topology, self.settings.speed.token_budget)
+
+    def accumulate(self, micro: MicroBatch, number: int) -> None:
+        """Add a micro-batch's gradients. `number`, that of its first episode, decides the dropout masks."""
+        seed = derive_seed("dropout", self.settings.training.seed, number, self.world.rank)
+        (torch.cuda.manual_seed if self.world.device.type == "cuda" else torch.default_generator.manual_seed)(seed)
+        self.metrics.begin(micro)
+        for batch in micro.passes:
+            with self.timer("forward"):
+                batch = batch.to(self.world.device)
+                loss = self.metrics.summed_loss(self.model(batch.encoder, batch.decoder, batch.attention()), batch)
+            with self.timer("backward"):
+                loss.backward()
+
+    def update(self, lr: float, target_tokens: int) -> float:
+        """Returns the norm of the mean loss's gradient. If that is not finite, nothing was updated."""
+        with self.timer("optimizer"):
+            return self.optimizer.step(lr, 1 / target_tokens)
+
+    def gradients(self) -> dict[str, Tensor]:
+        return {name: each.grad for name, each in self.optimizer.parameters.items() if each.grad is not None}
+
+    def whole_weights(self, averaged: bool) -> dict[str, Tensor]:
+        return gather((averaged and self.optimizer.averaged) or self.optimizer.parameters, self.world)
+
+    def tensors(self, gradients: bool = True) -> dict[str, Tensor]:
+        """All that a checkpoint holds of this trainer."""
+        optimizer = self.optimizer
+        groups = {
+            "model": optimizer.parameters,
+            "ema": optimizer.averaged,
+            "optimizer": optimizer.state,
+            "grad": self.gradients() if gradients else {},
+        }
+        return {f"{group}.{name}": tensor for group, named in groups.items() for name, tensor in named.items()}

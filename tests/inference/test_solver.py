@@ -1,0 +1,103 @@
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from arcring import Solver, UserError
+from arcring.checkpoint import open_checkpoint, write_export
+from arcring.inference.loading import LoadedModel
+from arcring.inference.plan import GenerationPlan
+from arcring.tasks.sources import parse_tasks
+from tests.inference.trained import swap_task
+
+KNOWN = {"renamed": swap_task(1, 2, seed=0), "known1": swap_task(3, 4, seed=1)}
+NEW = {"a": swap_task(1, 4, seed=50), "b": swap_task(2, 3, seed=51)}
+
+
+def solved(submission, tasks):
+    return [
+        entry["attempt_1"] == pair["output"]
+        for name, task in tasks.items()
+        for entry, pair in zip(submission[name], task["test"], strict=True)
+    ]
+
+
+@pytest.mark.parametrize("settings", [{"views": 1}, {"views": 8}, {"views": 8, "rescore_views": 4}])
+def test_known_tasks_are_solved_whatever_their_id(run, settings):
+    assert all(solved(Solver(run).solve(KNOWN, **settings), KNOWN))
+    assert not dist.is_initialized()
+
+
+def test_views_are_undone(run):
+
+    trained = LoadedModel.load(run, {"views": 8})
+    model, settings = trained.model(torch.device("cpu"), torch.float32), trained.settings
+    tasks = parse_tasks({"one": KNOWN["renamed"]}, "tasks").without_solutions()
+    exam = GenerationPlan(model, tasks, trained.task_rows, settings.episodes, settings.inference)
+    ballots = [ballot for job in exam.generation_jobs() for ballot in job.compute(lambda: None).values()]
+    assert len(ballots) == 16 and len({ballot.grid for ballot in ballots}) == 2
+
+
+@pytest.mark.parametrize("settings", [{}, {"adapt_tasks": 2, "adapt_steps": 80}])
+def test_adaptation_teaches_unseen_tasks_and_leaves_no_trace(run, settings):
+    solver, random_state = Solver(run), torch.get_rng_state()
+    before = solver.solve(NEW)
+    assert not any(solved(before, NEW))
+    with torch.no_grad():
+        assert all(solved(solver.solve(NEW, **{"adapt_steps": 40, "adapt_lr": 1e-2} | settings), NEW))
+    assert solver.solve(NEW) == before
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_adaptation_learns_in_bfloat16(run):
+    tasks = {"a": NEW["a"]}
+    assert all(solved(Solver(run, precision="bfloat16").solve(tasks, adapt_steps=40, adapt_lr=1e-2), tasks))
+
+
+def test_solutions_change_no_answer(run):
+    blind = copy.deepcopy(NEW)
+    for task in blind.values():
+        task["test"] = [{"input": pair["input"]} for pair in task["test"]]
+    solver = Solver(run)
+    assert solver.solve(blind, adapt_steps=5) == solver.solve(NEW, adapt_steps=5)
+
+
+def test_an_export_gives_the_answers_of_its_checkpoint(run, tmp_path):
+    write_export(open_checkpoint(run), tmp_path / "export")
+    for settings in ({"views": 8, "rescore_views": 2}, {"adapt_steps": 3}):
+        assert Solver(tmp_path / "export").solve(KNOWN | NEW, **settings) == Solver(run).solve(KNOWN | NEW, **settings)
+
+
+def test_tasks_that_cannot_be_learnt_or_read_still_get_entries(run):
+    large = [[1] * 5]
+    tasks = {
+        "large demo": {"train": [{"input": large, "output": large}], "test": [{"input": [[1]]}]},
+        "large test": {"train": NEW["a"]["train"], "test": [{"input": large}]},
+    }
+    submission = Solver(run).solve(tasks, adapt_steps=2)
+    assert submission["large demo"] == Solver(run).solve(tasks)["large demo"]
+    assert submission["large test"] == [{"attempt_1": [[0, 0], [0, 0]], "attempt_2": [[0, 0], [0, 0]]}]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"view": 2}, "no setting 'view'"),
+        ({"views": 0}, "--views is 0"),
+        ({"views": "many"}, "whole number"),
+        ({"adapt_steps": 1.5}, "whole number"),
+        ({"adapt_steps": -1}, "--adapt-steps is -1"),
+        ({"adapt_steps": 9, "adapt_lr": 1e30}, "diverged"),
+    ],
+)
+def test_bad_settings_are_refused_by_name(run, settings, message):
+    with pytest.raises(UserError, match=message):
+        Solver(run).solve(NEW, **settings)
+
+
+def test_the_package_and_the_flags_load_without_torch():
+    code = "import sys, arcring.solve, arcring.inference.options; arcring.UserError; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=60)

@@ -1,0 +1,110 @@
+import functools
+import re
+
+import arckit
+import numpy as np
+import pytest
+
+from arcring.errors import UserError
+from arcring.tasks.overlap import found_in, recurring_test_pairs
+from arcring.tasks.sources import Source, absolute_source, load_source, parse_source, parse_tasks
+from arcring.tasks.summary import summarise
+from tests.tasks.samples import as_lists, challenges, example, examples, messages, write
+
+built_in = functools.cache(load_source)
+
+
+@pytest.mark.parametrize(("name", "version"), [("arc1", "arcagi"), ("arc2", "arcagi2")])
+def test_built_in_sets_equal_what_arckit_loads(name, version):
+    for split, theirs in zip(("train", "eval"), arckit.load_data(version), strict=True):
+        ours = built_in(f"{name}:{split}")
+        assert ours.ids == sorted(task.id for task in theirs)
+        for task in ours:
+            other = theirs[task.id]
+            assert len(task.demos) == len(other.train)
+            for pair, expected in zip((*task.demos, *task.tests), (*other.train, *other.test), strict=True):
+                assert np.array_equal(pair.input, expected[0]) and np.array_equal(pair.output, expected[1])
+
+
+def test_the_summary_of_arc2_has_its_known_figures():
+    summary = summarise(built_in("arc2:train"))
+    assert (summary["tasks"], summary["test_inputs"], summary["test_outputs"]) == (1000, 1076, 1076)
+    assert summary["fingerprint"] == "a001696bbd7d8f5d303a20e95be56159"
+    cells = summary["lengths"]["demo_cells_per_task"]
+    assert (cells["median"], cells["max"], summary["lengths"]["demo_pairs_per_task"]["max"]) == (682, 7200, 10)
+
+
+def test_max_side_keeps_the_small_tasks_and_counts_the_others():
+    with messages() as lines:
+        assert len(load_source("arc1:eval@max_side=10")) == 77
+        assert len(load_source("arc1:train@weight=2,max_side=10")) == 178
+    assert lines[0] == "arc1:eval: kept 77 tasks and left out 323 with a grid over 10 a side."
+
+
+def test_overlap_finds_the_known_leaks():
+    evaluation = built_in("arc1:eval")
+    leaks = {name: found_in(evaluation, built_in(name))["answered_tasks"] for name in ("arc2:train", "arc2:eval")}
+    assert (len(leaks["arc2:train"]), len(leaks["arc2:train"].keys() | leaks["arc2:eval"].keys())) == (376, 382)
+    assert found_in(evaluation, built_in("arc1:train"))["answered_tasks"] == {"070dd51e": ["40853293"]}
+
+
+def test_overlap_sees_through_rotation_and_tells_an_input_from_an_answer():
+    turned = {name: np.rot90(grid) for name, grid in example("crop")["test"][0].items()}
+    wrong = {"input": np.fliplr(example("fall")["test"][0]["input"]), "output": [[1]]}
+    other = parse_tasks({"x": [turned, wrong]}, "other")
+    assert found_in(parse_tasks(examples(), "tasks"), other) == {
+        "ids": 0,
+        "tasks": 2,
+        "demo_pairs": 0,
+        "test_inputs": 2,
+        "test_pairs": 1,
+        "answered_tasks": {"crop": ["x"]},
+    }
+    unsolved = parse_tasks(challenges(examples()), "tasks")
+    assert found_in(unsolved, unsolved)["test_pairs"] == 0
+    assert recurring_test_pairs(parse_tasks({**examples(), "x": [turned, wrong]}, "tasks")) == 1
+
+
+def test_options_follow_an_at_sign_unless_the_path_exists(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "a@weight=3", example("crop"))
+    assert parse_source("arc1:eval") == Source("arc1:eval", None, None)
+    assert parse_source("me@home/x@max_side=10, weight=0.5") == Source("me@home/x", 0.5, 10)
+    assert parse_source("me@home/x=1") == Source("me@home/x=1", None, None)
+    assert parse_source("a@weight=3") == Source("a@weight=3", None, None)
+    assert parse_source("a@weight=3@weight=2") == Source("a@weight=3", 2.0, None)
+    assert absolute_source("a@weight=3@weight=2") == f"{tmp_path}/a@weight=3@weight=2"
+    assert absolute_source("arc1:eval@max_side=10") == "arc1:eval@max_side=10"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("arc1:eval@side=3", "'side' is not an option"),
+        ("arc1:eval@10", "'10' is not an option"),
+        ("arc1:eval@weight=0", "must be a number above 0"),
+        ("arc1:eval@weight=nan", "must be a number above 0"),
+        ("arc1:eval@max_side=2.5", "must be a whole number"),
+        ("arc1:eval@weight=1,weight=2", "given twice"),
+        ("arc2:evaluation", "Did you mean arc2:eval?"),
+        ("no/such/folder", "no such file or folder"),
+        ("", "no such file or folder"),
+    ],
+)
+def test_a_mistaken_source_is_refused(text, cause):
+    with pytest.raises(UserError, match=re.escape(cause)):
+        load_source(text)
+
+
+def test_python_callers_may_give_arrays_and_get_the_checks_of_files():
+    def arrays(pairs):
+        return [{"input": np.float32(pair["input"]), "output": list(np.array(pair["output"]))} for pair in pairs]
+
+    task = {part: arrays(pairs) for part, pairs in example("crop").items()}
+    assert as_lists(parse_tasks({"test": task}, "tasks")) == {"test": example("crop")}
+    task["train"][1]["input"] = np.array([[0, 259]])
+    with pytest.raises(UserError, match=re.escape("mine: task 'a': train[1].input row 0, column 1 is 259")):
+        parse_tasks({"a": task}, "mine")
+    for value, cause in ((example("crop"), "single task"), ({}, "holds no tasks"), ([task], "is a list")):
+        with pytest.raises(UserError, match=cause):
+            parse_tasks(value, "mine")

@@ -1,0 +1,63 @@
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from arcring.config.settings import DataSettings, EpisodeSettings, ModelSettings
+from arcring.data.sampler import Sampler
+from arcring.errors import UserError
+from arcring.tasks.splits import Splits
+from arcring.tasks.task import Pair
+from tests.puzzles import random_tasks, write_tasks
+
+
+def grids_drawn(corpus):
+    episodes = Sampler(corpus, ModelSettings(), EpisodeSettings(), 0, {}).episodes(0, 40 * len(corpus))
+    return {str(grid) for each in episodes for pair in (*each.context, each[2:4]) for grid in pair}
+
+
+def test_a_turned_evaluation_test_input_is_left_out_of_training(tmp_path):
+    training, evaluation = list(random_tasks(3)), random_tasks(2, seed=1)
+    leak = Pair(np.rot90(evaluation[0].tests[0].input), np.full((5, 5), 7, np.uint8))
+    training[0] = replace(training[0], demos=[*training[0].demos, leak])
+    settings = DataSettings((write_tasks(training, tmp_path / "a"),), (write_tasks(evaluation, tmp_path / "b"),))
+    corpus = Splits.load(settings).corpus(30)
+    assert (corpus.leaked, corpus.pairs) == (1, 12)
+    assert str(leak.output) not in grids_drawn(corpus)
+    assert corpus.exposure(evaluation) == {"demonstrations_trained_on": 0, "test_inputs_trained_on": 0}
+    assert Splits.load(settings).corpus(30, excluded=()).exposure(evaluation)["test_inputs_trained_on"] == 1
+
+
+def test_evaluation_demonstrations_are_trained_on_but_never_their_tests(tmp_path):
+    evaluation = random_tasks(4, seed=1)
+    splits = Splits.load(DataSettings((), (write_tasks(evaluation, tmp_path),), train_on_eval_demos=True))
+    for corpus in (splits.corpus(30), splits.corpus(30, excluded=())):
+        assert grids_drawn(corpus) == {str(grid) for task in evaluation for pair in task.demos for grid in pair}
+        assert corpus.exposure(evaluation) == {"demonstrations_trained_on": 4, "test_inputs_trained_on": 0}
+
+
+def test_the_known_leak_in_arc_agi_1_is_found():
+    splits = Splits.load(DataSettings(("arc1:train",), ("arc1:eval",)))
+    ((tasks, _, usable),) = splits.corpus(30).parts
+    owners = np.searchsorted(tasks.pair_starts, np.flatnonzero(~usable), side="right") - 1
+    assert "40853293" in {tasks.ids[row] for row in owners}
+
+
+@pytest.mark.parametrize("amount", [2, 0.2])
+def test_whole_tasks_of_each_family_are_held_out(tmp_path, amount):
+    splits = Splits.load(DataSettings((write_tasks(random_tasks(30, families=3), tmp_path),), (), holdout=amount))
+    (held,), ((kept, _),) = splits.eval_sets, splits.training
+    assert held.name == "eval" and set(Counter(held.tasks.families).values()) == {2}
+    assert len(kept) == 24 and not set(kept.ids) & set(held.tasks.ids)
+
+
+def test_sets_get_names_and_fixed_subsets(tmp_path):
+    source = write_tasks(random_tasks(9), tmp_path)
+    sets = Splits.load(DataSettings((source,), (source, f"hard={source}@max_side=9", source), holdout=1)).eval_sets
+    assert [each.name for each in sets] == ["eval", "hard", "eval2", "holdout"]
+    assert len(sets[0].subset(3).tasks) == 3 and set(sets[0].subset(3).tasks.ids) < set(sets[1].subset(5).tasks.ids)
+    with pytest.raises(UserError, match="two sets 'a'"):
+        Splits.load(DataSettings((), (f"a={source}", f"a={source}")))
+    with pytest.raises(UserError, match="--holdout 9 takes 9 of the 9"):
+        Splits.load(DataSettings((source,), (), holdout=9))
