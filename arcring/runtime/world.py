@@ -135,6 +135,11 @@ def default_threads(node_size: int) -> int:
     # For several ranks torchrun sets it to 1, which would starve an offloaded optimizer.
     if asked.isdecimal() and int(asked) > (node_size > 1):
         return int(asked)
+    return cores_per_rank(node_size)
+
+
+def cores_per_rank(node_size: int) -> int:
+    """A rank's share of the cores that the job's affinity and its container allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with suppress(OSError, ValueError):  # No container, or one without a limit.
         quota, period = map(int, CPU_LIMIT.read_text().split())
