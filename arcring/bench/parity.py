@@ -24,6 +24,7 @@ from arcring.runtime.precision import compute_dtype, configure_arithmetic
 from arcring.runtime.shards import gather
 from arcring.runtime.topology import Topology
 from arcring.runtime.world import World
+from arcring.training.metrics import Metrics
 from arcring.training.setup import Setup
 from arcring.training.trainer import Trainer
 
@@ -85,7 +86,7 @@ def compare_steps(setup: Setup, world: World, topology: Topology, steps: int) ->
         optimizer = Optimizer(model.with_weights(dict(initial)), settings.optim, World(torch.device("cpu")))
     for step, micro_batches in enumerate(islice(_steps(setup), steps), 1):
         ours = trainer_outcome(trainer, micro_batches)
-        trainer.update(settings.optim.lr, ours.counts["target_tokens"])
+        trainer.update(settings.optim.lr, Metrics(target_tokens=ours.counts["target_tokens"]))
         if world.is_main:
             plain = reference_outcome(model, [episode for episodes in micro_batches for episode in episodes])
             logger.info("step %d: loss %.6f, and %.6f in the reference", step, ours.loss, plain.loss)

@@ -31,8 +31,8 @@ def trainer_step(trainer: Trainer, episodes: Sequence[Episode]) -> Step:
 
     def step() -> tuple[float, float]:
         trainer.accumulate(micro, 0)
-        totals = trainer.metrics.take()
-        return totals.loss / totals.target_tokens, trainer.update(trainer.settings.optim.lr, totals.target_tokens)
+        metrics, grad_norm = trainer.update(trainer.settings.optim.lr)
+        return metrics.loss / metrics.target_tokens, grad_norm
 
     return step
 

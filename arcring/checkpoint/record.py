@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from arcring.checkpoint.reading import Checkpoint
+from arcring.config.plugins import as_recorded
 from arcring.config.settings import Settings
 from arcring.config.values import Values, build, check_values, flatten, without_launch
 from arcring.data import sampler
@@ -59,9 +60,9 @@ class RunRecord:
             raise UserError(f"{origin} has a newer format than this arcring reads. Upgrade arcring.")
         return cls(
             state["run_id"],
-            build(check_values(state["settings"].items(), origin)),
+            build(as_recorded(check_values(state["settings"].items(), origin))),
             state["config"],
-            check_values(state["config_values"].items(), origin),
+            as_recorded(check_values(state["config_values"].items(), origin)),
             state["data_fingerprint"],
             tuple(int(value, 16) for value in state["excluded"]),
             tuple(state["task_keys"]),

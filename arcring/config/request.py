@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import tyro
 
+from arcring.config.plugins import as_given
 from arcring.config.settings import Settings
 from arcring.config.values import GROUP_OF, Values, build, check_values, flatten, without_launch
 from arcring.errors import UserError
@@ -44,7 +45,7 @@ class Request:
     def parse(cls, argv: Sequence[str], quiet: bool = False) -> "Request":
         parsed = parse_flags(Settings, "train", argv, quiet)
         config = parsed.launch.config
-        return cls(only_named(flatten(parsed), argv), {} if config is None else read_config(config))
+        return cls(as_given(only_named(flatten(parsed), argv)), {} if config is None else read_config(config))
 
     @property
     def config(self) -> str | None:

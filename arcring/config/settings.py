@@ -26,6 +26,8 @@ def require(group: object, names: str, low: float, high: float = math.inf, *, ab
 class ModelSettings:
     """The model. These are fixed for the life of a run."""
 
+    model_class: str | None = None
+    """Your own model, as MODULE:NAME. See docs/extending.md."""
     encoder_layers: int = 15
     """Blocks in the encoder."""
     decoder_layers: int = 15
@@ -111,6 +113,8 @@ class EpisodeSettings:
     """Augment with all 8 rotations and reflections, with the left-right mirror only, or not at all."""
     recolour_rate: float = 1.0
     """Share of episodes whose colours are permuted."""
+    augment: str | None = None
+    """Your own invertible transform of an episode's grids, as MODULE:NAME. Voting undoes it."""
     small_task_bias: float = 0.0
     """Draw a task in proportion to its cells per pair to the power of minus this. At 1 all get equally many tokens."""
     null_task_rate: float = 0.02
@@ -145,6 +149,8 @@ class TrainingSettings:
     """Episodes per micro-batch over the whole job, whatever the number of ranks."""
     grad_accum: int | Literal["epoch"] = 1
     """Micro-batches per optimizer step. `epoch` takes one step on the whole data set."""
+    loss: str | None = None
+    """Your own loss with named terms, as MODULE:NAME, in place of cross-entropy."""
     dropout: float = 0.2
     """Dropout on the embeddings and on each residual branch."""
     seed: int = 0
@@ -344,8 +350,8 @@ class LaunchSettings:
     """Keep the sharded weights, gradients and optimizer in host memory."""
     threads: int | None = None
     """CPU threads per rank. The default shares the node's cores among its ranks."""
-    data_workers: int = 0
-    """Processes per rank that prepare batches, for a GPU that would wait for one thread."""
+    data_workers: int | None = None
+    """Processes per rank that prepare batches. The default is 0 on a CPU, and on a GPU follows the job's cores."""
     timeout: float = 600.0
     """Seconds that a rank waits for another before the job fails."""
     dry_run: bool = False

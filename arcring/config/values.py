@@ -8,6 +8,7 @@ import typing
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
+from arcring.config.plugins import PLUGIN_GROUPS, as_plugin
 from arcring.config.settings import Settings, flag, require
 from arcring.errors import UserError
 
@@ -66,7 +67,7 @@ def check_values(items: Iterable[tuple[str, Any]], origin: str) -> Values:
         if name in values:
             raise UserError(f"{origin}: {name} is set twice. Remove one.")
         try:
-            values[name] = _convert(value, TYPES[name])
+            values[name] = as_plugin(name, value) if name in PLUGIN_GROUPS else _convert(value, TYPES[name])
         except (ValueError, OverflowError):
             remedy = " Remove the quotes." if _fits_unquoted(value, TYPES[name]) else ""
             raise UserError(f"{origin}: {key} is {value!r}, but must be {_describe(TYPES[name])}.{remedy}") from None

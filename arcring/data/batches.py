@@ -38,6 +38,8 @@ class Batch:
     targets: Tensor
     owners: Tensor
     """For each decoder token, its episode's place in the micro-batch."""
+    target_rows: Tensor
+    """The decoder tokens that have a target."""
     plans: tuple[Plan, ...]
     topology: Topology
 
@@ -112,7 +114,7 @@ def _pack(episodes: Sequence[Episode], places: Sequence[int], tokenizer: Tokeniz
         plan_attention(decoder, decoder, causal=True, rank=rank),
         plan_attention(decoder, encoder, causal=False, rank=rank),
     )
-    return Batch(encoder_part, decoder_part, targets, owners_part, plans, topology)
+    return Batch(encoder_part, decoder_part, targets, owners_part, (targets >= 0).nonzero()[:, 0], plans, topology)
 
 
 def _held(layout: Layout, rank: int) -> list[np.ndarray]:

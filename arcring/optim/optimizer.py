@@ -23,6 +23,12 @@ ADAMW_UPDATE_RMS = 0.2
 """Muon's update is scaled to AdamW's typical size, so that one rate serves both."""
 
 
+def squared_norm(shards: list[Tensor]) -> Tensor:
+    """This rank's part of a squared Euclidean norm, as a scalar on the shards' device."""
+    norms = torch._foreach_norm([shard for shard in shards if shard.numel()] or [shards[0].new_zeros(1)])
+    return torch.stack(norms).double().square().sum()
+
+
 class Optimizer:
     def __init__(
         self, model: nn.Module, settings: OptimizerSettings, world: World, precision: str = "auto", updates: int = 0
@@ -64,14 +70,13 @@ class Optimizer:
 
     def norm(self, shards: list[Tensor]) -> float:
         """The Euclidean norm of tensors that are sharded like the weights."""
-        norms = torch.stack(torch._foreach_norm([shard for shard in shards if shard.numel()] or [torch.zeros(1)]))
-        return math.sqrt(add_up(norms.double().square().sum(), self.world).item())
+        return math.sqrt(add_up(squared_norm(shards), self.world).item())
 
     @torch.no_grad()
-    def step(self, lr: float, gradient_scale: float = 1.0) -> float:
-        """Scale and clip the gradients, update, and drop them. Returns their norm; one that is not finite skips."""
+    def step(self, lr: float, gradient_scale: float = 1.0, unscaled_norm: float | None = None) -> float:
+        """Scale and clip the gradients, update, and drop them. Returns their norm, and skips if that is not finite."""
         gradients = self.gradients()
-        norm = gradient_scale * self.norm(gradients)
+        norm = gradient_scale * (self.norm(gradients) if unscaled_norm is None else unscaled_norm)
         if math.isfinite(norm):
             clip = self.settings.grad_clip
             torch._foreach_mul_(gradients, gradient_scale * (clip / norm if 0 < clip < norm else 1.0))

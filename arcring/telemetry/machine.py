@@ -115,7 +115,7 @@ def _synchronize(device: torch.device) -> None:
 
 
 class PhaseTimer:
-    """Seconds spent in each phase of a step. On CUDA they are the stream's, and only `take` waits for it."""
+    """Seconds spent in each phase of a step. On CUDA they are the stream's, and nothing waits for it."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = torch.device(device)
@@ -128,19 +128,17 @@ class PhaseTimer:
             first = self._mark()
             yield
             self._pending.append((name, first, self._mark()))
-            while self._pending and self._pending[0][2].query():
-                self._count_oldest()
+            self._count_finished()
         else:
             start = time.perf_counter()
             yield
             self._seconds[name] += time.perf_counter() - start
 
     def take(self) -> dict[str, float]:
-        """The seconds of each phase since the last call, as `time_NAME`."""
-        while self._pending:
-            self._pending[0][2].synchronize()
-            self._count_oldest()
-        taken = {f"time_{name}": seconds for name, seconds in self._seconds.items()}
+        """The seconds of each phase since the last call, as `time_NAME`. One that is still running counts next time."""
+        self._count_finished()
+        taken = {f"time_{name}": 0.0 for name, *_ in self._pending}
+        taken |= {f"time_{name}": seconds for name, seconds in self._seconds.items()}
         self._seconds.clear()
         return taken
 
@@ -149,6 +147,7 @@ class PhaseTimer:
         event.record(torch.cuda.current_stream(self._device))
         return event
 
-    def _count_oldest(self) -> None:
-        name, first, last = self._pending.popleft()
-        self._seconds[name] += first.elapsed_time(last) / 1000
+    def _count_finished(self) -> None:
+        while self._pending and self._pending[0][2].query():
+            name, first, last = self._pending.popleft()
+            self._seconds[name] += first.elapsed_time(last) / 1000

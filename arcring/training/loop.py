@@ -53,7 +53,7 @@ def _prepared_ahead(run: Run) -> Generator[tuple[EpisodeRange, MicroBatch]]:
         return micro_batch(episodes, run.trainer.model.tokenizer, unconnected, run.settings.speed.token_budget)
 
     spans = run.schedule.spans(run.position.step_start, run.position.cursor)
-    with closing(map_ahead(prepare, spans, run.settings.launch.data_workers)) as prepared:
+    with closing(map_ahead(prepare, spans, run.settings.launch.data_workers or 0)) as prepared:
         for span, micro in prepared:
             yield span, replace(micro, passes=[replace(batch, topology=topology) for batch in micro.passes])
 

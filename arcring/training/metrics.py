@@ -1,15 +1,20 @@
-"""The loss, and exact sums of the teacher-forced figures over all ranks."""
+"""Exact sums of the teacher-forced metrics over all ranks."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from arcring.config.settings import Settings
 from arcring.data.batches import Batch, MicroBatch
 from arcring.data.tokenizer import NO_TARGET
+from arcring.model.loss import loss_terms
 from arcring.runtime.topology import add_up
 from arcring.runtime.world import World
+
+SUMS = ("loss", "log_z", "top1", "top2", "target_tokens", "solved", "examples", "tokens")
 
 
 @dataclass(frozen=True)
@@ -23,16 +28,21 @@ class Metrics:
     examples: int = 0
     tokens: int = 0
     log_z_max: float | None = None
+    terms: Mapping[str, float] = field(default_factory=dict)
+    """The parts of `loss` that a user's --loss names."""
 
     def __add__(self, other: "Metrics") -> "Metrics":
-        sums = {name: value + getattr(other, name) for name, value in vars(self).items() if name != "log_z_max"}
+        sums = {name: getattr(self, name) + getattr(other, name) for name in SUMS}
         peaks = [each.log_z_max for each in (self, other) if each.log_z_max is not None]
-        return Metrics(**sums, log_z_max=max(peaks, default=None))
+        terms = {name: self.terms.get(name, 0.0) + other.terms.get(name, 0.0) for name in {**self.terms, **other.terms}}
+        return Metrics(**sums, log_z_max=max(peaks, default=None), terms=terms)
 
     def figures(self) -> dict[str, float]:
+        """As the log has them."""
         targets = self.target_tokens or math.nan
         return {
             "loss": self.loss / targets,
+            **{f"loss_{name}": value / targets for name, value in self.terms.items()},
             "top1": self.top1 / targets,
             "top2": self.top2 / targets,
             "target_tokens": self.target_tokens,
@@ -42,16 +52,16 @@ class Metrics:
 
 
 class MetricsAccumulator:
-    """This rank's figures. They stay on the device until `take` adds up all ranks' in one exchange."""
+    """This rank's metrics. They stay on the device until `take` adds up all ranks' in one exchange."""
 
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, world: World, settings: Settings = Settings()) -> None:
+        self._world, self._settings = world, settings
         self._clear()
 
     def _clear(self) -> None:
         self._sums = torch.zeros(5, dtype=torch.float64, device=self._world.device)
-        self._peaks = torch.zeros(self._world.size, dtype=torch.float64, device=self._world.device)
-        self._peaks[self._world.rank] = -math.inf
+        self._log_z_max = self._sums.new_full((), -math.inf)
+        self._terms: dict[str, Tensor] = {}
         self._mistakes: list[Tensor] = []
         self._tokens = 0
 
@@ -60,28 +70,42 @@ class MetricsAccumulator:
         self._tokens += sum(map(sum, micro_batch.lengths))
 
     def summed_loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        """The cross-entropy summed over this rank's target tokens. Their figures are noted on the way."""
-        is_target = batch.targets != NO_TARGET
-        log_z = logits.logsumexp(1)
-        chosen = logits.gather(1, batch.targets.clamp(min=0)[:, None])
-        loss = (log_z - chosen[:, 0]).where(is_target, 0).sum()
+        """The loss summed over this rank's target tokens. Their metrics are recorded on the way."""
+        terms = loss_terms(self._settings, logits, batch)
+        loss = torch.stack(list(terms.values())).sum()
         with torch.no_grad():
-            # A tie, or a NaN, counts against the target.
-            rivals = logits.shape[1] - 1 - (logits < chosen).sum(1)
+            is_target, log_z = batch.targets != NO_TARGET, logits.logsumexp(1)
+            chosen = logits.gather(1, batch.targets.clamp(min=0)[:, None])
+            rivals = logits.shape[1] - 1 - (logits < chosen).sum(1)  # A tie, or a NaN, counts against the target.
             counts = torch.stack([is_target & (rivals < 1), is_target & (rivals < 2), is_target]).sum(1)
             self._sums += torch.cat([loss[None], log_z.where(is_target, 0).sum()[None], counts.double()])
             self._mistakes[-1].index_add_(0, batch.owners, (is_target & (rivals >= 1)).double())
             if len(log_z):
-                peak = self._peaks[self._world.rank]
-                peak.copy_(peak.maximum(log_z.where(is_target, -math.inf).max()))
+                self._log_z_max = self._log_z_max.maximum(log_z.where(is_target, -math.inf).max())
+            if self._settings.training.loss is not None:
+                self._terms = {name: term.double() + self._terms.get(name, 0) for name, term in terms.items()}
         return loss
 
     def take(self) -> Metrics:
-        values = add_up(torch.cat([self._sums, self._peaks, *self._mistakes]), self._world)
-        sums, peaks, mistakes = values.split([5, self._world.size, len(values) - 5 - self._world.size])
+        return self.take_with(self._sums.new_zeros(()))[0]
+
+    def take_with(self, extra: Tensor) -> tuple[Metrics, float]:
+        """The metrics, and the scalar `extra` summed over the ranks, after one wait for the device."""
+        world = self._world
+        # A maximum travels in a sum as one entry for each rank.
+        maxima = torch.nn.functional.pad(self._log_z_max[None], (world.rank, world.size - 1 - world.rank))
+        parts = [self._sums, maxima, *(term[None] for term in self._terms.values()), *self._mistakes]
+        # Under offload `extra` is on the host already.
+        values = torch.cat([torch.cat(parts).to(extra.device), extra[None]])
+        values = add_up(values, world)
+        sums, maxima, terms, mistakes = values[:-1].split(
+            [5, world.size, len(self._terms), sum(map(len, self._mistakes))]
+        )
         loss, log_z, top1, top2, targets = sums.tolist()
-        solved = int((mistakes == 0).sum())
-        peak = peaks.max().item() if targets else None
-        totals = Metrics(loss, log_z, int(top1), int(top2), int(targets), solved, len(mistakes), self._tokens, peak)
+        metrics = Metrics(
+            *(loss, log_z, int(top1), int(top2), int(targets), int((mistakes == 0).sum()), len(mistakes), self._tokens),
+            log_z_max=maxima.max().item() if targets else None,
+            terms=dict(zip(self._terms, terms.tolist(), strict=True)),
+        )
         self._clear()
-        return totals
+        return metrics, values[-1].item()

@@ -52,7 +52,8 @@ class Reporter:
             tensorboard=options.tensorboard,
             wandb_project=options.wandb_project,
         )
-        write_json(run_dir / "config.json", config)
+        self._config_path, self._config_values = run_dir / "config.json", config
+        write_json(self._config_path, config)
         self._log = MetricsLog(run_dir, step)
         self._monitor = MachineMonitor(world.device)
         dtype = compute_dtype(self._settings.speed.precision, world.device)
@@ -74,6 +75,14 @@ class Reporter:
             "settings": flatten(self._settings),
             "versions": {"arcring": __version__, "python": platform.python_version(), **libraries},
         }
+
+    def set_total_steps(self, total_steps: int) -> None:
+        """For a run that learns its length only once it has measured its pace."""
+        self._total_steps = total_steps
+        self.bar.report(self._position.step, total_steps)
+        if self._log is not None:
+            self._config_values["total_steps"] = total_steps
+            write_json(self._config_path, self._config_values)
 
     def count_work(self, micro: MicroBatch) -> None:
         self._flops += training_flops(self._settings.model, micro.lengths)

@@ -108,12 +108,11 @@ class Run:
 
     def update(self, span: EpisodeRange) -> None:
         position, settings = self.position, self.settings
-        totals = position.step_totals + self.trainer.metrics.take()
         epochs_done = position.step_start // self.schedule.tasks
         position.step, position.epoch, position.ended_epoch = position.step + 1, epochs_done + 1, span.ends_epoch
         position.lr = learning_rate(settings.optim, position.step, self.total_steps, epochs_done)
         with self.reporter.watching_update():
-            grad_norm = self.trainer.update(position.lr, totals.target_tokens)
+            totals, grad_norm = self.trainer.update(position.lr, position.step_totals)
         position.updates = self.trainer.optimizer.updates
         position.step_start = position.cursor = position.epoch * self.schedule.tasks if span.ends_epoch else span.stop
         position.step_totals = Metrics()

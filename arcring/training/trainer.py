@@ -1,5 +1,6 @@
 """A sharded model with its optimizer: accumulate micro-batches, then update."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -9,13 +10,13 @@ from arcring.config.settings import Settings
 from arcring.data.batches import MicroBatch, micro_batch
 from arcring.data.episodes import Episode
 from arcring.model.transformer import Transformer
-from arcring.optim.optimizer import Optimizer
+from arcring.optim.optimizer import Optimizer, squared_norm
 from arcring.runtime.shards import fill, gather
 from arcring.runtime.topology import Topology
 from arcring.runtime.world import World
 from arcring.tasks.draws import derive_seed
 from arcring.telemetry.machine import PhaseTimer
-from arcring.training.metrics import MetricsAccumulator
+from arcring.training.metrics import Metrics, MetricsAccumulator
 from arcring.training.parallelize import shard
 
 
@@ -38,7 +39,7 @@ class Trainer:
         if settings.speed.compile:
             self.model.compile_blocks()
         self.optimizer = Optimizer(self.model, settings.optim, world, settings.speed.precision)
-        self.metrics = MetricsAccumulator(world)
+        self.metrics = MetricsAccumulator(world, settings)
         self.timer = PhaseTimer(world.device)
 
     def prepare(self, episodes: Sequence[Episode]) -> MicroBatch:
@@ -56,10 +57,15 @@ class Trainer:
             with self.timer("backward"):
                 loss.backward()
 
-    def update(self, lr: float, target_tokens: int) -> float:
-        """Returns the norm of the mean loss's gradient. If that is not finite, nothing was updated."""
+    def update(self, lr: float, earlier: Metrics = Metrics()) -> tuple[Metrics, float]:
+        """End a step. Returns its metrics and the mean loss's gradient norm. If that is not finite, nothing changes.
+
+        `earlier` are metrics taken in the middle of the step. Only here does the host wait for the device.
+        """
         with self.timer("optimizer"):
-            return self.optimizer.step(lr, 1 / target_tokens)
+            metrics, squares = self.metrics.take_with(squared_norm(self.optimizer.gradients()))
+            metrics = earlier + metrics
+            return metrics, self.optimizer.step(lr, 1 / metrics.target_tokens, math.sqrt(squares))
 
     def gradients(self) -> dict[str, Tensor]:
         return {name: each.grad for name, each in self.optimizer.parameters.items() if each.grad is not None}

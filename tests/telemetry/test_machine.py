@@ -55,6 +55,8 @@ def test_phases_add_up_until_they_are_taken(device):
     for name in ("forward", "backward", "forward"):
         with timer(name):
             time.sleep(0.02)
+    if device == "cuda":
+        torch.cuda.synchronize()
     taken = timer.take()
     assert taken["time_forward"] > 0.03 and taken["time_backward"] > 0.015
     assert sum(taken.values()) <= time.perf_counter() - start

@@ -21,6 +21,7 @@ from arcring.model.transformer import Transformer
 from arcring.runtime.topology import Topology
 from arcring.runtime.world import join_world
 from arcring.tasks.task import Pair
+from arcring.training.metrics import Metrics
 from arcring.training.trainer import Trainer
 from tests.ranks import run_ranks
 from tests.training.operations import recording, stuck
@@ -93,7 +94,7 @@ def run_cases(references):
                 watched = (name, topology.layout) in RECORDED and world.size > 1
                 with recording() if watched else nullcontext([]) as events:
                     outcome = trainer_outcome(trainer, micro_batches)
-                    trainer.update(0.0, outcome.counts["target_tokens"])
+                    trainer.update(0.0, Metrics(target_tokens=outcome.counts["target_tokens"]))
                 results[name, topology.ring_size, topology.layout] = {
                     "loss": outcome.loss,
                     "counts": outcome.counts,
@@ -163,7 +164,7 @@ def run_until_some_are_solved():
             outcome = trainer_outcome(trainer, [MIXED[1:]])
             if outcome.counts["solved"]:
                 break
-            trainer.update(3e-2, outcome.counts["target_tokens"])
+            trainer.update(3e-2, Metrics(target_tokens=outcome.counts["target_tokens"]))
         return outcome, weights
 
 
@@ -186,7 +187,7 @@ def run_compiled():
         # The last two give a stream as many tokens as the model has channels, and as a head has.
         for episodes in MIXED[1:2], MIXED[2:], [episode(1, (2, 3), (3, 2), 0)], [episode(1, (2, 2), (2, 2), 0)]:
             frames.append(counter.frame_count)
-            trainer.update(1e-3, 1)
+            trainer.update(1e-3, Metrics(target_tokens=1))
             trainer_outcome(trainer, [episodes])
         return outcome, [*frames, counter.frame_count]
 
