@@ -1,4 +1,4 @@
-"""`ring_attention`: check the arguments, then plan, check the kernels and warm the group up, each only once."""
+"""The public `ring_attention`. It checks its arguments, and caches plans, kernel checks and groups' warm-ups."""
 
 from functools import lru_cache
 from weakref import WeakSet

@@ -1,4 +1,4 @@
-"""Share episodes out by their cost. Work is counted in query-key pairs, as integers, so all ranks agree."""
+"""Balance episodes over ranks by their cost. Work is counted in query-key pairs, as integers, so all ranks agree."""
 
 import heapq
 from collections.abc import Sequence
@@ -8,7 +8,8 @@ import numpy as np
 TOKEN_WORK = 400  # A token's projections and feed-forward in one layer of a narrow model.
 SEND_WORK = 50  # Sending one key and value to one rank.
 PIECE_WORK = 4000  # The extra kernel calls for one more piece of an episode.
-GRAINS = np.array([10**9, 1000, 800, 650, 520, 420, 330, 260, 200, 150, 100, 50])  # Thousandths of a rank's mean load.
+# Candidates for the largest piece of an episode, in thousandths of a rank's mean load.
+PIECE_LIMITS = np.array([10**9, 1000, 800, 650, 520, 420, 330, 260, 200, 150, 100, 50])
 
 
 def episode_cost(encoder_length: int, decoder_length: int) -> float:
@@ -32,29 +33,27 @@ def spread(costs: Sequence[float], parts: int) -> list[list[int]]:
 def choose_ranks(encoder_lengths: Sequence[int], decoder_lengths: Sequence[int], ring_size: int) -> list[list[int]]:
     """For each episode, the ranks that share it equally: as few as keep every kind of work even.
 
-    An episode is split until no piece exceeds a grain, and the pieces go, from the largest episode down, to the ranks
-    that have least of the kinds of work that they bring. All grains are tried at once, and the one wins whose busiest
-    rank ends first, counting the price of the splits.
+    Each episode is split until no piece exceeds a limit. Taking the largest episode first, its pieces go to the ranks
+    that so far have least of the work that it needs. All limits are tried at once. The best is the one whose busiest
+    rank finishes first, counting the overhead of the splits.
     """
     episodes = list(zip(encoder_lengths, decoder_lengths, strict=True))
     if ring_size == 1 or not episodes:
         return [[0] for _ in episodes]
     costs = np.array([_costs(*episode) for episode in episodes], dtype=np.int64)  # (episodes, kinds)
-    fractions = (costs / (costs.sum(0) + 1) * 1000 * ring_size).astype(
-        np.int64
-    )  # In thousandths of a rank's mean load.
-    pieces = np.clip(-(-fractions.max(1)[:, None] // GRAINS), 1, ring_size)  # (episodes, grains)
-    loads = np.zeros((len(GRAINS), ring_size, costs.shape[1]), dtype=np.int64)
-    holds = np.zeros((len(episodes), len(GRAINS), ring_size), dtype=bool)
+    fractions = (costs / (costs.sum(0) + 1) * 1000 * ring_size).astype(np.int64)  # In the unit of the limits.
+    pieces = np.clip(-(-fractions.max(1)[:, None] // PIECE_LIMITS), 1, ring_size)  # (episodes, limits)
+    loads = np.zeros((len(PIECE_LIMITS), ring_size, costs.shape[1]), dtype=np.int64)
+    holds = np.zeros((len(episodes), len(PIECE_LIMITS), ring_size), dtype=bool)
     for episode in np.argsort(-costs.sum(1), kind="stable"):
         places = (loads @ fractions[episode]).argsort(kind="stable").argsort()
         holds[episode] = places < pieces[episode, :, None]
         loads += holds[episode, ..., None] * (costs[episode] // pieces[episode, :, None, None])
-    prices = np.array([SEND_WORK * (2 * encoder + decoder) + PIECE_WORK for encoder, decoder in episodes])
-    best = (loads.max(1).sum(1) + prices @ (pieces - 1) // ring_size).argmin()
+    overheads = np.array([SEND_WORK * (2 * encoder + decoder) + PIECE_WORK for encoder, decoder in episodes])
+    best = (loads.max(1).sum(1) + overheads @ (pieces - 1) // ring_size).argmin()
     return [ranks.nonzero()[0].tolist() for ranks in holds[:, best]]
 
 
 def _costs(encoder: int, decoder: int) -> tuple[int, ...]:
-    """Ranks wait for each other in every attention, so a surplus of one kind of work does not make up for another."""
+    """The five kinds of work. Each is balanced on its own, since ranks wait for each other in every attention."""
     return encoder**2, decoder * (decoder + 1) // 2, decoder * encoder, TOKEN_WORK * encoder, TOKEN_WORK * decoder

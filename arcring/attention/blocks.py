@@ -1,13 +1,12 @@
-"""A mask as a list of blocks. Padding and the future are simply absent."""
+"""A mask as a list of blocks. What no block covers, such as padding and future keys, is never computed."""
 
 from typing import NamedTuple
 
-from arcring.attention.layout import Holding
-from arcring.attention.rows import Span, total
+from arcring.attention.spans import Holding, Span, before, first_rows, total
 
 
 class MaskBlock(NamedTuple):
-    """Rows of the queries that see rows of the keys: all of them, or, if causal, the nth query sees the first n."""
+    """A rectangle of the mask. Each query sees all of its keys or, if causal, the nth query sees the first n."""
 
     queries: Span
     keys: Span
@@ -25,19 +24,6 @@ class MaskBlock(NamedTuple):
     def work(self) -> int:
         """The number of query-key pairs."""
         return self.height * self.width - self.causal * self.width * (self.width - 1) // 2
-
-
-def first_rows(holding: Holding) -> dict[int, int]:
-    """The row at which each sequence starts in a tensor of the held tokens."""
-    rows, row = {}, 0
-    for sequence, spans in holding.items():
-        rows[sequence] = row
-        row += total(spans)
-    return rows
-
-
-def before(spans: list[Span], position: int) -> list[Span]:
-    return [(start, min(stop, position)) for start, stop in spans if start < position]
 
 
 def find_blocks(queries: Holding, keys: Holding, causal: bool) -> list[MaskBlock]:

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from arcring.attention.blocks import MaskBlock
-from arcring.attention.kernels import PLAIN, candidates
+from arcring.attention.kernels import candidates
+from arcring.attention.kernels.plain import PLAIN
+from arcring.attention.kernels.segments import Kernel, Segments
 from arcring.attention.layout import Layout, plan_layouts
 from arcring.attention.plan import Plan, plan_attention
 from arcring.attention.ring import Wait, ring_backward, ring_forward
-from arcring.attention.segments import Kernel, Segments
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +26,11 @@ TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torc
 
 def check_kernels(device: torch.device | str, dtype: torch.dtype, head_dim: int) -> str:
     """Drop, with a warning, the fused kernels that fail on such tensors, and name the one that will be used."""
-    return _first_sound_kernel(torch.empty(0, device=device).device, dtype, head_dim).name
+    return _first_correct_kernel(torch.empty(0, device=device).device, dtype, head_dim).name
 
 
 @cache
-def _first_sound_kernel(device: torch.device, dtype: torch.dtype, head_dim: int) -> Kernel:
+def _first_correct_kernel(device: torch.device, dtype: torch.dtype, head_dim: int) -> Kernel:
     kernels = candidates(device, dtype, head_dim)
     while kernels[0] is not PLAIN:
         try:
@@ -92,17 +93,17 @@ def plans_error(
     """Run each rank's plan in a thread, with queues in place of the network."""
     inputs = _random_inputs(sum(queries.lengths), sum(keys.lengths), heads, head_dim, dtype)
     expected = _dense(inputs, queries.lengths, keys.lengths, causal)[:4]
-    wires: dict[tuple[int, int], SimpleQueue[Tensor | Exception]]
-    wires = {(sender, receiver): SimpleQueue() for sender, receiver in product(range(len(plans)), repeat=2)}
+    queues: dict[tuple[int, int], SimpleQueue[Tensor | Exception]]
+    queues = {(sender, receiver): SimpleQueue() for sender, receiver in product(range(len(plans)), repeat=2)}
 
     def run(plan: Plan) -> float:
         def post(sends: dict[int, Tensor], receives: dict[int, Tensor]) -> Wait:
             for peer, tensor in sends.items():
-                wires[plan.rank, peer].put(tensor)
+                queues[plan.rank, peer].put(tensor)
 
             def wait() -> None:
                 for peer, tensor in receives.items():
-                    if isinstance(message := wires[peer, plan.rank].get(timeout=120), Exception):
+                    if isinstance(message := queues[peer, plan.rank].get(timeout=120), Exception):
                         raise message
                     tensor.copy_(message)
 
@@ -115,7 +116,7 @@ def plans_error(
             grads = ring_backward(dout, q, k, v, out, kept, plan, post)
         except Exception as failure:
             for peer in range(len(plans)):
-                wires[plan.rank, peer].put(failure)
+                queues[plan.rank, peer].put(failure)
             raise
         return _largest_error([out, *grads], [x[index] for x, index in zip(expected, rows, strict=True)])
 

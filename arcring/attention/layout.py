@@ -10,11 +10,9 @@ import torch
 from torch import Tensor
 
 from arcring.attention.balance import choose_ranks
-from arcring.attention.rows import Span, expand
+from arcring.attention.spans import Holding, Span, expand
 
 KINDS = ("contiguous", "zigzag", "balanced")
-
-Holding = dict[int, list[Span]]  # Sequence number to ascending, non-empty spans of positions in that sequence.
 
 
 def split_ranges(length: int, parts: int) -> list[range]:

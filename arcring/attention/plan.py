@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from arcring.attention.blocks import MaskBlock, before, find_blocks, first_rows
-from arcring.attention.calls import Call, cpu_calls, varlen_calls
-from arcring.attention.layout import Holding, Layout
-from arcring.attention.rows import Rows, Span, total
+from arcring.attention.blocks import MaskBlock, find_blocks
+from arcring.attention.kernels.calls import Call, cpu_calls, varlen_calls
+from arcring.attention.kernels.rows import Rows
+from arcring.attention.layout import Layout
+from arcring.attention.spans import Holding, Span, before, first_rows, total
 
 # With balanced keys, a rank may receive this many in one stage, or as many as the fullest rank holds if that is more.
 STAGE_TOKENS = 16384
@@ -23,7 +24,7 @@ class Stage(NamedTuple):
     """One batch of sends and receives, and the blocks to compute on what it brings."""
 
     sends: dict[int, list[Span]]  # By rank: the rows of this rank's keys that go there.
-    receives: dict[int, int]  # By rank: how many rows come from there. They land end to end.
+    receives: dict[int, int]  # By rank: how many rows come from there. They share one buffer, in this order.
     order: list[Span]  # The received rows, sorted by sequence and position. The blocks count rows in this order.
     blocks: list[MaskBlock]
 
@@ -51,24 +52,24 @@ class Plan:
     key_count: int
     stages: list[Stage]
     device: torch.device | None = None
-    steps: list[DeviceStage] = field(default_factory=list)
-    _moved: dict[torch.device, "Plan"] = field(default_factory=dict, init=False, repr=False)
+    device_stages: list[DeviceStage] = field(default_factory=list)
+    _by_device: dict[torch.device, "Plan"] = field(default_factory=dict, init=False, repr=False)
 
     def to(self, device: torch.device | str) -> "Plan":
-        """This plan with its blocks packed into the device's kernel calls and its indices there. Made only once."""
+        """This plan with its blocks packed into the device's kernel calls and its indices there. It is cached."""
         device = torch.device(device)
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         if device == self.device:
             return self
-        if device not in self._moved:
-            self._moved[device] = self.packed(device, varlen=device.type != "cpu")
-        return self._moved[device]
+        if device not in self._by_device:
+            self._by_device[device] = self.packed(device, varlen=device.type != "cpu")
+        return self._by_device[device]
 
     def packed(self, device: torch.device, *, varlen: bool) -> "Plan":
         pack = varlen_calls if varlen else cpu_calls
         calls = pack([stage.blocks for stage in self.stages], self.query_count, device)
-        steps = [
+        device_stages = [
             DeviceStage(
                 {peer: Rows(spans, device) for peer, spans in stage.sends.items()},
                 stage.receives,
@@ -77,7 +78,7 @@ class Plan:
             )
             for stage, stage_calls in zip(self.stages, calls, strict=True)
         ]
-        return replace(self, device=device, steps=steps)
+        return replace(self, device=device, device_stages=device_stages)
 
 
 def plan_attention(queries: Layout, keys: Layout, *, causal: bool, rank: int) -> Plan:
@@ -112,7 +113,7 @@ def check_layouts(queries: Layout, keys: Layout, causal: bool) -> None:
 
 
 def _group_hops(queries: Layout, keys: Layout) -> list[list[int]]:
-    """The hops of each stage, the same on every rank. Balanced hops are uneven alone and even together."""
+    """The hops of each stage, the same on every rank. A balanced layout's hops differ in size, so they are merged."""
     size = keys.ring_size
     if size == 1 or keys.kind != "balanced":
         return [[hop] for hop in range(1, size)]
@@ -141,23 +142,23 @@ def _plan_stage(queries: Layout, keys: Layout, causal: bool, rank: int, hops: li
     row = 0
     for hop in hops:
         ahead, behind = (rank + hop) % keys.ring_size, (rank - hop) % keys.ring_size
-        if outgoing := _seen(queries._holding(ahead), own_keys, causal):
+        if outgoing := _visible(queries._holding(ahead), own_keys, causal):
             sends[ahead] = [(rows[n], rows[n] + total(spans)) for n, spans in outgoing.items()]
-        if incoming := _seen(own_queries, keys._holding(behind), causal):
+        if incoming := _visible(own_queries, keys._holding(behind), causal):
             receives[behind] = _count(incoming)
         for sequence, spans in incoming.items():
             for span in spans:
                 arrivals.append((sequence, span, row))
                 row += span[1] - span[0]
-    visiting: Holding = {}
+    received_keys: Holding = {}
     order = []
     for sequence, span, row in sorted(arrivals):
-        visiting.setdefault(sequence, []).append(span)
+        received_keys.setdefault(sequence, []).append(span)
         order.append((row, row + span[1] - span[0]))
-    return Stage(sends, receives, order, find_blocks(own_queries, visiting, causal))
+    return Stage(sends, receives, order, find_blocks(own_queries, received_keys, causal))
 
 
-def _seen(queries: Holding, keys: Holding, causal: bool) -> Holding:
+def _visible(queries: Holding, keys: Holding, causal: bool) -> Holding:
     """The keys that some query sees. In each sequence they are a prefix of those held."""
     return {
         sequence: seen

@@ -1,4 +1,4 @@
-"""Run a plan: the next keys and values travel while the current ones are used, and travel again in backward."""
+"""Run a plan. The next stage's keys and values are sent while this one computes, and are sent again in backward."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -10,12 +10,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from arcring.attention.kernels.rows import Rows
+from arcring.attention.kernels.segments import Gradients, accumulation_dtype
 from arcring.attention.plan import DeviceStage, Plan
-from arcring.attention.rows import Rows
-from arcring.attention.segments import Gradients, wide
 
 Wait = Callable[[], None]
-Returning = Callable[[], list[tuple[Rows, Tensor]]]
+WaitForGradients = Callable[[], list[tuple[Rows, Tensor]]]  # Gives rows of this rank's keys, with their gradients.
 Post = Callable[[dict[int, Tensor], dict[int, Tensor]], Wait]  # Start sends and receives, each by rank in the ring.
 
 
@@ -41,7 +41,7 @@ def warm_up(group: dist.ProcessGroup | None, device: torch.device | str) -> None
 
 
 def post_batch(group: dist.ProcessGroup | None, sends: dict[int, Tensor], receives: dict[int, Tensor]) -> Wait:
-    """Post sends and receives as one batch, since NCCL deadlocks on a send that is queued ahead of its answer."""
+    """Post sends and receives as one batch: NCCL deadlocks if two ranks each queue a send before their receive."""
     operations = [
         dist.P2POp(function, tensor, group=group, group_peer=peer)
         for function, tensors in ((dist.irecv, receives), (dist.isend, sends))
@@ -53,7 +53,7 @@ def post_batch(group: dist.ProcessGroup | None, sends: dict[int, Tensor], receiv
         for request in requests:
             request.wait()
         requests.clear()
-        operations.clear()  # They have kept the tensors alive until now.
+        operations.clear()  # They kept the tensors alive.
 
     return wait
 
@@ -78,14 +78,14 @@ class _RingAttention(torch.autograd.Function):
 def ring_forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan, post: Post) -> tuple[Tensor, list[Tensor]]:
     """The output, and what backward needs: the log-sum-exp of each query's scores, then whatever the calls keep."""
     kept: list[Tensor] = []
-    calls = [call for step in plan.steps for call in step.calls]
-    if len(plan.steps) == len(calls) == 1 and calls[0].queries.covers(len(q)):
+    calls = [call for stage in plan.device_stages for call in stage.calls]
+    if len(plan.device_stages) == len(calls) == 1 and calls[0].queries.covers(len(q)):
         out, lse = calls[0].forward(q, k, v, kept)
         return out, [q.new_empty(0) if lse is None else lse, *kept]
-    out = q.new_zeros(q.shape, dtype=wide(q.dtype) if any(call.merges for call in calls) else q.dtype)
-    lse = q.new_full(q.shape[:2], -torch.inf, dtype=wide(q.dtype))
-    for step, keys, values in _circulate(k, v, plan.steps, post):
-        for call in step.calls:
+    out = q.new_zeros(q.shape, dtype=accumulation_dtype(q.dtype) if any(call.merges for call in calls) else q.dtype)
+    lse = q.new_full(q.shape[:2], -torch.inf, dtype=accumulation_dtype(q.dtype))
+    for stage, keys, values in _circulate(k, v, plan.device_stages, post):
+        for call in stage.calls:
             new_out, new_lse = call.forward(q, keys, values, kept)
             if call.merges:
                 assert new_lse is not None
@@ -100,23 +100,23 @@ def ring_forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan, post: Post) -> tup
 def ring_backward(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, saved: Sequence[Tensor], plan: Plan, post: Post
 ) -> Gradients:
-    """The local step comes last, so that it hides the return of the other ranks' gradients."""
+    """The local stage comes last, so that it overlaps with sending the other ranks their gradients."""
     lse, *kept = saved
-    dq, dk, dv = _Sum(q), _Sum(k), _Sum(v)
-    returning: Returning = list
-    for step, keys, values in _circulate(k, v, plan.steps[::-1], post):
-        dkeys, dvalues = (dk, dv) if step is plan.steps[0] else (_Sum(keys), _Sum(values))
-        for call in step.calls:
+    dq, dk, dv = _GradientSum(q), _GradientSum(k), _GradientSum(v)
+    wait_for_gradients: WaitForGradients = list
+    for stage, keys, values in _circulate(k, v, plan.device_stages[::-1], post):
+        dkeys, dvalues = (dk, dv) if stage is plan.device_stages[0] else (_GradientSum(keys), _GradientSum(values))
+        for call in stage.calls:
             grads = call.backward(dout, q, keys, values, out, lse, kept)
             dq.add(call.queries, grads[0])
             dkeys.add(call.keys, grads[1])
             dvalues.add(call.keys, grads[2])
-        for rows, returned in returning():
+        for rows, returned in wait_for_gradients():
             dk.add(rows, returned[:, 0])
             dv.add(rows, returned[:, 1])
-        returning = list
-        if step.sends or step.receives:
-            returning = _give_back(torch.stack((dkeys.total(), dvalues.total()), 1), step, post)
+        wait_for_gradients = list
+        if stage.sends or stage.receives:
+            wait_for_gradients = _return_gradients(torch.stack((dkeys.total(), dvalues.total()), 1), stage, post)
     return dq.total(), dk.total(), dv.total()
 
 
@@ -131,51 +131,51 @@ def _merge(out: Tensor, lse: Tensor, rows: Rows, new_out: Tensor, new_lse: Tenso
 
 
 def _circulate(
-    k: Tensor, v: Tensor, steps: Sequence[DeviceStage], post: Post
+    k: Tensor, v: Tensor, stages: Sequence[DeviceStage], post: Post
 ) -> Iterator[tuple[DeviceStage, Tensor, Tensor]]:
-    """Each step with its keys and values. The next step's are on their way meanwhile."""
-    own = torch.stack((k, v), 1) if any(step.sends for step in steps) else None  # (tokens, 2, heads, head_dim)
+    """Each stage with its keys and values. The next stage's exchange is started before each is yielded."""
+    own = torch.stack((k, v), 1) if any(stage.sends for stage in stages) else None  # (tokens, 2, heads, head_dim)
 
-    def start(step: DeviceStage) -> Callable[[], Sequence[Tensor]]:
-        if not step.sends and not step.receives:
+    def start(stage: DeviceStage) -> Callable[[], Sequence[Tensor]]:
+        if not stage.sends and not stage.receives:
             return lambda: (k, v)
-        buffer = k.new_empty((step.order.count, 2, *k.shape[1:]))
-        sends = {} if own is None else {peer: rows.take(own) for peer, rows in step.sends.items()}
-        wait = post(sends, _by_sender(buffer, step))
+        buffer = k.new_empty((stage.order.count, 2, *k.shape[1:]))
+        sends = {} if own is None else {peer: rows.take(own) for peer, rows in stage.sends.items()}
+        wait = post(sends, _by_sender(buffer, stage))
 
         def finish() -> Sequence[Tensor]:
             wait()
-            return step.order.take(buffer).unbind(1)
+            return stage.order.take(buffer).unbind(1)
 
         return finish
 
-    arriving = start(steps[0])
-    for number, step in enumerate(steps, 1):
+    arriving = start(stages[0])
+    for number, stage in enumerate(stages, 1):
         keys, values = arriving()
-        if number < len(steps):
-            arriving = start(steps[number])
-        yield step, keys, values
+        if number < len(stages):
+            arriving = start(stages[number])
+        yield stage, keys, values
 
 
-def _give_back(grads: Tensor, step: DeviceStage, post: Post) -> Returning:
-    """Send the gradients of visiting keys and values home. The result waits for those of this rank's own."""
-    if step.order.index is not None:
-        grads = torch.empty_like(grads).index_copy_(0, step.order.index, grads)
-    returned = {peer: grads.new_empty((rows.count, *grads.shape[1:])) for peer, rows in step.sends.items()}
-    wait = post(_by_sender(grads, step), returned)
+def _return_gradients(grads: Tensor, stage: DeviceStage, post: Post) -> WaitForGradients:
+    """Start sending the gradients of received keys and values to their owners, and receiving this rank's own."""
+    if stage.order.index is not None:
+        grads = torch.empty_like(grads).index_copy_(0, stage.order.index, grads)
+    returned = {peer: grads.new_empty((rows.count, *grads.shape[1:])) for peer, rows in stage.sends.items()}
+    wait = post(_by_sender(grads, stage), returned)
 
     def finish() -> list[tuple[Rows, Tensor]]:
         wait()
-        return [(rows, returned[peer]) for peer, rows in step.sends.items()]
+        return [(rows, returned[peer]) for peer, rows in stage.sends.items()]
 
     return finish
 
 
-def _by_sender(buffer: Tensor, step: DeviceStage) -> dict[int, Tensor]:
-    return dict(zip(step.receives, buffer.split(list(step.receives.values())), strict=True))
+def _by_sender(buffer: Tensor, stage: DeviceStage) -> dict[int, Tensor]:
+    return dict(zip(stage.receives, buffer.split(list(stage.receives.values())), strict=True))
 
 
-class _Sum:
+class _GradientSum:
     """A gradient that arrives in parts. One that arrives whole is never copied."""
 
     def __init__(self, like: Tensor) -> None:
@@ -186,7 +186,7 @@ class _Sum:
         if self.value is None and rows.covers(len(self.like)):
             self.value = part
             return
-        dtype = wide(self.like.dtype)
+        dtype = accumulation_dtype(self.like.dtype)
         self.value = self.like.new_zeros(self.like.shape, dtype=dtype) if self.value is None else self.value.to(dtype)
         rows.add(self.value, part)
 

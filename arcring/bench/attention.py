@@ -10,11 +10,11 @@ from torch import Tensor
 
 from arcring.attention import Layout, plan_layouts, ring_attention
 from arcring.attention.check import TOLERANCE
-from arcring.attention.cost import ring_cost
 from arcring.bench import peers
 from arcring.bench.parity import differences
 from arcring.bench.race import OURS, Contender, Figure, agreement, mean, race, ratio
 from arcring.bench.reference import pad
+from arcring.bench.ring_cost import ring_cost
 from arcring.bench.workload import CommonOptions, Workload
 from arcring.config.settings import require
 from arcring.data.batches import Attend

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from arcring.attention.kernels import candidates
-from arcring.attention.segments import Gradients, Kernel, wide
+from arcring.attention.kernels.segments import Gradients, Kernel, accumulation_dtype
 from arcring.bench.race import Figure, agreement
 from arcring.bench.steppers import packed_passes, trainer_step
 from arcring.bench.workload import CommonOptions, Workload, option_changes
@@ -145,7 +145,7 @@ def _counting_kernel(workload: Workload) -> Iterator[None]:
     """On the CPU, where a long episode takes many minutes, a kernel that allocates its results and computes nothing."""
 
     def forward(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-        return q.new_zeros(q.shape), q.new_zeros(q.shape[:2], dtype=wide(q.dtype))
+        return q.new_zeros(q.shape), q.new_zeros(q.shape[:2], dtype=accumulation_dtype(q.dtype))
 
     def backward(_dout: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Gradients:
         return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)

@@ -122,9 +122,9 @@ class LargestTensor(TorchDispatchMode):
 
 @pytest.mark.parametrize("plain", [False, True])
 def test_no_tensor_grows_with_the_square_of_the_length(plain, monkeypatch):
-    monkeypatch.setattr(kernels, "CHUNK_SCORES", 1 << 15)
+    monkeypatch.setattr(kernels.plain, "CHUNK_SCORES", 1 << 15)
     if plain:
-        monkeypatch.setattr(kernels, "candidates", lambda *_: [kernels.PLAIN])
+        monkeypatch.setattr(kernels, "candidates", lambda *_: [kernels.plain.PLAIN])
     layout = Layout([2048], 1)
     streams = random_streams(layout, layout, heads=1)
     with LargestTensor() as largest:

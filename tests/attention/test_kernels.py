@@ -8,8 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from arcring.attention import Layout, check, kernels, plan_layouts
 from arcring.attention.check import TOLERANCE, check_kernels, plans_error, ring_error
-from arcring.attention.fused import CPU_FLASH, CUDA_EFFICIENT, CUDA_FLASH
-from arcring.attention.kernels import PLAIN
+from arcring.attention.kernels import plain
+from arcring.attention.kernels.fused import CPU_FLASH, CUDA_EFFICIENT, CUDA_FLASH
+from arcring.attention.kernels.plain import PLAIN
 from arcring.attention.layout import KINDS
 from arcring.attention.plan import plan_attention
 from arcring.attention.ring import planned_attention, ring_backward, ring_forward
@@ -84,7 +85,7 @@ def stand_ins():
 @pytest.fixture(params=[CUDA_FLASH, CUDA_EFFICIENT, PLAIN], ids=lambda kernel: kernel.name)
 def kernel(request, monkeypatch, stand_ins):
     monkeypatch.setattr(kernels, "candidates", lambda *_: [request.param])
-    monkeypatch.setattr(kernels, "CHUNK_SCORES", 200)
+    monkeypatch.setattr(plain, "CHUNK_SCORES", 200)
     return request.param
 
 
@@ -129,14 +130,14 @@ def test_the_cuda_path_runs_on_meta_tensors_so_it_never_reads_the_device(kind, d
             results = out, *ring_backward(out, q, k, k, out, kept, plan, lambda *_: lambda: None)
         assert [(x.shape, x.dtype) for x in results] == [(x.shape, dtype) for x in (q, q, k, k)]
         assert kept[0].dtype == torch.float32
-        assert all(len(step.calls) <= 1 for step in plan.steps)
+        assert all(len(stage.calls) <= 1 for stage in plan.device_stages)
 
 
 def test_whole_streams_are_not_gathered():
     layout = Layout([37, 8, 900], 3, "zigzag")
-    for step in plan_attention(layout, layout, causal=False, rank=1).to("meta").steps:
-        (call,) = step.calls
-        assert all(rows.index is None for rows in (call.queries, call.keys, step.order, *step.sends.values()))
+    for stage in plan_attention(layout, layout, causal=False, rank=1).to("meta").device_stages:
+        (call,) = stage.calls
+        assert all(rows.index is None for rows in (call.queries, call.keys, stage.order, *stage.sends.values()))
 
 
 @pytest.mark.parametrize(
@@ -182,7 +183,7 @@ def test_a_faulty_kernel_is_reported_and_replaced(fault, monkeypatch, caplog):
     choices = [CPU_FLASH._replace(**fault), PLAIN]
     for module in check, kernels:
         monkeypatch.setattr(module, "candidates", lambda *_: choices)
-    monkeypatch.setattr(check, "_first_sound_kernel", check._first_sound_kernel.__wrapped__)
+    monkeypatch.setattr(check, "_first_correct_kernel", check._first_correct_kernel.__wrapped__)
     assert check_kernels("cpu", torch.float64, 4) == PLAIN.name
     assert "Using the slower plain torch kernel" in caplog.text
     layout = Layout([300], 1)

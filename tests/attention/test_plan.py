@@ -5,8 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from arcring.attention import Layout, calls, plan, plan_layouts
+from arcring.attention import Layout, plan, plan_layouts
 from arcring.attention.check import TOLERANCE, plans_error, ring_error
+from arcring.attention.kernels import calls
 from arcring.attention.layout import KINDS
 from arcring.attention.plan import plan_attention
 
@@ -109,6 +110,6 @@ def test_zigzag_evens_out_causal_work():
 @pytest.mark.parametrize("causal", [False, True])
 def test_many_small_sequences_take_one_call(causal):
     layout = Layout([*range(4, 104, 3), *[100] * 20], 1)
-    (step,) = plan_attention(layout, layout, causal=causal, rank=0).to("cpu").steps
-    assert len(step.calls) == 1
+    (stage,) = plan_attention(layout, layout, causal=causal, rank=0).to("cpu").device_stages
+    assert len(stage.calls) == 1
     assert error(layout, layout, causal) < 1e-9

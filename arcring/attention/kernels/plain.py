@@ -1,37 +1,17 @@
-"""The choice of a kernel, and the one in plain torch that is always there."""
+"""Attention in plain torch, a chunk of queries at a time. It runs on every device and in every dtype."""
 
 from collections.abc import Iterator
-from functools import cache
 
 import torch
 from torch import Tensor
 
-from arcring.attention.fused import CPU_FLASH, CUDA_EFFICIENT, CUDA_FLASH
-from arcring.attention.segments import Gradients, Kernel, Segments, wide
+from arcring.attention.kernels.segments import Gradients, Kernel, Segments, accumulation_dtype
 
-CHUNK_SCORES = 1 << 22  # The plain kernel holds about this many scores at once.
-FLASH_HEAD_DIM = 192  # Above this, flash has no backward on some GPUs.
-
-
-@cache
-def candidates(device: torch.device, dtype: torch.dtype, head_dim: int) -> list[Kernel]:
-    """The kernels for such tensors, best first. The start-up check removes those that fail from this very list."""
-    if device.type == "cpu":
-        return [CPU_FLASH, PLAIN]
-    if device.type != "cuda" or dtype == torch.float64:
-        return [PLAIN]
-    has_flash = torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device)[0] >= 8
-    if has_flash and dtype != torch.float32 and head_dim <= FLASH_HEAD_DIM:
-        return [CUDA_FLASH, CUDA_EFFICIENT, PLAIN]
-    return [CUDA_EFFICIENT, PLAIN]
-
-
-def kernel_for(q: Tensor) -> Kernel:
-    return candidates(q.device, q.dtype, q.shape[2])[0]
+CHUNK_SCORES = 1 << 22  # About this many scores are held at once.
 
 
 def _plain_forward(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
-    out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=wide(q.dtype))
+    out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=accumulation_dtype(q.dtype))
     q, k, v = (x.to(lse.dtype).transpose(0, 1) for x in (q, k, v))  # (heads, tokens, head_dim)
     for rows, columns, scores in _score_chunks(q, k, segments):
         lse[rows] = scores.logsumexp(2).T

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from arcring.attention.blocks import MaskBlock
 from arcring.attention.kernels import kernel_for
-from arcring.attention.padded import PaddedCall
-from arcring.attention.rows import Rows
-from arcring.attention.segments import Gradients, Segments
+from arcring.attention.kernels.padded import PaddedCall
+from arcring.attention.kernels.rows import Rows
+from arcring.attention.kernels.segments import Gradients, Segments
 
-# On the CPU:
-SMALL_WIDTH = 256  # A complete block is padded if its queries see at most this many keys on average...
+# These apply to the CPU only.
+SMALL_WIDTH = 256  # A block that holds all its queries' keys is padded if they see at most this many on average...
 SMALL_WORK = 1 << 16  # ...and it has at most this many pairs.
 SMALL_PARTIAL_WORK = 1 << 14  # The same for a block that is merged with others.
 COLUMN_WIDTH = 256  # The fused kernel computes up to 511 future keys for each query, unless it is given fewer keys.
@@ -28,7 +28,7 @@ class KernelCall:
         self.queries = Rows([block.queries for block in blocks], device)
         self.keys = Rows([block.keys for block in blocks], device)
         self.segments = Segments(blocks, device)
-        self.merges = merges  # Whether an earlier call had some of these queries.
+        self.merges = merges  # Whether an earlier call covered some of these queries, so that results are merged.
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, kept: list[Tensor]) -> tuple[Tensor, Tensor | None]:
         return kernel_for(q).forward(self.queries.take(q), self.keys.take(k), self.keys.take(v), self.segments)
@@ -45,9 +45,10 @@ Call = KernelCall | PaddedCall
 
 def varlen_calls(stages: list[list[MaskBlock]], query_count: int, device: torch.device) -> list[list[Call]]:
     """For each stage, one call for its causal blocks and one for its full blocks."""
-    answered = np.zeros(query_count, dtype=bool)
+    covered = np.zeros(query_count, dtype=bool)
     return [
-        [KernelCall(group, device, merges=_answer(answered, group)) for group in _by_kind(blocks)] for blocks in stages
+        [KernelCall(group, device, merges=_mark_queries(covered, group)) for group in _by_kind(blocks)]
+        for blocks in stages
     ]
 
 
@@ -57,13 +58,13 @@ def cpu_calls(stages: list[list[MaskBlock]], query_count: int, device: torch.dev
     calls: list[list[Call]] = [[] for _ in stages]
     if complete:
         calls[0].append(PaddedCall(complete, device, merges=False, complete=True))
-    answered = np.zeros(query_count, dtype=bool)
+    covered = np.zeros(query_count, dtype=bool)
     for stage_calls, blocks in zip(calls, [others, *stages[1:]], strict=True):
         small = [block for block in blocks if block.work <= SMALL_PARTIAL_WORK]
         large = [piece for block in blocks if block.work > SMALL_PARTIAL_WORK for piece in _cut(block)]
         for group in _by_kind(small):
-            stage_calls.append(PaddedCall(group, device, merges=_answer(answered, group), complete=False))
-        stage_calls += [KernelCall([block], device, merges=_answer(answered, [block])) for block in large]
+            stage_calls.append(PaddedCall(group, device, merges=_mark_queries(covered, group), complete=False))
+        stage_calls += [KernelCall([block], device, merges=_mark_queries(covered, [block])) for block in large]
     return calls
 
 
@@ -103,12 +104,12 @@ def _cut(block: MaskBlock) -> Iterator[MaskBlock]:
             yield MaskBlock((top + start, bottom), (left + start, min(left + start + width, right)), True)
 
 
-def _answer(answered: np.ndarray, blocks: Sequence[MaskBlock]) -> bool:
-    """Mark the blocks' queries, and tell whether any was marked before."""
-    again = any(answered[slice(*block.queries)].any() for block in blocks)
+def _mark_queries(covered: np.ndarray, blocks: Sequence[MaskBlock]) -> bool:
+    """Mark the blocks' queries as covered, and tell whether any already was."""
+    overlap = any(covered[slice(*block.queries)].any() for block in blocks)
     for block in blocks:
-        answered[slice(*block.queries)] = True
-    return again
+        covered[slice(*block.queries)] = True
+    return overlap
 
 
 def _by_kind(blocks: list[MaskBlock]) -> list[list[MaskBlock]]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from arcring.attention.segments import Gradients, Kernel, Segments
+from arcring.attention.kernels.segments import Gradients, Kernel, Segments
 
 aten = torch.ops.aten
 

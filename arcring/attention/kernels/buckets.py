@@ -43,7 +43,7 @@ class PaddedBucket(NamedTuple):
 
 
 class Padding(NamedTuple):
-    """Indices between (tokens * heads, head_dim) rows and the padded rows of all batches."""
+    """Indices between (tokens * heads, head_dim) rows and the padded rows of all buckets."""
 
     source: Tensor  # For each padded row, the row to copy. Filler repeats its own block's last row.
     real: Tensor  # The padded rows that are not filler, by block, token and head.
@@ -51,7 +51,7 @@ class Padding(NamedTuple):
 
 
 def find_buckets(blocks: Sequence[MaskBlock]) -> list[Bucket]:
-    """From the largest shape down, each joins the bucket that wastes least on it, if that is cheaper than a new one."""
+    """Greedy, largest shape first: each joins the bucket that it adds least cost to, unless a new one costs less."""
     shapes = defaultdict(list)
     for number, block in enumerate(blocks):
         shapes[block.height, block.width].append(number)
@@ -74,13 +74,13 @@ def find_buckets(blocks: Sequence[MaskBlock]) -> list[Bucket]:
 def lay_out(
     blocks: Sequence[MaskBlock], buckets: Sequence[Bucket], heads: int, dtype: torch.dtype
 ) -> tuple[list[PaddedBucket], Padding, Padding]:
-    """The batches, and the padding of the queries and of the keys."""
+    """The padded buckets, and the padding of the queries and of the keys."""
     spans = np.array([(*block.queries, *block.keys) for block in blocks])
     widths = torch.from_numpy(spans[:, 3] - spans[:, 2])
     queries, keys = _Padder(spans[:, :2], heads), _Padder(spans[:, 2:], heads)
     longest = max(bucket.width for bucket in buckets)
     future = torch.full((longest + 1, longest), -torch.inf, dtype=dtype, device="cpu").triu_()  # Row n hides keys n on.
-    batches = []
+    padded = []
     for bucket in buckets:
         members, height, width = bucket.members, bucket.height, bucket.width
         if blocks[0].causal:
@@ -91,8 +91,8 @@ def lay_out(
         else:
             mask = future[:, :width].index_select(0, widths[members].repeat_interleave(heads)).unsqueeze(1)
             strips = [Strip(queries.add(members, 0, height), height, width, mask)]
-        batches.append(PaddedBucket(keys.add(members, 0, width), len(members) * heads, strips))
-    return batches, queries.finish(), keys.finish()
+        padded.append(PaddedBucket(keys.add(members, 0, width), len(members) * heads, strips))
+    return padded, queries.finish(), keys.finish()
 
 
 class _Padder:

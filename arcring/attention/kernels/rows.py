@@ -1,23 +1,12 @@
 """Selections of a tensor's rows, which cost no copy when the rows are adjacent."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-Span = tuple[int, int]  # start, stop
-
-
-def expand(spans: Sequence[Span]) -> np.ndarray:
-    """Every position of the spans, in their order."""
-    starts, stops = np.array(spans, dtype=np.int64).reshape(-1, 2).T
-    sizes = stops - starts
-    return np.arange(sizes.sum()) + np.repeat(stops - sizes.cumsum(), sizes)
-
-
-def total(spans: Iterable[Span]) -> int:
-    return sum(stop - start for start, stop in spans)
+from arcring.attention.spans import Span, expand, total
 
 
 def upload(values: np.ndarray, device: torch.device) -> Tensor:
@@ -27,7 +16,7 @@ def upload(values: np.ndarray, device: torch.device) -> Tensor:
 
 
 class Rows:
-    """The rows in some spans, in the spans' order."""
+    """The rows that some spans cover, in the order of the spans. `index` is None if they are adjacent."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         self.count = total(spans)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from arcring.attention.blocks import MaskBlock
-from arcring.attention.rows import upload
+from arcring.attention.kernels.rows import upload
 
 Gradients = tuple[Tensor, Tensor, Tensor]  # dq, dk, dv
 
@@ -51,6 +51,6 @@ class Kernel(NamedTuple):
     backward: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Segments], Gradients]  # dout, q, k, v, out, lse
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type in which sums of `dtype` are kept."""
     return dtype if dtype == torch.float64 else torch.float32

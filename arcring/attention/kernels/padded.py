@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from arcring.attention.blocks import MaskBlock
-from arcring.attention.buckets import PaddedBucket, Padding, Strip, find_buckets, lay_out
-from arcring.attention.fused import softmax_backward_
-from arcring.attention.rows import Rows
-from arcring.attention.segments import Gradients, wide
+from arcring.attention.kernels.buckets import PaddedBucket, Padding, Strip, find_buckets, lay_out
+from arcring.attention.kernels.fused import softmax_backward_
+from arcring.attention.kernels.rows import Rows
+from arcring.attention.kernels.segments import Gradients, accumulation_dtype
 
 LOG2_E = math.log2(math.e)
 
@@ -30,12 +30,12 @@ class PaddedCall:
         self._layouts: dict[tuple[int, torch.dtype], tuple[list[PaddedBucket], Padding, Padding]] = {}
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, kept: list[Tensor]) -> tuple[Tensor, Tensor | None]:
-        batches, queries, keys = self._layout(q)
+        buckets, queries, keys = self._layout(q)
         dtype, (_, heads, size) = q.dtype, q.shape
         q, k, v = _pad(q, queries), _pad(k, keys), _pad(v, keys)
         out, lse = torch.empty_like(q), q.new_empty(len(q))
-        for batch in batches:
-            for strip, k_part, v_part in _strips(batch, k, v):
+        for bucket in buckets:
+            for strip, k_part, v_part in _strips(bucket, k, v):
                 scores = torch.baddbmm(strip.mask, _matrices(q, strip), k_part.mT, alpha=size**-0.5)
                 if self.complete:
                     kept.append(weights := torch.softmax(scores, 2, out=scores))
@@ -49,18 +49,18 @@ class PaddedCall:
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, kept: Sequence[Tensor]
     ) -> Gradients:
-        batches, queries, keys = self._layout(q)
+        buckets, queries, keys = self._layout(q)
         dtype, (_, heads, size) = q.dtype, q.shape
         dout = _pad(dout, queries).index_fill_(0, queries.filler, 0)
         q, k, v, kept_weights = _pad(q, queries), _pad(k, keys), _pad(v, keys), iter(kept)
         if not self.complete:
             lse, delta = _pad(lse[..., None], queries) * LOG2_E, (dout * _pad(out, queries)).sum(1, keepdim=True)
         dq, dk, dv = map(torch.empty_like, (q, k, v))
-        scratch = q.new_empty(max(b.matrices * strip.height * strip.width for b in batches for strip in b.strips))
-        for batch in batches:
-            for strip, k_part, v_part in _strips(batch, k, v):
+        scratch = q.new_empty(max(b.matrices * strip.height * strip.width for b in buckets for strip in b.strips))
+        for bucket in buckets:
+            for strip, k_part, v_part in _strips(bucket, k, v):
                 q_part, dout_part = _matrices(q, strip), _matrices(dout, strip)
-                dscores = torch.bmm(dout_part, v_part.mT, out=_scores_in(scratch, batch, strip))
+                dscores = torch.bmm(dout_part, v_part.mT, out=_scores_in(scratch, bucket, strip))
                 if self.complete:
                     weights = next(kept_weights)
                     softmax_backward_(dscores, weights)
@@ -69,25 +69,25 @@ class PaddedCall:
                     weights.sub_(_matrices(lse, strip)).exp2_()
                     dscores.sub_(_matrices(delta, strip)).mul_(weights)
                 _matrices(dq, strip).baddbmm_(dscores, k_part, beta=0, alpha=size**-0.5)
-                if strip is batch.strips[0]:
-                    _columns(dk, batch, strip).baddbmm_(dscores.mT, q_part, beta=0, alpha=size**-0.5)
-                    torch.bmm(weights.mT, dout_part, out=_columns(dv, batch, strip))
+                if strip is bucket.strips[0]:
+                    _columns(dk, bucket, strip).baddbmm_(dscores.mT, q_part, beta=0, alpha=size**-0.5)
+                    torch.bmm(weights.mT, dout_part, out=_columns(dv, bucket, strip))
                 else:  # A product written straight into a slice is not batched.
-                    _columns(dk, batch, strip).add_(torch.bmm(dscores.mT, q_part), alpha=size**-0.5)
-                    _columns(dv, batch, strip).add_(torch.bmm(weights.mT, dout_part))
+                    _columns(dk, bucket, strip).add_(torch.bmm(dscores.mT, q_part), alpha=size**-0.5)
+                    _columns(dv, bucket, strip).add_(torch.bmm(weights.mT, dout_part))
         return _unpad(dq, queries, heads, dtype), _unpad(dk, keys, heads, dtype), _unpad(dv, keys, heads, dtype)
 
     def _layout(self, q: Tensor) -> tuple[list[PaddedBucket], Padding, Padding]:
-        key = q.shape[1], wide(q.dtype)
+        key = q.shape[1], accumulation_dtype(q.dtype)
         if key not in self._layouts:
             self._layouts[key] = lay_out(self._blocks, self._buckets, *key)
         return self._layouts[key]
 
 
-def _strips(batch: PaddedBucket, k: Tensor, v: Tensor) -> Iterator[tuple[Strip, Tensor, Tensor]]:
+def _strips(bucket: PaddedBucket, k: Tensor, v: Tensor) -> Iterator[tuple[Strip, Tensor, Tensor]]:
     """Each strip with the keys and values that it sees."""
-    for strip in batch.strips:
-        yield strip, _columns(k, batch, strip), _columns(v, batch, strip)
+    for strip in bucket.strips:
+        yield strip, _columns(k, bucket, strip), _columns(v, bucket, strip)
 
 
 def _matrices(x: Tensor, strip: Strip) -> Tensor:
@@ -96,19 +96,21 @@ def _matrices(x: Tensor, strip: Strip) -> Tensor:
     return x.as_strided((count, strip.height, size), (strip.height * size, size, 1), strip.rows.start * size)
 
 
-def _columns(x: Tensor, batch: PaddedBucket, strip: Strip) -> Tensor:
+def _columns(x: Tensor, bucket: PaddedBucket, strip: Strip) -> Tensor:
     size = x.shape[1]
     return x.as_strided(
-        (batch.matrices, strip.width, size), (batch.strips[0].width * size, size, 1), batch.rows.start * size
+        (bucket.matrices, strip.width, size), (bucket.strips[0].width * size, size, 1), bucket.rows.start * size
     )
 
 
-def _scores_in(scratch: Tensor, batch: PaddedBucket, strip: Strip) -> Tensor:
-    return scratch.as_strided((batch.matrices, strip.height, strip.width), (strip.height * strip.width, strip.width, 1))
+def _scores_in(scratch: Tensor, bucket: PaddedBucket, strip: Strip) -> Tensor:
+    return scratch.as_strided(
+        (bucket.matrices, strip.height, strip.width), (strip.height * strip.width, strip.width, 1)
+    )
 
 
 def _pad(x: Tensor, padding: Padding) -> Tensor:
-    return x.contiguous().flatten(0, 1).index_select(0, padding.source).to(wide(x.dtype))
+    return x.contiguous().flatten(0, 1).index_select(0, padding.source).to(accumulation_dtype(x.dtype))
 
 
 def _unpad(x: Tensor, padding: Padding, heads: int, dtype: torch.dtype) -> Tensor:
