@@ -26,8 +26,6 @@ def require(group: object, names: str, low: float, high: float = math.inf, *, ab
 class ModelSettings:
     """The model. These are fixed for the life of a run."""
 
-    model_class: str | None = None
-    """Your own model, as MODULE:NAME. See docs/extending.md."""
     encoder_layers: int = 15
     """Blocks in the encoder."""
     decoder_layers: int = 15
@@ -64,6 +62,8 @@ class ModelSettings:
     """Let the output layer also choose among the colours and sizes that those three flags embed."""
     copy_init: bool = False
     """Start cross-attention able to copy the colour that it looks at, which speeds up learning from context."""
+    model_class: str | None = None
+    """Your own model, as MODULE:NAME. See docs/extending.md."""
 
     def __post_init__(self) -> None:
         require(self, "encoder_layers", 0)
