@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import tyro
 
 from arcring.config.plugins import as_given
-from arcring.config.settings import Settings
+from arcring.config.settings import LaunchSettings, Settings
 from arcring.config.values import GROUP_OF, Values, build, check_values, flatten, without_launch
 from arcring.errors import UserError
 from arcring.files import user_path
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 FORMAT = 1
 MAX_FILE_BYTES = 1 << 20
-LENGTHS = ("steps", "train_tokens", "epochs")  # Each wins over those after it.
+LENGTHS = ("steps", "train_minutes", "train_tokens", "epochs")  # Each wins over those after it.
 PRESETS = {
     file.name.removesuffix(".toml"): file
     for file in sorted(resources.files("arcring.presets").iterdir(), key=lambda file: file.name)
@@ -46,6 +46,21 @@ class Request:
         parsed = parse_flags(Settings, "train", argv, quiet)
         config = parsed.launch.config
         return cls(as_given(only_named(flatten(parsed), argv)), {} if config is None else read_config(config))
+
+    @classmethod
+    def from_values(cls, values: Mapping[str, Any], origin: str) -> "Request":
+        """Keyword values in the place of flags. They are read like a settings file's, and may name a `config`."""
+        flags = check_values(values.items(), origin)
+        return cls(flags, {} if flags.get("config") is None else read_config(flags["config"]))
+
+    @property
+    def launch(self) -> LaunchSettings:
+        """The settings of this launch, which no saved run affects."""
+        values = self.config_values | self.flags
+        launch = LaunchSettings(**{name: value for name, value in values.items() if GROUP_OF[name] == "launch"})
+        if launch.json and not launch.dry_run:
+            raise UserError("--json goes with --dry-run. A run's metrics are in metrics.jsonl in its folder.")
+        return launch
 
     @property
     def config(self) -> str | None:

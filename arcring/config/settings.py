@@ -140,7 +140,9 @@ class TrainingSettings:
     epochs: int = 5000
     """Length of the run. An epoch is as many episodes as there are tasks."""
     steps: int | None = None
-    """Length in optimizer steps. Wins over --epochs and --train-tokens."""
+    """Length in optimizer steps. Wins over the other lengths."""
+    train_minutes: float | None = None
+    """Length as training time. The run measures its pace, and then fixes its number of steps."""
     train_tokens: float | None = None
     """Length as the steps that hold about this many tokens, so that other data takes a similar time."""
     steps_per_epoch: int | None = None
@@ -160,6 +162,7 @@ class TrainingSettings:
 
     def __post_init__(self) -> None:
         require(self, "epochs steps train_tokens steps_per_epoch batch_size grad_accum max_bad_steps", 1)
+        require(self, "train_minutes", 0, 1e9, above=True)
         require(self, "dropout", 0, 1)
 
 
@@ -327,7 +330,7 @@ class LaunchSettings:
     """Settings of this launch. They are never taken from a checkpoint."""
 
     config: str | None = None
-    """A preset (tiny, demo, cpu, 1d, gpu, arc2, full-batch) or a TOML file. Flags win over it."""
+    """A preset (tiny, demo, cpu, 1d, gpu-20, gpu, arc2, full-batch) or a TOML file. Flags win over it."""
     out_dir: str | None = None
     """The run folder. The default is $CHECKPOINT_ARTIFACT_PATH, else `checkpoints`."""
     results_dir: str | None = None
@@ -355,7 +358,9 @@ class LaunchSettings:
     timeout: float = 600.0
     """Seconds that a rank waits for another before the job fails."""
     dry_run: bool = False
-    """Print the plan of the run and stop."""
+    """Print the plan of the run, with its peak memory and its training time on this machine, and stop."""
+    json: bool = False
+    """With --dry-run: print one JSON object."""
     profile: bool = False
     """Write a torch profiler trace of a few steps to `profile` in the run folder."""
 

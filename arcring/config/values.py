@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import json
+import os
 import types
 import typing
 from collections.abc import Iterable, Mapping
@@ -76,6 +77,7 @@ def check_values(items: Iterable[tuple[str, Any]], origin: str) -> Values:
 
 def _convert(value: Any, hint: Any) -> Any:
     kind, parts = typing.get_origin(hint), typing.get_args(hint)
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
     word = value.strip().lower() if isinstance(value, str) else None
     if kind in (typing.Union, types.UnionType):
         if type(None) in parts and (value is None or word == "none"):  # TOML has no null.

@@ -14,7 +14,7 @@ SAMPLED_EPISODES = 1000
 
 def print_plan(request: Request, world: World, topology: Topology) -> None:
     def describe() -> str:
-        folder = run_folder(request.fresh().launch)
+        folder = run_folder(request.launch)
         has_checkpoint = any(folder.glob("AtomicDirectory_checkpoint_*"))
         checkpoint = open_checkpoint(folder).path if has_checkpoint else None
         setup = prepare(request, checkpoint, find_parent(request, resuming=has_checkpoint))

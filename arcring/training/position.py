@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from arcring.training.metrics import Metrics
+from arcring.training.pace import TimedLength
 
 
 @dataclass
@@ -27,7 +28,9 @@ class Position:
     step_totals: Metrics = field(default_factory=Metrics)
     epoch_totals: Metrics = field(default_factory=Metrics)
     best: dict[str, float] = field(default_factory=dict)
-    """The best value so far of the figure that --keep-best names, under `SET/FIGURE`."""
+    """The best value so far of the metric that --keep-best names, under `SET/METRIC`."""
+    timed_length: TimedLength | None = None
+    """Set while --train-minutes gives the run's length."""
 
     def rewound(self) -> "Position":
         """The position before the accumulation under way."""
@@ -35,5 +38,7 @@ class Position:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Position":
-        totals: dict[str, Any] = {name: Metrics(**values[name]) for name in ("step_totals", "epoch_totals")}
-        return cls(**values | totals)
+        nested: dict[str, Any] = {name: Metrics(**values[name]) for name in ("step_totals", "epoch_totals")}
+        if timed := values.get("timed_length"):
+            nested["timed_length"] = TimedLength(**timed)
+        return cls(**values | nested)

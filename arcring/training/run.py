@@ -21,6 +21,7 @@ from arcring.telemetry.console import phase
 from arcring.telemetry.trackers import CLOSE_SECONDS
 from arcring.training.evaluation import Evaluator
 from arcring.training.metrics import Metrics
+from arcring.training.pace import PaceMeter
 from arcring.training.reporter import Reporter
 from arcring.training.schedule import EpisodeRange
 from arcring.training.setup import Setup
@@ -67,6 +68,9 @@ class Run:
         self._saved_cursor = self.position.cursor
         self._saved_at = self._lap_start = time.monotonic()
         self._longest_lap = 0.0
+        self._step_began_s = self.position.elapsed_s
+        timed = self.position.timed_length
+        self._pace = None if timed is None or timed.is_fixed else PaceMeter(timed, settings.speed.compile)
         state_bytes = 4 * sum(tensor.numel() for tensor in self.trainer.tensors().values())
         self._seconds_to_stop = SECONDS_TO_EXIT + 2 * state_bytes / world.size / SLOW_DISK_BYTES_PER_SECOND
         if settings.logging.tensorboard or settings.logging.wandb_project:
@@ -121,6 +125,8 @@ class Run:
         if not position.bad_steps:
             position.epoch_totals += totals
         self._end_lap()
+        measuring = self._pace is not None
+        self._measure_pace(totals.tokens)
         self.reporter.step(totals, grad_norm)
         if span.ends_epoch:
             self.reporter.write("epoch", **position.epoch_totals.figures())
@@ -131,6 +137,25 @@ class Run:
                 f"the gradient was not finite in {position.bad_steps} steps in a row, up to step {position.step}. "
                 "They changed nothing and were not saved. Resume with a lower --lr, or --precision float32."
             )
+        if measuring and self._pace is None and not position.bad_steps:
+            self.save()  # So that a kill cannot lose the length.
+
+    def _measure_pace(self, tokens: int) -> None:
+        position, length = self.position, self.position.timed_length
+        if self._pace is None or length is None:
+            return
+        (microseconds,) = self.world.largest(math.ceil(1e6 * (position.elapsed_s - self._step_began_s)))
+        self._pace.add(position.step, microseconds / 1e6, tokens)
+        self.total_steps, self._step_began_s = length.steps, position.elapsed_s
+        if length.is_fixed:
+            self._pace = None
+            logger.info(
+                "a step takes %.3g s, so --train-minutes %g is %d steps",
+                *(length.seconds_per_step, length.minutes, length.steps),
+            )
+            if length.steps < (warm_up := self.settings.optim.warmup_steps):
+                logger.warning("the run ends inside its --warmup-steps %d, so its rate never peaks or decays", warm_up)
+            self.reporter.set_total_steps(length.steps)
 
     def _end_lap(self) -> None:
         seconds = time.monotonic() - self._lap_start

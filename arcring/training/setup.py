@@ -12,7 +12,7 @@ from torch import Tensor
 from arcring.checkpoint import Checkpoint, open_checkpoint
 from arcring.checkpoint.record import RunRecord
 from arcring.config.request import Request
-from arcring.config.settings import LaunchSettings, Settings, flag
+from arcring.config.settings import LaunchSettings, Settings, TrainingSettings, flag
 from arcring.config.values import GROUP_OF, Values, build, flatten, without_launch
 from arcring.data.episodes import NULL_TASK_ROW
 from arcring.data.sampler import Sampler
@@ -22,6 +22,7 @@ from arcring.model.transformer import with_task_rows
 from arcring.optim.schedule import learning_rate
 from arcring.tasks.splits import EvalSet, Splits, describe_corpus, with_absolute_sources
 from arcring.telemetry.trackers import require_trackers
+from arcring.training.pace import timed_length
 from arcring.training.position import Position
 from arcring.training.schedule import BatchSchedule
 
@@ -38,6 +39,7 @@ class Setup:
     eval_sets: list[EvalSet]
     schedule: BatchSchedule
     total_steps: int
+    """Provisional while a run with --train-minutes measures its pace."""
     resumed: Checkpoint | None
     parent: Checkpoint | None
     """Where a new run's weights come from."""
@@ -60,7 +62,7 @@ def results_folder(launch: LaunchSettings) -> Path:
 
 def find_parent(request: Request, resuming: bool) -> Path | None:
     """The verified checkpoint that --init-from means now. One rank decides, since that run may still be saving."""
-    named = request.fresh().launch.init_from
+    named = request.launch.init_from
     if named is not None and resuming:
         logger.warning("--init-from %s is not used, since the run folder has a checkpoint of its own", named)
     return None if named is None or resuming else open_checkpoint(user_path(named)).path
@@ -98,11 +100,20 @@ def prepare(request: Request, checkpoint: Path | None, init_from: Path | None) -
     _check_keep_best(settings, eval_sets)
     sampler = Sampler(corpus, settings.model, settings.episodes, settings.training.seed, record.task_rows)
     schedule = BatchSchedule(settings.training, len(corpus))
-    tokens = sampler.mean_tokens() if settings.training.train_tokens else 0
-    total_steps = schedule.total_steps(position.step, position.step_start, tokens)
+    total_steps = _settle_length(settings.training, position, schedule, sampler)
     if saved is not None:
         _warn_of_lifted_rate(saved.settings, settings, position, total_steps)
     return Setup(record, position, sampler, eval_sets, schedule, total_steps, resumed, parent)
+
+
+def _settle_length(settings: TrainingSettings, position: Position, schedule: BatchSchedule, sampler: Sampler) -> int:
+    """The run's number of steps. A length in minutes is also noted in `position`."""
+    saved, position.timed_length = position.timed_length, None
+    if settings.steps is None and settings.train_minutes is not None:
+        position.timed_length = timed_length(settings.train_minutes, saved, position.step, position.elapsed_s)
+        return position.timed_length.steps
+    tokens = sampler.mean_tokens() if settings.train_tokens else 0
+    return schedule.total_steps(position.step, position.step_start, tokens)
 
 
 def continued_settings(request: Request, saved: RunRecord, checkpoint: Checkpoint, fixed: Iterable[str]) -> Settings:

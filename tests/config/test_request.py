@@ -131,3 +131,13 @@ def test_a_flag_may_rely_on_a_setting_of_the_preset():
         Request.parse(flags).fresh()
     with pytest.raises(UserError, match="--copy-head has no cues"):
         Request.parse(["--copy-head"]).fresh()
+
+
+def test_keyword_values_are_read_like_a_files(tmp_path):
+    (path := tmp_path / "a.toml").write_text("lr = 0.5\nwidth = 16")
+    values = {"config": path, "out_dir": tmp_path, "train_data": tmp_path, "eval_data": [tmp_path], "lr": 1}
+    settings = Request.from_values(values, "fit").fresh()
+    assert (settings.optim.lr, settings.model.width, settings.launch.out_dir) == (1.0, 16, str(tmp_path))
+    assert settings.data.train_data == settings.data.eval_data == (str(tmp_path),)
+    with pytest.raises(UserError, match=r"fit: there is no setting 'stepz'. Did you mean 'steps'"):
+        Request.from_values({"stepz": 3}, "fit")

@@ -14,6 +14,7 @@ calendars = st.builds(
         TrainingSettings,
         epochs=st.just(3),
         steps=st.none(),
+        train_minutes=st.none(),
         train_tokens=st.none(),
         batch_size=st.integers(1, 7),
         grad_accum=st.integers(1, 3) | st.just("epoch"),
