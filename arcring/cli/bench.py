@@ -15,7 +15,7 @@ import torch
 import tyro
 
 from arcring.attention.check import check_kernels
-from arcring.bench import attention, checkpoint, generate, memory, step
+from arcring.bench import attention, checkpoint, data, generate, memory, step
 from arcring.bench.launch import refuse_flags_of_runs, restore_signals, run_on_ranks
 from arcring.bench.race import Figure
 from arcring.bench.workload import CommonOptions, Workload
@@ -29,7 +29,14 @@ from arcring.runtime.world import choose_device, join_world
 from arcring.telemetry.console import configure_logging
 
 FORMAT = 1
-BENCHMARKS = {"attention": attention, "step": step, "generate": generate, "memory": memory, "checkpoint": checkpoint}
+BENCHMARKS = {
+    "attention": attention,
+    "step": step,
+    "generate": generate,
+    "memory": memory,
+    "checkpoint": checkpoint,
+    "data": data,
+}
 
 
 def main(argv: Sequence[str]) -> None:
@@ -85,6 +92,8 @@ def _measure(name: str, benchmark: ModuleType, options: CommonOptions, request: 
     if not world.is_main:
         return
     about = workload.describe() | {"repeats": options.repeats}
+    if benchmark is data:
+        about["tokens_per_s"] = round(figures[0].value)
     if options.json:
         print(json.dumps({"format": FORMAT, "benchmark": name, **about, "figures": [f.as_json() for f in figures]}))
     else:

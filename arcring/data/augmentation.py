@@ -1,40 +1,93 @@
-"""Views of a task: a rotation or reflection, and a permutation of the colours."""
+"""Views of a task: the user's own transform if there is one, a dihedral transform, and a permutation of the colours."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from arcring.tasks.draws import Draws
+from arcring.config.plugins import load_plugin
+from arcring.errors import UserError
+from arcring.tasks.draws import Draws, derive_seed
 from arcring.tasks.task import Grid, Pair
 
 COLOURS = 10
 IDENTITY = tuple(range(COLOURS))
-TURNS = {"none": 1, "mirror": 2, "dihedral": 8}
+DIHEDRAL_COUNTS = {"none": 1, "mirror": 2, "dihedral": 8}
 VIEW_KINDS = 16
 
 
+class UserTransform(NamedTuple):
+    """One draw of --augment."""
+
+    name: str
+    forward: Callable[[Grid], Any]
+    inverse: Callable[[Grid], Any]
+
+    @classmethod
+    def draw(cls, name: str, *seed: int | str) -> Self:
+        drawn = load_plugin("augment", name)(np.random.default_rng(derive_seed("augment", *seed)))
+        if not (isinstance(drawn, Sequence) and len(drawn) == 2 and all(map(callable, drawn))):
+            raise UserError(f"--augment {name} must return two functions of a grid: a transform and its inverse.")
+        return cls(name, *drawn)
+
+    def apply(self, grid: Grid) -> Grid:
+        changed = _as_grid(self.forward(grid.copy()))
+        if changed is None:
+            raise UserError(f"--augment {self.name} must give a non-empty 2-D array of whole numbers from 0 to 9.")
+        return changed
+
+    def undo(self, grid: Grid) -> Grid | None:
+        """None for a generated grid that the transform cannot have made."""
+        try:
+            return _as_grid(self.inverse(grid.copy()))
+        except (ValueError, IndexError):
+            return None
+
+    def check(self, grid: Grid) -> Grid:
+        """As `apply`, having made sure that the inverse gives `grid` back."""
+        changed = self.apply(grid)
+        restored = _as_grid(self.inverse(changed.copy()))
+        if restored is None or not np.array_equal(restored, grid):
+            raise UserError(
+                f"the inverse of --augment {self.name} does not restore a grid of {grid.shape[0]}x{grid.shape[1]}, so "
+                "voting could not undo it. Draw every random number before you define the two functions."
+            )
+        return changed
+
+
+def _as_grid(value: Any) -> Grid | None:
+    array = np.asarray(value)
+    if array.ndim == 2 and array.size and array.dtype.kind in "iu" and 0 <= array.min() <= array.max() < COLOURS:
+        return np.ascontiguousarray(array, np.uint8)
+    return None
+
+
 class View(NamedTuple):
-    turn: int = 0
+    dihedral: int = 0
     """Bit 0 mirrors left and right, bit 1 top and bottom, and bit 2 then transposes."""
     colours: tuple[int, ...] = IDENTITY
+    transform: UserTransform | None = None
+    """Applied before the other two."""
 
     @property
     def kind(self) -> int:
-        """What a view embedding knows: the turn, and whether the colours changed."""
-        return self.turn + 8 * (self.colours != IDENTITY)
+        """What a view embedding knows: the dihedral transform, and whether the colours changed."""
+        return self.dihedral + 8 * (self.colours != IDENTITY)
 
     def apply(self, grid: Grid) -> Grid:
-        return turned(np.array(self.colours, np.uint8)[grid], self.turn)
+        grid = grid if self.transform is None else self.transform.apply(grid)
+        return dihedral_transform(np.array(self.colours, np.uint8).take(grid), self.dihedral)
 
-    def undo(self, grid: Grid) -> Grid:
-        grid = turned(grid.T if self.turn & 4 else grid, self.turn & 3)
-        return np.ascontiguousarray(np.argsort(self.colours).astype(np.uint8)[grid])
+    def undo(self, grid: Grid) -> Grid | None:
+        """None if the user's transform cannot be undone on this grid."""
+        grid = dihedral_transform(grid.T if self.dihedral & 4 else grid, self.dihedral & 3)
+        grid = np.ascontiguousarray(np.argsort(self.colours).astype(np.uint8)[grid])
+        return grid if self.transform is None else self.transform.undo(grid)
 
 
-def turned(array: np.ndarray, turn: int) -> np.ndarray:
-    array = array[:: -1 if turn & 2 else 1, :: -1 if turn & 1 else 1]
-    return array.T if turn & 4 else array
+def dihedral_transform(grid: Grid, number: int) -> Grid:
+    grid = grid[:: -1 if number & 2 else 1, :: -1 if number & 1 else 1]
+    return grid.T if number & 4 else grid
 
 
 def free_colours(demos: Sequence[Pair], task_embedding: bool) -> tuple[int, ...]:

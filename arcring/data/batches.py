@@ -3,18 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from arcring.attention import Layout, plan_layouts
+from arcring.attention import plan_layouts
 from arcring.attention.balance import episode_cost, spread
 from arcring.attention.plan import Plan, plan_attention
 from arcring.attention.ring import planned_attention
 from arcring.data.episodes import Episode
-from arcring.data.tokenizer import Tokenizer
+from arcring.data.tokenizer import NO_TARGET, EpisodeTokens, Tokenizer
 from arcring.runtime.topology import Topology
 
 Lengths = Sequence[tuple[int, int]]  # Each episode's encoder and decoder tokens.
@@ -43,13 +43,18 @@ class Batch:
     plans: tuple[Plan, ...]
     topology: Topology
 
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        tensors: dict[str, Any] = {
+            name: function(each) for name, each in vars(self).items() if isinstance(each, Tensor)
+        }
+        return replace(self, **tensors)
+
     def to(self, device: torch.device) -> "Batch":
+        """Ready for the model: on its device, and with int32 streams. The host does not wait for the copies."""
+        batch = self.map(Tensor.pin_memory) if device.type == "cuda" else self
+        batch = batch.map(lambda tensor: tensor.to(device, non_blocking=True))
         plans = tuple(plan.to(device) for plan in self.plans)
-        if device.type == "cpu":
-            return replace(self, plans=plans)
-        tensors = (self.encoder, self.decoder, self.targets, self.owners)
-        encoder, decoder, targets, owners = (each.pin_memory().to(device, non_blocking=True) for each in tensors)
-        return replace(self, encoder=encoder, decoder=decoder, targets=targets, owners=owners, plans=plans)
+        return replace(batch, encoder=batch.encoder.int(), decoder=batch.decoder.int(), plans=plans)
 
     def attention(self) -> Attention:
         return Attention(*(partial(planned_attention, plan=plan, group=self.topology.group) for plan in self.plans))
@@ -61,18 +66,25 @@ class MicroBatch:
     """Of all its episodes, over the whole job."""
     passes: list[Batch]
 
+    def map(self, function: Callable[[Tensor], Tensor]) -> "MicroBatch":
+        return replace(self, passes=[batch.map(function) for batch in self.passes])
+
+    def pin_memory(self) -> "MicroBatch":
+        """DataLoader calls this."""
+        return self.map(Tensor.pin_memory)
+
 
 def micro_batch(
     episodes: Sequence[Episode], tokenizer: Tokenizer, topology: Topology, token_budget: int | None = None
 ) -> MicroBatch:
     lengths = [episode.lengths(tokenizer.model) for episode in episodes]
     shares = share_out(lengths, topology, token_budget)[topology.ring :: topology.rings]
-    return MicroBatch(lengths, [_pack(episodes, places, tokenizer, topology) for places in shares])
+    return MicroBatch(lengths, [_pack(episodes, lengths, places, tokenizer, topology) for places in shares])
 
 
 def local_batch(episodes: Sequence[Episode], tokenizer: Tokenizer, device: torch.device) -> Batch:
     """All of `episodes` on one device."""
-    return _pack(episodes, range(len(episodes)), tokenizer, Topology()).to(device)
+    return micro_batch(episodes, tokenizer, Topology()).passes[0].to(device)
 
 
 def share_out(lengths: Lengths, topology: Topology, token_budget: int | None = None) -> list[list[int]]:
@@ -89,36 +101,34 @@ def share_out(lengths: Lengths, topology: Topology, token_budget: int | None = N
         passes += 1
 
 
-def _pack(episodes: Sequence[Episode], places: Sequence[int], tokenizer: Tokenizer, topology: Topology) -> Batch:
-    lengths = {place: episodes[place].lengths(tokenizer.model) for place in places}
-    places = sorted(places, key=lengths.__getitem__)
-    encoder, decoder = plan_layouts(
-        [lengths[place][0] for place in places],
-        [lengths[place][1] for place in places],
-        topology.ring_size,
-        topology.layout,
-    )
-    rank = topology.ring_rank
-    nothing = np.zeros((0, len(tokenizer.offsets)), np.int32)
-    parts = [(nothing, nothing, np.zeros(0, np.int64), np.zeros(0, np.int64))]
-    for place, read, written in zip(places, _held(encoder, rank), _held(decoder, rank), strict=True):
-        if len(read) or len(written):  # Tokenising all of the ring's episodes on every rank would starve a GPU.
-            tokens = tokenizer(episodes[place])
-            owners = np.full(len(written), place, np.int64)
-            parts.append((tokens.encoder[read], tokens.decoder[written], tokens.targets[written], owners))
-    encoder_part, decoder_part, targets, owners_part = (
-        torch.from_numpy(np.concatenate(column)) for column in zip(*parts, strict=True)
-    )
+def _pack(
+    episodes: Sequence[Episode], lengths: Lengths, places: Sequence[int], tokenizer: Tokenizer, topology: Topology
+) -> Batch:
+    """This rank's part of its ring's episodes, which are those at `places`."""
+    order = np.array(sorted(places, key=lengths.__getitem__), np.int64)
+    read, written = np.array([lengths[place] for place in order], np.int64).reshape(-1, 2).T
+    encoder, decoder = plan_layouts(read.tolist(), written.tolist(), topology.ring_size, topology.layout)
+    rank, owners = topology.ring_rank, order.repeat(written)
+    if topology.ring_size == 1:
+        tokens = tokenizer.packed([episodes[place] for place in order])
+    else:  # Tokenising all of the ring's episodes on every rank would starve a GPU.
+        encoder_rows, decoder_rows = encoder.indices(rank).numpy(), decoder.indices(rank).numpy()
+        held = np.isin(order, np.concatenate([order.repeat(read)[encoder_rows], owners[decoder_rows]]))
+        whole, owners = tokenizer.packed([episodes[place] for place in order[held]]), owners[decoder_rows]
+        encoder_rows = (held.repeat(read).cumsum() - 1)[encoder_rows]
+        decoder_rows = (held.repeat(written).cumsum() - 1)[decoder_rows]
+        tokens = EpisodeTokens(whole.encoder[encoder_rows], whole.decoder[decoder_rows], whole.targets[decoder_rows])
     plans = (
         plan_attention(encoder, encoder, causal=False, rank=rank),
         plan_attention(decoder, decoder, causal=True, rank=rank),
         plan_attention(decoder, encoder, causal=False, rank=rank),
     )
-    return Batch(encoder_part, decoder_part, targets, owners_part, (targets >= 0).nonzero()[:, 0], plans, topology)
-
-
-def _held(layout: Layout, rank: int) -> list[np.ndarray]:
-    """For each sequence, the positions in it that the rank holds."""
-    indices, edges = layout.indices(rank).numpy(), np.cumsum([0, *layout.lengths])
-    cuts = indices.searchsorted(edges)
-    return [indices[cuts[n] : cuts[n + 1]] - edges[n] for n in range(len(layout.lengths))]
+    return Batch(
+        encoder=torch.from_numpy(tokens.encoder),
+        decoder=torch.from_numpy(tokens.decoder),
+        targets=torch.from_numpy(tokens.targets.astype(np.int64)),
+        owners=torch.from_numpy(owners),
+        target_rows=torch.from_numpy(np.flatnonzero(tokens.targets != NO_TARGET)),
+        plans=plans,
+        topology=topology,
+    )

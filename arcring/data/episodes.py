@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from arcring.config.settings import MAX_CONTEXT_PAIRS, EpisodeSettings, ModelSettings
-from arcring.data.augmentation import IDENTITY, TURNS, View, draw_colours, free_colours
+from arcring.data.augmentation import DIHEDRAL_COUNTS, IDENTITY, UserTransform, View, draw_colours, free_colours
 from arcring.tasks.draws import Draws
 from arcring.tasks.task import Grid, Pair, Task
 
 NULL_TASK_ROW = 0
 SIZE_TOKENS = 2
+PLAIN = View()
 
 
 class Episode(NamedTuple):
@@ -20,17 +21,54 @@ class Episode(NamedTuple):
     """A number from 1 for each context pair, which ties its input to its output. The query has 0."""
     query: Grid
     answer: Grid | None
-    view: View = View()
+    view: View = PLAIN
     task_row: int = NULL_TASK_ROW
     upright: bool = False
-    """Use the task's second set of weights, which never sees it turned."""
+    """Use the task's second set of weights, which never sees it rotated or reflected."""
+    view_kind: int = 0
+    """The kind of the view that `viewed` has applied."""
+
+    def viewed(self) -> "Episode":
+        """The same episode with the view applied to its grids."""
+        view = self.view
+        if view == PLAIN:
+            return self
+        context = [
+            Pair(view.apply(given), None if output is None else view.apply(output)) for given, output in self.context
+        ]
+        answer = None if self.answer is None else view.apply(self.answer)
+        return self._replace(
+            context=context, query=view.apply(self.query), answer=answer, view=PLAIN, view_kind=view.kind
+        )
+
+    def augmented(self, name: str | None, max_side: int, *seed: int | str) -> "Episode":
+        """With a draw of --augment in its view, unless that would make a grid too large."""
+        if name is None:
+            return self
+        transform = UserTransform.draw(name, *seed)
+        if any(max(transform.check(grid).shape) > max_side for grid in self._grids()):
+            return self
+        return self._replace(view=self.view._replace(transform=transform))
+
+    def fits(self, max_side: int) -> bool:
+        """Whether no grid is too large under the view."""
+        return all(max(grid.shape) <= max_side for grid in self._resized()._grids())
+
+    def _grids(self) -> list[Grid]:
+        return [grid for pair in (*self.context, (self.query, self.answer)) for grid in pair if grid is not None]
+
+    def _resized(self) -> "Episode":
+        """Only the user's transform can change the size of a grid."""
+        return self if self.view.transform is None else self.viewed()
 
     @property
     def target_tokens(self) -> int:
-        return 0 if self.answer is None else SIZE_TOKENS + self.answer.size
+        answer = self._resized().answer
+        return 0 if answer is None else SIZE_TOKENS + answer.size
 
     def lengths(self, model: ModelSettings) -> tuple[int, int]:
         """Tokens in the encoder and in the decoder."""
+        self = self._resized()
         context = sum(grid.size for pair in self.context for grid in pair if grid is not None)
         if model.query_in == "encoder":
             return context + self.query.size, self.target_tokens
@@ -59,15 +97,16 @@ def query_episodes(
     demos = [pair for pair in task.demos if fits(pair, model.max_side)]
     pairs = min(len(demos), settings.most_context_pairs)
     free = free_colours(demos, model.task_embedding)
-    turns = 1 if upright else TURNS[settings.symmetries]
+    orientations = 1 if upright else DIHEDRAL_COUNTS[settings.symmetries]
     episodes: dict[object, Episode] = {}
     for number in range(count):
         draws = Draws("test", number)
-        round_, turn = divmod(number, turns)
-        # The first round of turns keeps the colours. Later rounds change them as often as training did.
+        round_, dihedral = divmod(number, orientations)
+        # The first round of orientations keeps the colours. Later rounds change them as often as training did.
         recoloured = int((round_ + 1) * settings.recolour_rate) > int(round_ * settings.recolour_rate) and round_ > 0
-        view = View(turn, draw_colours(free, draws) if recoloured else IDENTITY)
+        view = View(dihedral, draw_colours(free, draws) if recoloured else IDENTITY)
         chosen, slots = draws.sample(len(demos), pairs), draw_slots(pairs, draws)
         episode = Episode([demos[index] for index in chosen], slots, query, None, view, task_row, upright)
-        episodes.setdefault((view, *chosen, *slots), episode)
+        episode = episode.augmented(settings.augment if number else None, model.max_side, "test", number)
+        episodes.setdefault((episode.view, *chosen, *slots), episode)
     return list(episodes.values())

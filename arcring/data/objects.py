@@ -1,143 +1,243 @@
-"""A grid as figures on a background: what each cell sees, how large things are, and the parts that stand out.
+"""Grids as objects on a background: what each cell sees, how large things are, and the crops that stand out.
 
-The background is the colour of more than half of the cells, or else black. A patch is cells of one colour that are
-joined at their edges. Nothing here depends on which number a colour other than black has.
+The background is the colour of more than half of a grid's cells, or else black. The other cells are the foreground. A
+component is a set of cells of one colour that are joined at their edges. Nothing here depends on which number a colour
+other than black has: of colours that tie, the one that appears first wins.
 """
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from arcring.data.augmentation import COLOURS
-from arcring.tasks.task import Grid
+from arcring.data.grids import NONE, Grids, Integers, Mask, Ranges
 
-NONE = COLOURS
-"""No colour, or a count above 9."""
-DIRECTIONS = ((-1, 0), (0, -1), (0, 1), (1, 0), (-1, -1), (-1, 1), (1, -1), (1, 1))
-CELL_COLOURS, CELL_COUNTS, EXCERPTS, TOTALS = 19, 21, 4, 4
+DIRECTIONS = {
+    "up": (-1, 0),
+    "left": (0, -1),
+    "right": (0, 1),
+    "down": (1, 0),
+    "up_left": (-1, -1),
+    "up_right": (-1, 1),
+    "down_left": (1, -1),
+    "down_right": (1, 1),
+}
+FAR = 1 << 30
 
-Numbers = NDArray[np.int64]
-Mask = NDArray[np.bool_]
+Values = dict[str, np.ndarray]
 
 
 class Description(NamedTuple):
-    colours: NDArray[np.uint8]  # (cells, CELL_COLOURS)
-    counts: NDArray[np.uint8]  # (cells, CELL_COUNTS)
-    excerpts: tuple[Grid, ...]
-    """The grid cropped to all figures, to the commonest colour and to the rarest, and without repeated lines."""
-    totals: tuple[int, ...]
-    """The figures' colours, cells and patches, and the cells of the commonest colour."""
+    """Its names are those of the table in `features.py`."""
+
+    cells: Values
+    """Colours and counts, one for each cell."""
+    totals: Values
+    """Counts, one for each grid."""
+    crops: dict[str, Grids]
 
 
-def describe(grid: Grid) -> Description:
-    # With colours renumbered as they appear, all recolourings of a grid share one entry of the cache.
-    seen = bytes(dict.fromkeys(b"\0" + grid.tobytes()))
-    renumbered = grid.tobytes().translate(bytes.maketrans(seen, bytes(range(len(seen)))))
-    palette = np.frombuffer(seen.ljust(NONE + 1, bytes([NONE])), np.uint8)
-    colours, counts, excerpts, totals = _describe(renumbered, grid.shape)
-    return Description(palette.take(colours), counts, tuple(map(palette.take, excerpts)), totals)
+class Palette(NamedTuple):
+    """Each array is (grids, colours)."""
+
+    counts: Integers
+    first_cell: Integers
+    in_foreground: Mask
 
 
-@lru_cache(maxsize=16384)
-def _describe(content: bytes, shape: tuple[int, int]) -> Description:
-    grid = np.frombuffer(content, np.uint8).reshape(shape)
-    tally = np.bincount(grid.ravel(), minlength=COLOURS)
-    figure = grid != (tally.argmax() if 2 * tally.max() > grid.size else 0)
-    present = sorted(dict.fromkeys(grid[figure].tolist()), key=lambda colour: -tally[colour])
-    commonest, second, rarest = [*present, NONE][0], [*present, NONE, NONE][1], [NONE, *present][-1]
-    patches = _patches(grid)
-    sizes = np.bincount(patches.ravel())[patches]
-    largest, smallest = (_rank(sign * sizes, figure) for sign in (-1, 1))
-    sights, distances = _look_along(grid, figure)
-    totals = (len(present), int(figure.sum()), len(np.unique(patches[figure])), int((grid == commonest).sum()))
-    lines = [(grid[:, :, None] == np.arange(COLOURS)).sum(axis, keepdims=True) for axis in (0, 1)]
-    in_figures = np.isin(np.arange(COLOURS), present)
+def describe(grids: Grids) -> Description:
+    keys = grids.owner * COLOURS + grids.cells
+    palette = _palette(grids, keys)
+    foreground = palette.in_foreground.take(keys)
+    by_count, colour_rank = _rank_colours(palette)
+    by_line, lines = _describe_lines(grids, palette)
+    by_component, components = _describe_components(grids, foreground)
 
-    colours = [*sights, commonest, second, rarest, *_mirrored(grid, figure)]
-    colours += [[*grid[rank == 0][:1], NONE][0] for rank in (largest, smallest)]
-    colours += [np.where((line * in_figures).any(2), (line * in_figures).argmax(2), NONE) for line in lines]
-    counts = [tally[grid], _rank(-tally[grid], figure), sizes, largest, smallest, *distances[:4], *totals[:3]]
-    counts += [line @ in_figures for line in lines] + [(line > 0).sum(2) for line in lines]
-    counts += _extents(patches)
-    counts.append(2 * np.isin(patches, [*patches[[0, -1]].ravel(), *patches[:, [0, -1]].ravel()]) + figure)
-    counts.append((np.append(grid, np.uint8(NONE))[_ray_places(*shape)[..., 0]] == grid).sum(0))
-    counts.append(np.array_equal(grid, grid[::-1]) + 2 * np.array_equal(grid, grid[:, ::-1]))
-    crops = [grid[_box(part)] for part in (figure, grid == commonest, grid == rarest)]
-    return Description(_columns(colours), _columns(counts), (*crops, _without_repeats(grid)), totals)
-
-
-def _columns(values: list[Numbers | int]) -> NDArray[np.uint8]:
-    stacked = np.stack(np.broadcast_arrays(*values), axis=-1)
-    return stacked.reshape(-1, len(values)).clip(max=NONE).astype(np.uint8)
+    counts = palette.counts * palette.in_foreground
+    totals = {
+        "foreground_colours": palette.in_foreground.sum(1),
+        "foreground_cells": counts.sum(1),
+        "foreground_components": components,
+        "commonest_colour_cells": counts.max(1),
+    }
+    is_colour = np.eye(NONE + 1, COLOURS, dtype=bool)
+    boxes = {
+        "foreground": _box(lines, palette.in_foreground),
+        "commonest_colour": _box(lines, is_colour[by_count["commonest_colour"]]),
+        "rarest_colour": _box(lines, is_colour[by_count["rarest_colour"]]),
+    }
+    crops = {name: _crop(grids, box) for name, box in boxes.items()}
+    crops["without_repeats"] = _without_repeats(grids, lines)
+    cells = {name: grids.per_cell(values) for name, values in (by_count | totals).items()}
+    cells |= {"colour_cells": palette.counts.take(keys), "colour_rank": colour_rank.take(keys)}
+    cells |= by_line | by_component | _look_along(grids, foreground) | _mirrored(grids, boxes["foreground"])
+    return Description(cells, totals, crops)
 
 
-def _rank(values: Numbers, among: Mask) -> Numbers:
-    """How many distinct values of the cells `among` are lower. Other cells have no rank."""
-    return np.where(among, np.unique(values[among]).searchsorted(values), NONE)
+def _palette(grids: Grids, keys: Integers) -> Palette:
+    counts = np.bincount(keys, minlength=len(grids) * COLOURS).reshape(-1, COLOURS)
+    background = counts.argmax(1) * (2 * counts.max(1) > grids.sizes)
+    first_cell = _least(keys, np.arange(len(keys)), counts.size).reshape(counts.shape)
+    return Palette(counts, first_cell, (counts > 0) & (np.arange(COLOURS) != background[:, None]))
 
 
-def _patches(grid: Grid) -> Numbers:
-    """For each cell, the first cell of its patch."""
-    cells, width = grid.ravel().tolist(), grid.shape[1]
-    first = list(range(len(cells)))
-
-    def root(cell: int) -> int:
-        while first[cell] != cell:
-            cell = first[cell]
-        return cell
-
-    for cell, colour in enumerate(cells):
-        for other in (cell - 1 if cell % width else -1, cell - width):
-            if other >= 0 and cells[other] == colour:
-                roots = root(cell), root(other)
-                first[cell] = first[max(roots)] = min(roots)
-    return np.array([root(cell) for cell in range(len(cells))]).reshape(grid.shape)
+def _least(groups: Integers, values: Integers, count: int) -> Integers:
+    """The least value in each of `count` groups, or FAR in an empty one."""
+    least = np.full(count, FAR, values.dtype)
+    np.minimum.at(least, groups, values)
+    return least
 
 
-def _extents(patches: Numbers) -> list[Numbers]:
-    """The height and the width of each cell's patch."""
-    extents = []
-    for line in np.indices(patches.shape):
-        lines_of_patches = np.unique(patches * patches.size + line) // patches.size
-        extents.append(np.bincount(lines_of_patches)[patches])
-    return extents
+def _rank_colours(palette: Palette) -> tuple[Values, Integers]:
+    """Each grid's commonest, second and rarest foreground colour, and each colour's rank by its count."""
+    counts = palette.counts * palette.in_foreground
+    order = np.lexsort((palette.first_cell, -counts))
+    ordered, every = np.take_along_axis(counts, order, 1), np.arange(len(counts))
+    colours = np.where(ordered > 0, order, NONE)
+    named = {
+        "commonest_colour": colours[:, 0],
+        "second_colour": colours[:, 1],
+        "rarest_colour": colours[every, palette.in_foreground.sum(1) - 1],
+    }
+    rank = np.empty_like(order)
+    np.put_along_axis(rank, order, (np.diff(ordered, prepend=ordered[:, :1]) != 0).cumsum(1), 1)
+    return named, np.where(palette.in_foreground, rank, NONE)
 
 
-def _look_along(grid: Grid, figure: Mask) -> tuple[NDArray[np.uint8], Numbers]:
-    """(directions, height, width): the colour of the first figure cell that way, and the cells before it."""
-    rays = np.append(np.where(figure, grid, NONE), np.uint8(NONE))[_ray_places(*grid.shape)]
-    distances = (rays != NONE).argmax(-1)
-    sights = np.take_along_axis(rays, distances[..., None], -1)[..., 0]
-    return sights, np.where(sights == NONE, NONE, distances.clip(max=NONE - 1))
+class Lines(NamedTuple):
+    """All rows, or all columns."""
+
+    ranges: Ranges
+    of_cell: Integers
+    counts: Integers  # (lines, colours)
 
 
-@lru_cache(maxsize=128)
-def _ray_places(height: int, width: int) -> NDArray[np.int32]:
-    """(directions, height, width, distances): the cells on the way to the edge, and -1 beyond it."""
-    steps = np.array(DIRECTIONS, np.int32).T[:, :, None, None, None] * np.arange(1, max(height, width) + 1)
-    row, column = np.indices((height, width))[:, None, :, :, None] + steps
-    inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
-    return np.where(inside, row * width + column, -1).astype(np.int32)
+def _describe_lines(grids: Grids, palette: Palette) -> tuple[Values, list[Lines]]:
+    values, both = {}, []
+    # A tie goes to black, and then to the colour that appears first.
+    precedence = np.where(np.arange(COLOURS) == 0, FAR, FAR - 1 - palette.first_cell)
+    for name, sides, number in zip(("row", "column"), (grids.heights, grids.widths), grids.coordinates, strict=True):
+        ranges = Ranges.of(sides)
+        line = (grids.per_cell(ranges.starts) + number).astype(np.intp)
+        counts = np.bincount(line * COLOURS + grids.cells, minlength=sides.sum() * COLOURS).reshape(-1, COLOURS)
+        of_foreground = counts * palette.in_foreground[ranges.owner]
+        total = of_foreground.sum(1)
+        commonest = (of_foreground * 2 * FAR + precedence[ranges.owner]).argmax(1)
+        values[f"{name}_commonest_colour"] = np.where(total, commonest, NONE).take(line)
+        values[f"{name}_foreground_cells"] = total.take(line)
+        values[f"{name}_colours"] = (counts > 0).sum(1).take(line)
+        both.append(Lines(ranges, line, counts))
+    return values, both
 
 
-def _box(part: Mask) -> tuple[slice, ...]:
-    """The bounds of `part`, or of the whole grid if it is empty."""
-    return tuple(slice(lines.min(), lines.max() + 1) if len(lines) else slice(None) for lines in part.nonzero())
+def connected_components(grids: Grids) -> tuple[Integers, Integers]:
+    """Each cell's component, and each component's first cell. Components are numbered in the order of those."""
+    cells, (row, column) = grids.cells, grids.coordinates
+    begins_run = (column == 0) | (cells != np.roll(cells, 1))
+    run = begins_run.cumsum() - 1
+    above = np.arange(len(cells)) - grids.per_cell(grids.widths)
+    # Two runs that touch are joined once, at the first column that they share.
+    joined = np.flatnonzero((row > 0) & (cells == cells[above]) & (begins_run | begins_run[above]))
+    lower, upper, root = run[joined], run[above[joined]], np.arange(run[-1] + 1)
+    while len(lower):  # Union-find, for all edges at once.
+        np.minimum.at(root, np.maximum(lower, upper), np.minimum(lower, upper))
+        while not np.array_equal(root, parent := root[root]):
+            root = parent
+        lower, upper = root[lower], root[upper]
+        lower, upper = lower[lower != upper], upper[lower != upper]
+    is_root = root == np.arange(len(root))
+    return (is_root.cumsum() - 1)[root][run], np.flatnonzero(begins_run)[is_root]
 
 
-def _mirrored(grid: Grid, figure: Mask) -> NDArray[np.uint8]:
-    """The grid with the figures' box flipped each way, and transposed if it is square."""
-    images, box = np.repeat(grid[None], 4, axis=0), _box(figure)
-    part = grid[box]
-    transposed = part.T if part.shape == part.T.shape else np.full_like(part, NONE)
-    for image, turned in zip(images, (part[::-1], part[:, ::-1], part[::-1, ::-1], transposed), strict=True):
-        image[box] = turned
-    return images
+def _describe_components(grids: Grids, foreground: Mask) -> tuple[Values, Integers]:
+    """Values for each cell, and each grid's number of foreground components."""
+    component, first = connected_components(grids)
+    owner, in_foreground, count = grids.owner[first], foreground[first], len(first)
+    sizes, (row, column) = np.bincount(component), grids.coordinates
+    top, left = row[first], _least(component, column, count)
+    bottom, right = (-_least(component, -number, count) for number in (row, column))
+    on_edge = (top == 0) | (left == 0) | (bottom == grids.heights[owner] - 1) | (right == grids.widths[owner] - 1)
+
+    keys = owner * FAR + sizes
+    distinct = np.unique(keys[in_foreground])
+    edges, place = distinct.searchsorted(np.arange(len(grids) + 1) * FAR), distinct.searchsorted(keys)
+    ranks = {"largest": edges[owner + 1] - 1 - place, "smallest": place - edges[owner]}
+    values = {
+        "component_cells": sizes,
+        "component_height": bottom - top + 1,
+        "component_width": right - left + 1,
+        "on_edge_and_foreground": 2 * on_edge + in_foreground,
+    }
+    for name, rank in ranks.items():
+        values[f"component_rank_from_{name}"] = np.where(in_foreground, rank, NONE)
+        leaders = in_foreground & (rank == 0)
+        leader = _least(owner[leaders], first[leaders], len(grids))
+        values[f"{name}_component_colour"] = grids.padded.take(leader, mode="clip")[owner]
+    of_cells = {name: each.take(component) for name, each in values.items()}
+    return of_cells, np.bincount(owner[in_foreground], minlength=len(grids))
 
 
-def _without_repeats(grid: Grid) -> Grid:
-    for _ in range(2):
-        grid = grid[np.append(True, (grid[1:] != grid[:-1]).any(1))].T
-    return grid
+def _look_along(grids: Grids, foreground: Mask) -> Values:
+    """In each direction, the colour of the first foreground cell, and how many cells lie before it."""
+    row, column = grids.coordinates
+    steps = grids.facing(grids).around(row, column, list(DIRECTIONS.values())).astype(np.intp)
+    values = {"neighbours_of_same_colour": (grids.padded.take(steps) == grids.cells).sum(0, dtype=np.uint8)}
+    itself, doublings = np.arange(len(foreground)), int(max(grids.heights.max(), grids.widths.max())).bit_length()
+    for (name, (down, right)), step in zip(DIRECTIONS.items(), steps, strict=True):
+        reached = np.append(np.where(foreground, itself, step), -1)
+        for _ in range(doublings):  # Each round doubles the distance that is searched.
+            reached = reached.take(reached)
+        seen = reached.take(step)
+        values[f"seen_{name}"] = grids.padded.take(seen)
+        if not (down and right):
+            number = row if down else column
+            between = np.minimum(np.abs(number.take(seen) - number) - 1, NONE - 1)
+            values[f"distance_{name}"] = np.where(seen < 0, NONE, between)
+    return values
+
+
+def _box(both: list[Lines], colours: Mask) -> Integers:
+    """(4, grids): the first row and column that have one of a grid's `colours`, and the last. All if none has."""
+    firsts, lasts = [], []
+    for ranges, _, counts in both:
+        has = (counts * colours[ranges.owner]).any(1) | (colours.sum(1) == 0)[ranges.owner]
+        firsts.append(np.minimum.reduceat(np.where(has, ranges.number, FAR), ranges.starts))
+        lasts.append(np.maximum.reduceat(ranges.number * has, ranges.starts))
+    return np.stack(firsts + lasts)
+
+
+def _inside(grids: Grids, box: Integers) -> Mask:
+    (row, column), (top, left, bottom, right) = grids.coordinates, grids.per_cell(box)
+    return (row >= top) & (row <= bottom) & (column >= left) & (column <= right)
+
+
+def _crop(grids: Grids, box: Integers) -> Grids:
+    return Grids(grids.cells[_inside(grids, box)], *(box[2:] - box[:2] + 1))
+
+
+def _without_repeats(grids: Grids, both: list[Lines]) -> Grids:
+    """Without each row and each column that equals the one before it."""
+    kept, sides, itself = np.ones(len(grids.cells), bool), [], np.arange(len(grids.cells))
+    for (ranges, line, _), before in zip(both, (itself - grids.per_cell(grids.widths), itself - 1), strict=True):
+        is_new = ranges.number == 0
+        is_new[line[grids.cells != grids.cells[before]]] = True
+        kept &= is_new[line]
+        sides.append(np.add.reduceat(is_new, ranges.starts, dtype=np.int32))
+    return Grids(grids.cells[kept], *sides)
+
+
+def _mirrored(grids: Grids, box: Integers) -> Values:
+    """The grid with the foreground's box flipped each way, and transposed if it is square; and its own symmetry."""
+    (row, column), (top, left, bottom, right) = grids.coordinates, grids.per_cell(box)
+    lookup, inside, square = grids.facing(grids), _inside(grids, box), bottom - top == right - left
+    other_row, other_column = np.where(inside, top + bottom - row, row), np.where(inside, left + right - column, column)
+    shift = (inside & square) * (column - left - row + top)
+    flipped = lookup.at(lookup.height - 1 - row, column), lookup.at(row, lookup.width - 1 - column)
+    vertical, horizontal = (np.logical_and.reduceat(each == grids.cells, grids.starts) for each in flipped)
+    return {
+        "box_flipped_vertically": lookup.at(other_row, column),
+        "box_flipped_horizontally": lookup.at(row, other_column),
+        "box_rotated_180": lookup.at(other_row, other_column),
+        "box_transposed": np.where(inside & ~square, NONE, lookup.at(row + shift, column - shift)),
+        "mirror_symmetries": grids.per_cell(vertical + 2 * horizontal),
+    }

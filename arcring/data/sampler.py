@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arcring.config.settings import MAX_CONTEXT_PAIRS, EpisodeSettings, ModelSettings
-from arcring.data.augmentation import IDENTITY, TURNS, View, draw_colours, free_colours
+from arcring.data.augmentation import DIHEDRAL_COUNTS, IDENTITY, View, draw_colours, free_colours
 from arcring.data.episodes import NULL_TASK_ROW, Episode, draw_slots
 from arcring.tasks.corpus import Corpus
 from arcring.tasks.draws import Draws, permutation
@@ -47,13 +47,14 @@ class Sampler:
         fewest = most if settings.min_context_pairs is None else min(settings.min_context_pairs, most)
         count = fewest + draws.below(most - fewest + 1)
         query, *context = (tasks.pair(pairs[index]) for index in draws.sample(len(pairs), 1 + count))
-        turn = draws.below(TURNS[settings.symmetries])
+        dihedral = draws.below(DIHEDRAL_COUNTS[settings.symmetries])
         colours = draw_colours(free, draws) if draws.uniform() < settings.recolour_rate else IDENTITY
         if draws.uniform() < settings.null_task_rate:
             task_row = NULL_TASK_ROW
         slots, upright = draw_slots(count, draws), draws.uniform() < self.model.upright_share
-        view = View(0 if upright else turn, colours)
-        return Episode(context, slots, query.input, query.output, view, task_row, upright)
+        view = View(0 if upright else dihedral, colours)
+        episode = Episode(context, slots, query.input, query.output, view, task_row, upright)
+        return episode.augmented(settings.augment, self.model.max_side, self.seed, number)
 
     def mean_tokens(self, samples: int = 1000) -> float:
         return sum(sum(episode.lengths(self.model)) for episode in self.episodes(0, samples)) / samples

@@ -1,6 +1,6 @@
 """Episodes as tokens.
 
-A stream is an int32 array with one row per token: three coordinates for the rotary positions, the task's row in the
+A stream is an integer array with one row per token: three coordinates for the rotary positions, the task's row in the
 task tables, and then features. Each feature is a row of one embedding table, and a token's vector is their sum.
 
 An answer is its height, its width and then its cells. A decoder position holds the token before the one that it must
@@ -9,22 +9,22 @@ predict, and the coordinates of the one that it must predict.
 
 from collections.abc import Sequence
 from enum import IntEnum
-from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from arcring.config.settings import ModelSettings
-from arcring.data import features as cues
+from arcring.data import features
 from arcring.data.augmentation import COLOURS, VIEW_KINDS
 from arcring.data.episodes import SIZE_TOKENS, Episode
-from arcring.data.features import ABSENT, INPUT_NEIGHBOURS, OUTPUT_NEIGHBOURS
-from arcring.data.objects import describe
+from arcring.data.features import ABSENT, Kind, features_of
+from arcring.data.grids import Grids
+from arcring.data.objects import Values, describe
 from arcring.tasks.task import Grid
 
-Stream = NDArray[np.int32]
+Stream = NDArray[np.integer]
 
 ROW, COLUMN, SLOT, TASK, FEATURES = range(5)
 NO_TARGET = -100
@@ -40,7 +40,7 @@ class Role(IntEnum):
 
 
 class Column(IntEnum):
-    """The features of a token. The cues that a model has follow: colours, then guesses at the size, then counts."""
+    """The features that every model has. Those of `features.TABLE` that it turns on follow, from GRID_FEATURES."""
 
     SYMBOL = FEATURES
     ROLE = FEATURES + 1
@@ -49,14 +49,29 @@ class Column(IntEnum):
     FROM_LEFT = FEATURES + 4
     FROM_BOTTOM = FEATURES + 5
     FROM_RIGHT = FEATURES + 6
-    CUES = FEATURES + 7
+    GRID_FEATURES = FEATURES + 7
+    CUES = GRID_FEATURES  # TODO remove
 
 
 class EpisodeTokens(NamedTuple):
+    """The tokens of one episode, or of several end to end."""
+
     encoder: Stream
     decoder: Stream
     targets: NDArray[np.int32]
     """For each decoder token, the symbol to predict, or NO_TARGET in the prompt."""
+
+
+class Segment(NamedTuple):
+    """A grid whose cells become consecutive tokens. The two size tokens count as a grid of their symbols' shape."""
+
+    grid: Grid
+    source: int
+    """The input grid from which its features come."""
+    role: Role
+    slot: int
+    task: int
+    view: int
 
 
 def size_symbol(side: int) -> int:
@@ -65,103 +80,120 @@ def size_symbol(side: int) -> int:
 
 
 class Tokenizer:
+    """`columns` has the number of each column by name, and `offsets` each column's start in the embedding table."""
+
     def __init__(self, model: ModelSettings) -> None:
         self.model = model
         self.symbols = COLOURS + model.max_side
+        self._features = features_of(model)
+        names = ["row", "column", "slot", "task", *(column.name.lower() for column in list(Column)[:-1])]
+        self.columns = {name: place for place, name in enumerate(names + [each.name for each in self._features])}
         sizes = [self.symbols, len(Role), VIEW_KINDS, *[model.max_side] * 4]
-        colours = model.neighbours * (len(INPUT_NEIGHBOURS) + len(OUTPUT_NEIGHBOURS))
-        colours += model.reflections * cues.REFLECTION_COLOURS + model.objects * cues.OBJECT_COLOURS
-        guesses = model.objects * cues.SIZE_GUESSES
-        counts = model.reflections * cues.REFLECTION_COUNTS + model.objects * cues.OBJECT_COUNTS
-        sizes += [ABSENT + 1] * colours + [model.max_side + 1] * guesses + [ABSENT + 1] * counts
+        sizes += [model.max_side + 1 if each.kind is Kind.SIZE else ABSENT + 1 for each in self._features]
         *starts, self.table_rows = accumulate(sizes, initial=0)
         self.offsets = np.array([0] * FEATURES + starts, np.int32)
-        """What to add to each column's plain value to get its row of the embedding table."""
-        self._guesses = slice(Column.CUES + colours, Column.CUES + colours + guesses)
-        self.copyable = slice(Column.CUES, self._guesses.stop if model.copy_head else Column.CUES)
-        """The columns whose symbol the output layer can copy."""
-        self.scores = self.symbols + self.copyable.stop - self.copyable.start
+
+        copied = [each for each in self._features if model.copy_head and each.kind is not Kind.COUNT]
+        self.copyable = slice(Column.GRID_FEATURES, Column.GRID_FEATURES + len(copied))
+        """The columns whose symbol the copy head can choose."""
+        self.scores = self.symbols + len(copied)
         self.named_symbols = np.full(self.table_rows, self.symbols)
-        """The symbol that each row of those columns names, or `symbols` for none."""
-        for start in self.offsets[Column.CUES : self._guesses.start]:
-            self.named_symbols[start : start + COLOURS] = range(COLOURS)
-        for start in self.offsets[self._guesses]:
-            self.named_symbols[start + 1 : start + 1 + model.max_side] = range(size_symbol(1), self.symbols)
+        """The symbol that each row of the embedding table names, or `symbols` for none."""
+        for feature in copied:
+            start = self.offsets[self.columns[feature.name]]
+            if feature.kind is Kind.COLOUR:
+                self.named_symbols[start : start + COLOURS] = range(COLOURS)
+            else:
+                self.named_symbols[start + 1 : start + 1 + model.max_side] = range(size_symbol(1), self.symbols)
 
     def __call__(self, episode: Episode) -> EpisodeTokens:
         """Without an answer, the decoder's stream is the prompt alone, which may be empty."""
-        view = episode.view
-        nothing = np.zeros((0, len(self.offsets)), np.int32)
-        encoder, decoder = [nothing], [nothing]
-        for pair, slot in zip(episode.context, episode.slots, strict=True):
-            assert pair.output is not None
-            given = view.apply(pair.input)
-            encoder.append(self._cells(Role.CONTEXT_INPUT, slot, given))
-            encoder.append(self._cells(Role.CONTEXT_OUTPUT, slot, given, view.apply(pair.output)))
-        query = view.apply(episode.query)
-        (encoder if self.model.query_in == "encoder" else decoder).append(self._cells(Role.QUERY, 0, query))
-        targets = np.full(episode.lengths(self.model)[1], NO_TARGET, np.int32)
-        if episode.answer is not None:
-            answer = view.apply(episode.answer)
-            symbols = np.concatenate([[size_symbol(side) for side in answer.shape], answer.ravel()])
-            tokens = np.concatenate([self._sizes(query), self._cells(Role.ANSWER, 0, query, answer)])
-            tokens[1:, Column.SYMBOL] = symbols[:-1]
-            decoder.append(tokens)
-            targets[-len(symbols) :] = symbols
-        return EpisodeTokens(self._join(encoder, episode), self._join(decoder, episode), targets)
+        return self.batch([episode])[0]
 
     def batch(self, episodes: Sequence[Episode]) -> list[EpisodeTokens]:
-        return [self(episode) for episode in episodes]
+        """Each episode's tokens, as int32. This is far faster than a call for each."""
+        episodes = [episode.viewed() for episode in episodes]
+        encoder, decoder, targets = (part.astype(np.int32, copy=False) for part in self.packed(episodes))
+        ends = np.cumsum([(0, 0), *(episode.lengths(self.model) for episode in episodes)], axis=0).tolist()
+        return [
+            EpisodeTokens(encoder[read:read_end], decoder[written:end], targets[written:end])
+            for (read, written), (read_end, end) in pairwise(ends)
+        ]
 
-    def _join(self, parts: list[Stream], episode: Episode) -> Stream:
-        stream = np.concatenate(parts)
-        stream[:, TASK] = episode.task_row * self.model.task_copies + episode.upright
-        stream[:, Column.VIEW] = episode.view.kind if self.model.view_embedding else 0
-        stream += self.offsets
-        return stream
+    def packed(self, episodes: Sequence[Episode]) -> EpisodeTokens:
+        """All episodes' tokens end to end. The streams are int16 where that holds them, which halves their transfer."""
+        inputs, encoder, decoder = self._segments(episodes)
+        if not inputs:
+            nothing = np.zeros((0, len(self.offsets)), np.int16)
+            return EpisodeTokens(nothing, nothing, np.zeros(0, np.int32))
+        tokens, targets = self._tokens(Grids.of(inputs), encoder + decoder)
+        read = sum(segment.grid.size for segment in encoder)
+        return EpisodeTokens(tokens[:read], tokens[read:], targets[read:])
 
-    def _sizes(self, query: Grid) -> Stream:
-        # These two stand on the query's last cell, so their coordinates are the query's size and not the answer's.
-        tokens = _blank(*query.shape, len(self.offsets))[[-1] * SIZE_TOKENS]
-        tokens[:, Column.ROLE] = Role.HEIGHT, Role.WIDTH
-        if self.model.objects:
-            guesses = cues.size_guesses(describe(query), query.shape)
-            tokens[:, self._guesses] = guesses * (guesses <= self.model.max_side)
-        return tokens
+    def _segments(self, episodes: Sequence[Episode]) -> tuple[list[Grid], list[Segment], list[Segment]]:
+        """The input grids, and the segments of the encoder and of the decoder."""
+        inputs: list[Grid] = []
+        encoder: list[Segment] = []
+        decoder: list[Segment] = []
+        for episode in map(Episode.viewed, episodes):
+            task = episode.task_row * self.model.task_copies + episode.upright
+            view = episode.view_kind if self.model.view_embedding else 0
+            for pair, slot in zip(episode.context, episode.slots, strict=True):
+                assert pair.output is not None
+                encoder.append(Segment(pair.input, len(inputs), Role.CONTEXT_INPUT, slot, task, view))
+                encoder.append(Segment(pair.output, len(inputs), Role.CONTEXT_OUTPUT, slot, task, view))
+                inputs.append(pair.input)
+            query = Segment(episode.query, len(inputs), Role.QUERY, 0, task, view)
+            (encoder if self.model.query_in == "encoder" else decoder).append(query)
+            inputs.append(episode.query)
+            if episode.answer is not None:
+                decoder.append(query._replace(grid=_SIZE_SEGMENT, role=Role.HEIGHT))
+                decoder.append(query._replace(grid=episode.answer, role=Role.ANSWER))
+        return inputs, encoder, decoder
 
-    def _cells(self, role: Role, slot: int, given: Grid, output: Grid | None = None) -> Stream:
-        """The cells of `output`, or else of the input grid `given`."""
-        grid = given if output is None else output
-        tokens = _blank(*grid.shape, len(self.offsets)).copy()
-        tokens[:, SLOT] = slot
-        tokens[:, Column.ROLE] = role
-        tokens[:, Column.SYMBOL] = grid.ravel()
-        nothing = np.zeros((grid.size, 0), np.uint8)
-        colours, counts = [nothing], [nothing]
+    def _tokens(self, inputs: Grids, segments: list[Segment]) -> tuple[Stream, NDArray[np.int32]]:
+        grids = Grids.of([segment.grid for segment in segments])
+        sources, roles, slots, tasks, views = np.array([segment[1:] for segment in segments]).T
+        dtype = np.int16 if max(self.table_rows, tasks.max()) <= np.iinfo(np.int16).max else np.int32
+        table = np.zeros((len(self.offsets), len(grids.cells)), dtype)  # Filled a column at a time, so transposed.
+        row, column = grids.coordinates
+        table[[ROW, Column.FROM_TOP]], table[[COLUMN, Column.FROM_LEFT]] = row, column
+        table[[SLOT, TASK, Column.ROLE, Column.VIEW]] = grids.per_cell(np.array([slots, tasks, roles, views], dtype))
+        table[Column.FROM_BOTTOM] = grids.per_cell(grids.heights - 1) - row
+        table[Column.FROM_RIGHT] = grids.per_cell(grids.widths - 1) - column
+
+        lookup = inputs.facing(grids, sources)
+        values: Values = {}
         if self.model.neighbours:
-            colours.append(cues.look_around(given, grid.shape, INPUT_NEIGHBOURS))
-            before = cues.look_around(grid, grid.shape, OUTPUT_NEIGHBOURS)
-            colours.append(np.full_like(before, ABSENT) if output is None else before)
-        pairs = [cues.reflections(given, grid.shape)] if self.model.reflections else []
+            values |= features.neighbours(grids, lookup, (roles == Role.CONTEXT_OUTPUT) | (roles == Role.ANSWER))
+        if self.model.reflections:
+            values |= features.reflections(grids, lookup)
         if self.model.objects:
-            pairs.append(cues.objects(describe(given), given.shape, grid.shape))
-        for more_colours, more_counts in pairs:
-            colours.append(more_colours)
-            counts.append(more_counts)
-        tokens[:, Column.CUES : self._guesses.start] = np.concatenate(colours, axis=1)
-        tokens[:, self._guesses] = 0
-        tokens[:, self._guesses.stop :] = np.concatenate(counts, axis=1)
-        return tokens
+            seen = describe(inputs)
+            values |= features.objects(grids, lookup, sources, seen)
+            values |= features.size_guesses(inputs, seen)
+
+        asking = np.flatnonzero(roles == Role.HEIGHT)  # The segments of size tokens.
+        sized, queries = grids.starts[asking, None] + np.arange(SIZE_TOKENS), sources[asking]
+        for place, feature in enumerate(self._features, Column.GRID_FEATURES):
+            if feature.kind is Kind.SIZE:
+                guess = values[feature.name][queries]
+                table[place, sized] = guess * (guess <= self.model.max_side)
+            else:
+                table[place] = values[feature.name]
+                table[place, sized] = ABSENT
+        # The size tokens stand on the query's last cell, so their coordinates tell nothing of the answer's size.
+        table[ROW, sized] = table[Column.FROM_TOP, sized] = inputs.heights[queries, None] - 1
+        table[COLUMN, sized] = table[Column.FROM_LEFT, sized] = inputs.widths[queries, None] - 1
+        table[Column.FROM_RIGHT, sized], table[Column.ROLE, sized] = 0, (Role.HEIGHT, Role.WIDTH)
+
+        symbols = grids.cells.astype(np.int32)
+        symbols[sized] = np.stack([grids.heights, grids.widths], axis=1)[asking + 1] + size_symbol(0)
+        is_target = table[Column.ROLE] >= Role.HEIGHT
+        table[Column.SYMBOL] = np.where(is_target, np.roll(symbols, 1), symbols)
+        table[Column.SYMBOL, sized[:, 0]] = 0
+        table += self.offsets.astype(dtype)[:, None]
+        return np.ascontiguousarray(table.T), np.where(is_target, symbols, np.int32(NO_TARGET))
 
 
-@lru_cache(maxsize=1024)
-def _blank(height: int, width: int, columns: int) -> Stream:
-    """The tokens of a grid with only their coordinates filled in."""
-    row, column = np.divmod(np.arange(height * width), width)
-    tokens = np.zeros((height * width, columns), np.int32)
-    tokens[:, ROW] = tokens[:, Column.FROM_TOP] = row
-    tokens[:, COLUMN] = tokens[:, Column.FROM_LEFT] = column
-    tokens[:, Column.FROM_BOTTOM] = height - 1 - row
-    tokens[:, Column.FROM_RIGHT] = width - 1 - column
-    tokens[:, Column.CUES :] = ABSENT
-    return tokens
+_SIZE_SEGMENT = np.zeros((1, SIZE_TOKENS), np.uint8)

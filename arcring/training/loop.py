@@ -1,17 +1,13 @@
 """The training loop. It says when things happen; `Run` says how."""
 
 import logging
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
-from arcring.data.batches import MicroBatch, micro_batch
 from arcring.runtime.stopping import Reason, Stopped
-from arcring.runtime.workers import map_ahead
 from arcring.training.run import Run
-from arcring.training.schedule import EpisodeRange
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +19,8 @@ def train(run: Run) -> Reason:
     reason = Reason.NONE
     try:
         run.do_what_is_due()  # A resumed run may have been stopped in an evaluation.
-        with run.reporter.bar, closing(_prepared_ahead(run)) as batches, _profiler(run) as profiler:
+        spans = run.schedule.spans(run.position.step_start, run.position.cursor)
+        with run.reporter.bar, run.trainer.batches(run.sampler, spans) as batches, _profiler(run) as profiler:
             while run.position.step < run.total_steps:
                 run.heed_requests()
                 with run.trainer.timer("data"):
@@ -42,20 +39,6 @@ def train(run: Run) -> Reason:
     run.save()
     run.saver.close()
     return reason
-
-
-def _prepared_ahead(run: Run) -> Generator[tuple[EpisodeRange, MicroBatch]]:
-    topology = run.trainer.topology
-    unconnected = replace(topology, group=None)  # A process group cannot travel back from a worker.
-
-    def prepare(span: EpisodeRange) -> MicroBatch:
-        episodes = run.sampler.episodes(span.start, span.stop)
-        return micro_batch(episodes, run.trainer.model.tokenizer, unconnected, run.settings.speed.token_budget)
-
-    spans = run.schedule.spans(run.position.step_start, run.position.cursor)
-    with closing(map_ahead(prepare, spans, run.settings.launch.data_workers or 0)) as prepared:
-        for span, micro in prepared:
-            yield span, replace(micro, passes=[replace(batch, topology=topology) for batch in micro.passes])
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """A sharded model with its optimizer: accumulate micro-batches, then update."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,6 +11,9 @@ from torch import Tensor
 from arcring.config.settings import Settings
 from arcring.data.batches import MicroBatch, micro_batch
 from arcring.data.episodes import Episode
+from arcring.data.loader import default_workers, load_batches
+from arcring.data.sampler import Sampler
+from arcring.data.tokenizer import Tokenizer
 from arcring.model.transformer import Transformer
 from arcring.optim.optimizer import Optimizer, squared_norm
 from arcring.runtime.shards import fill, gather
@@ -18,6 +23,7 @@ from arcring.tasks.draws import derive_seed
 from arcring.telemetry.machine import PhaseTimer
 from arcring.training.metrics import Metrics, MetricsAccumulator
 from arcring.training.parallelize import shard
+from arcring.training.schedule import EpisodeRange
 
 
 class Trainer:
@@ -32,6 +38,7 @@ class Trainer:
         weights: Iterable[tuple[str, Tensor]] | None = None,
     ) -> None:
         self.settings, self.world, self.topology = settings, world, topology
+        self.tokenizer = Tokenizer(settings.model)
         self.model = Transformer(settings.model, task_rows, settings.training.dropout, settings.speed.recompute)
         shard(self.model, world, settings.speed, settings.launch.cpu_offload)
         initial = self.model.initial_weights(settings.training.seed) if weights is None else weights
@@ -43,7 +50,26 @@ class Trainer:
         self.timer = PhaseTimer(world.device)
 
     def prepare(self, episodes: Sequence[Episode]) -> MicroBatch:
-        return micro_batch(episodes, self.model.tokenizer, self.topology, self.settings.speed.token_budget)
+        return micro_batch(episodes, self.tokenizer, self.topology, self.settings.speed.token_budget)
+
+    @contextmanager
+    def batches(
+        self, sampler: Sampler, spans: Iterable[EpisodeRange]
+    ) -> Iterator[Iterator[tuple[EpisodeRange, MicroBatch]]]:
+        """Each of `spans` with its micro-batch, prepared ahead."""
+        unconnected = replace(self.topology, group=None)  # A process group cannot travel back from a worker.
+
+        def prepare(span: EpisodeRange) -> MicroBatch:
+            episodes = sampler.episodes(span.start, span.stop)
+            return micro_batch(episodes, self.tokenizer, unconnected, self.settings.speed.token_budget)
+
+        def connect(micro: MicroBatch) -> MicroBatch:
+            return replace(micro, passes=[replace(batch, topology=self.topology) for batch in micro.passes])
+
+        workers = self.settings.launch.data_workers
+        workers = default_workers(self.world) if workers is None else workers
+        with load_batches(prepare, spans, workers, self.world.device) as prepared:
+            yield ((span, connect(micro)) for span, micro in prepared)
 
     def accumulate(self, micro: MicroBatch, number: int) -> None:
         """Add a micro-batch's gradients. `number`, that of its first episode, decides the dropout masks."""

@@ -100,8 +100,8 @@ def test_pairs_that_are_too_large_are_counted_and_never_drawn():
         sampler(max_side=1)
 
 
-def test_a_share_of_episodes_is_upright_and_only_the_others_turn():
+def test_a_share_of_episodes_is_upright_and_only_the_others_are_rotated():
     model = ModelSettings(task_embedding=True, upright_share=0.25)
     episodes = Sampler(Corpus([(TASKS, 1.0)], 30), model, EpisodeSettings(), 0, {}).episodes(0, 800)
-    turns = [[each.view.turn for each in episodes if each.upright == upright] for upright in (False, True)]
-    assert (set(turns[0]), set(turns[1])) == (set(range(8)), {0}) and 160 < len(turns[1]) < 240
+    dihedrals = [[each.view.dihedral for each in episodes if each.upright == upright] for upright in (False, True)]
+    assert (set(dihedrals[0]), set(dihedrals[1])) == (set(range(8)), {0}) and 160 < len(dihedrals[1]) < 240

@@ -18,13 +18,13 @@ def grid(*rows):
 
 
 @given(st.integers(0, 7), st.integers(0, 999))
-def test_undo_inverts_every_view(turn, seed):
-    view, original = View(turn, draw_colours(range(1, 10), Draws(seed))), random_grid(np.random.default_rng(seed))
+def test_undo_inverts_every_view(dihedral, seed):
+    view, original = View(dihedral, draw_colours(range(1, 10), Draws(seed))), random_grid(np.random.default_rng(seed))
     assert np.array_equal(view.undo(view.apply(original)), original)
 
 
-def test_the_eight_turns_differ():
-    assert len({str(View(turn).apply(grid([1, 2, 3], [4, 5, 6]))) for turn in range(8)}) == 8
+def test_the_eight_dihedral_transforms_differ():
+    assert len({str(View(dihedral).apply(grid([1, 2, 3], [4, 5, 6]))) for dihedral in range(8)}) == 8
 
 
 def test_with_a_task_embedding_the_colours_of_the_rule_stay():
@@ -46,19 +46,21 @@ def test_neighbours_are_the_inputs_around_a_cell_and_the_outputs_before_it():
     tokenizer = Tokenizer(ModelSettings(neighbours=True, query_in="encoder"))
     tokens = tokenizer(Episode([], [], grid([1, 2], [3, 4]), grid([5, 6], [7, 8])))
     window = [OUTSIDE, 1, 2, OUTSIDE, 3, 4, OUTSIDE, OUTSIDE, OUTSIDE]
-    assert (tokens.encoder - tokenizer.offsets)[2, Column.CUES :].tolist() == window + [ABSENT] * 4
-    assert (tokens.decoder - tokenizer.offsets)[4, Column.CUES :].tolist() == [*window, OUTSIDE, 5, 6, OUTSIDE]
+    assert (tokens.encoder - tokenizer.offsets)[2, Column.GRID_FEATURES :].tolist() == window + [ABSENT] * 4
+    assert (tokens.decoder - tokenizer.offsets)[4, Column.GRID_FEATURES :].tolist() == [*window, OUTSIDE, 5, 6, OUTSIDE]
 
 
 def test_reflections_hold_the_tiled_and_the_stretched_input():
     tokenizer, query = Tokenizer(ModelSettings(reflections=True, query_in="encoder")), grid([1, 2, 3], [4, 5, 6])
     tokens = tokenizer(Episode([], [], query, np.zeros((6, 6), np.uint8)))
-    *tiled, stretched, down, across = (tokens.decoder - tokenizer.offsets)[2:, Column.CUES :].T.reshape(-1, 6, 6)
-    assert np.array_equal(tiled[:8], [np.tile(View(turn).apply(query), (3, 3))[:6, :6] for turn in range(8)])
+    *tiled, stretched, down, across = (tokens.decoder - tokenizer.offsets)[2:, Column.GRID_FEATURES :].T.reshape(
+        -1, 6, 6
+    )
+    assert np.array_equal(tiled[:8], [np.tile(View(dihedral).apply(query), (3, 3))[:6, :6] for dihedral in range(8)])
     assert np.array_equal(stretched, query.repeat(3, 0).repeat(2, 1))
     assert (down[:, 0].tolist(), across[0].tolist()) == ([0, 0, 1, 1, 2, 2], [0, 0, 0, 1, 1, 1])
     corner = tokenizer(Episode([], [], query, np.zeros((1, 1), np.uint8))).decoder - tokenizer.offsets
-    assert corner[2, Column.CUES + 8 : Column.CUES + 11].tolist() == [3, 4, 6]
+    assert corner[2, Column.GRID_FEATURES + 8 : Column.GRID_FEATURES + 11].tolist() == [3, 4, 6]
 
 
 def test_a_size_token_names_likely_sizes_and_a_cell_names_colours():

@@ -1,0 +1,133 @@
+"""Preparing batches ahead of the device, in DataLoader workers or else in a thread."""
+
+import ctypes
+import gc
+import shutil
+import signal
+import sys
+import threading
+import warnings
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from arcring.data.batches import MicroBatch
+from arcring.errors import ArcringError, UserError
+from arcring.runtime.stopping import PR_SET_PDEATHSIG, SIGNALS
+from arcring.runtime.world import World, cores_per_rank
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+AHEAD = 2
+"""Batches that each worker keeps ready."""
+MOST_WORKERS = 8
+SHARED_MEMORY = Path("/dev/shm")
+SHARED_BYTES_PER_WORKER = 128 << 20
+"""Room for a worker's batches of about 100,000 tokens, and as much again for NCCL."""
+
+
+def default_workers(world: World) -> int:
+    """On a GPU, the rank's spare cores, as far as shared memory holds their batches. A CPU has no spare cores."""
+    if world.device.type == "cpu":
+        return 0
+    room = shutil.disk_usage(SHARED_MEMORY).free // (world.node_size * SHARED_BYTES_PER_WORKER)
+    return min(cores_per_rank(world.node_size) - 1, MOST_WORKERS, room)
+
+
+def prefetch(prepare: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result]:
+    """`map(prepare, items)`, computed a little ahead in a thread. Close the generator to end the work."""
+    pending: deque[Future[Result]] = deque()
+    thread = ThreadPoolExecutor(1, "arcring-batches")
+    try:
+        for item in items:
+            pending.append(thread.submit(prepare, item))
+            if len(pending) > AHEAD:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        thread.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def load_batches(
+    prepare: Callable[[Item], MicroBatch], items: Iterable[Item], workers: int, device: torch.device
+) -> Iterator[Iterator[tuple[Item, MicroBatch]]]:
+    """Each item with its micro-batch, in order."""
+    if not workers:
+        with closing(prefetch(lambda item: (item, prepare(item)), items)) as batches:
+            yield batches
+        return
+    on_child_exit = signal.getsignal(signal.SIGCHLD)
+    try:
+        with closing(_from_workers(prepare, items, workers, device)) as batches:
+            yield batches
+    except RuntimeError as error:  # DataLoader raises this from a signal handler, so it can come from anywhere.
+        if str(error).startswith("DataLoader worker (pid"):
+            raise ArcringError(
+                "a data worker has died. Run the same command again, or with --data-workers 0."
+            ) from None
+        raise
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGCHLD, on_child_exit)
+
+
+def _from_workers(
+    prepare: Callable[[Item], MicroBatch], items: Iterable[Item], workers: int, device: torch.device
+) -> Generator[tuple[Item, MicroBatch]]:
+    # Workers inherit blocked signals, so one that goes to the whole process group leaves them until the rank has saved.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create")  # More workers than cores, as asked.
+            loader = DataLoader(
+                _Batches(prepare),
+                batch_size=None,
+                sampler=items,
+                num_workers=workers,
+                collate_fn=lambda result: result,
+                pin_memory=device.type == "cuda",
+                worker_init_fn=_start_worker,
+                multiprocessing_context="fork",
+                generator=torch.Generator(),  # It would otherwise draw a seed from the generator of dropout.
+                prefetch_factor=AHEAD,
+            )
+            results = iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    for result in results:
+        if isinstance(result, ArcringError):
+            raise result
+        yield result
+
+
+class _Batches(Dataset, Generic[Item]):
+    def __init__(self, prepare: Callable[[Item], MicroBatch]) -> None:
+        self._prepare = prepare
+
+    def __getitem__(self, item: Item) -> tuple[Item, MicroBatch] | ArcringError:
+        try:
+            micro = self._prepare(item)
+        except ArcringError as error:  # Raised here, it would come back with a traceback in its message.
+            return error
+        try:  # DataLoader would do this later, in a thread whose failure leaves the rank waiting for ever.
+            return item, micro.map(torch.Tensor.share_memory_)
+        except RuntimeError as error:
+            return UserError(
+                f"{SHARED_MEMORY} has no room for the data workers' batches ({error}). "
+                "Enlarge it, as with docker's --shm-size 8g, or lower --data-workers."
+            )
+
+
+def _start_worker(_number: int) -> None:
+    gc.freeze()  # A collection would copy the rank's pages, and could free its CUDA tensors.
+    if sys.platform == "linux":  # An orphan would keep the rank's sockets open, and hide its death from the others.
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
