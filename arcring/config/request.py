@@ -1,38 +1,23 @@
 """What a command line asks for, and how that combines with the defaults or with a saved run."""
 
 import io
-import json
-import logging
-import re
 import sys
-import tomllib
-import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
-from importlib import resources
 from typing import Any, TypeVar
 
 import tyro
 
 from arcring.config.plugins import as_given
-from arcring.config.settings import LaunchSettings, Settings
+from arcring.config.reading import PRESETS, read_config
+from arcring.config.settings import LaunchSettings, Settings, flag
 from arcring.config.values import GROUP_OF, Values, build, check_values, flatten, without_launch
 from arcring.errors import UserError
-from arcring.files import user_path
-
-logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-FORMAT = 1
-MAX_FILE_BYTES = 1 << 20
 LENGTHS = ("steps", "train_minutes", "train_tokens", "epochs")  # Each wins over those after it.
-PRESETS = {
-    file.name.removesuffix(".toml"): file
-    for file in sorted(resources.files("arcring.presets").iterdir(), key=lambda file: file.name)
-    if file.name.endswith(".toml")
-}
 
 
 @dataclass(frozen=True)
@@ -68,7 +53,7 @@ class Request:
 
     def fresh(self) -> Settings:
         """The settings of a new run: defaults, then the file, then flags."""
-        return build(_override(self.config_values, self.flags))
+        return self._checked(_override(self.config_values, self.flags))
 
     def resumed(self, saved: Settings, saved_config: str | None, saved_config_values: Values) -> Settings:
         """A saved run's settings, with what this command names anew.
@@ -82,7 +67,15 @@ class Request:
             for name, value in self.config_values.items()
             if GROUP_OF[name] == "launch" or not (same_preset or (name, value) in saved_config_values.items())
         }
-        return build(_override(_override(without_launch(flatten(saved)), news), self.flags))
+        return self._checked(_override(_override(without_launch(flatten(saved)), news), self.flags))
+
+    def _checked(self, values: Values) -> Settings:
+        try:
+            return build(values)
+        except UserError as error:
+            # A message about a setting starts with its flag.
+            from_file = tuple(f"{flag(name)} " for name in self.config_values if name not in self.flags)
+            raise UserError(f"{self.config}: {error}" if str(error).startswith(from_file) else str(error)) from None
 
 
 def parse_flags(options: type[T], command: str, argv: Sequence[str], quiet: bool = False) -> T:
@@ -112,72 +105,3 @@ def _override(lower: Mapping[str, Any], higher: Mapping[str, Any]) -> Values:
         if higher.get(name) is not None:
             values |= dict.fromkeys(LENGTHS[:place])
     return values | dict(higher)
-
-
-def read_config(name: str) -> Values:
-    """The values of a preset or a TOML file."""
-    if name in PRESETS:
-        return _parse_toml(PRESETS[name].read_text("utf-8"), f"preset {name}")
-    try:
-        with user_path(name).open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise UserError(
-            f"--config {name}: {error.strerror}. Give a TOML file, or one of the presets {', '.join(PRESETS)}."
-        ) from None
-    if len(content) > MAX_FILE_BYTES:
-        raise UserError(f"{name} is over {MAX_FILE_BYTES >> 20} MiB, which no settings file is. Check the path.")
-    encoding = json.detect_encoding(content)  # It goes by the byte-order mark and the zero bytes, so it suits any text.
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = 1 + content.count(b"\n", 0, error.start)
-        raise UserError(f"{name}: line {line} is not valid {encoding}. Save the file as UTF-8.") from None
-    return _parse_toml(text, name)
-
-
-def _parse_toml(text: str, origin: str) -> Values:
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    try:
-        document = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{origin} is not valid TOML: {error}{_explain_syntax(text, str(error))}.") from None
-    except ValueError:
-        raise UserError(f"{origin} holds a number with thousands of digits. Correct the file.") from None
-    except RecursionError:
-        raise UserError(f"{origin} is nested too deeply. Write lines such as lr = 3e-4.") from None
-    found = document.pop("format", FORMAT)
-    if found != FORMAT:
-        raise UserError(f"{origin} has format {found!r}, but this arcring reads format {FORMAT}. Upgrade arcring.")
-    # Tables only group keys for the reader.
-    items = [
-        item for key, value in document.items() for item in (value.items() if type(value) is dict else [(key, value)])
-    ]
-    values = check_values(items, origin)
-    if not values:
-        logger.warning("%s holds no settings", origin)
-    if "config" in values:
-        raise UserError(f"{origin}: a settings file cannot name another. Remove `config` and copy the values.")
-    try:
-        build(values)
-    except UserError as error:
-        raise UserError(f"{origin}: {error}") from None
-    return values
-
-
-def _explain_syntax(text: str, message: str) -> str:
-    """The line that the parser's message names, and what to do about it."""
-    place = re.search(r"at line (\d+), column (\d+)", message)
-    if place is None:
-        return ". Write lines such as lr = 3e-4"
-    line = text.split("\n")[int(place[1]) - 1]
-    found = line[int(place[2]) - 1 :][:1]
-    if found == "`":
-        remedy = "Remove the Markdown code fence"
-    elif not found.isascii():
-        remedy = f"Replace the {unicodedata.name(found, 'odd character').lower()} by a plain one"
-    elif "\\" in line:
-        remedy = "Put text with backslashes in single quotes"
-    else:
-        remedy = 'Write lines such as lr = 3e-4, cpu_offload = false or optimizer = "muon"'
-    return f" in {line[:80]!r}. {remedy}"

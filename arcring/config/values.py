@@ -2,12 +2,14 @@
 
 import dataclasses
 import difflib
-import json
 import os
-import types
 import typing
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from numbers import Real
 from typing import Any, Literal
+
+from typeguard import CollectionCheckStrategy, TypeCheckError, check_type
 
 from arcring.config.plugins import PLUGIN_GROUPS, as_plugin
 from arcring.config.settings import Settings, flag, require
@@ -67,43 +69,33 @@ def check_values(items: Iterable[tuple[str, Any]], origin: str) -> Values:
             raise UserError(f"{origin}: there is no setting {key!r}. {remedy}")
         if name in values:
             raise UserError(f"{origin}: {name} is set twice. Remove one.")
-        try:
-            values[name] = as_plugin(name, value) if name in PLUGIN_GROUPS else _convert(value, TYPES[name])
-        except (ValueError, OverflowError):
-            remedy = " Remove the quotes." if _fits_unquoted(value, TYPES[name]) else ""
-            raise UserError(f"{origin}: {key} is {value!r}, but must be {_describe(TYPES[name])}.{remedy}") from None
+        values[name] = as_plugin(name, value) if name in PLUGIN_GROUPS else typed(value, TYPES[name], origin, key)
     return values
 
 
-def _convert(value: Any, hint: Any) -> Any:
-    kind, parts = typing.get_origin(hint), typing.get_args(hint)
-    value = os.fspath(value) if isinstance(value, os.PathLike) else value
-    word = value.strip().lower() if isinstance(value, str) else None
-    if kind in (typing.Union, types.UnionType):
-        if type(None) in parts and (value is None or word == "none"):  # TOML has no null.
-            return None
-        for part in parts:
-            try:
-                return _convert(value, part)
-            except ValueError:
-                continue
-    elif kind is Literal and word in parts:
-        return word
-    elif kind is tuple and isinstance(value, list | tuple | str):
-        return tuple(_convert(item, parts[0]) for item in ([value] if isinstance(value, str) else value))
-    elif hint is type(value):
-        return value
-    elif (hint is float and type(value) is int) or (hint is int and type(value) is float and value.is_integer()):
-        return hint(value)
-    raise ValueError(value)
+def typed(value: Any, hint: Any, origin: str, key: str) -> Any:
+    """The first reading of `value` that has the type `hint`."""
+    with suppress(OverflowError):
+        for reading in _readings(value, hint):
+            with suppress(TypeCheckError):
+                return check_type(reading, hint, collection_check_strategy=CollectionCheckStrategy.ALL_ITEMS)
+    raise UserError(f"{origin}: {key} is {value!r}, but must be {_describe(hint)}.")
 
 
-def _fits_unquoted(value: Any, hint: Any) -> bool:
-    try:
-        _convert(json.loads(value), hint)
-    except (TypeError, ValueError, OverflowError, RecursionError):
-        return False
-    return True
+def _readings(value: Any, hint: Any) -> list[Any]:
+    """What a value may mean: 3.0 is 3, a word's case is free, one source is a list, and TOML's null is "none"."""
+    if isinstance(value, bool):  # To Python it is also a number.
+        return [value] if hint is bool else []
+    if isinstance(value, Real):
+        return [float(value)] if float in (hint, *typing.get_args(hint)) else [value if value % 1 else int(value)]
+    if isinstance(value, list | tuple):
+        return [tuple(os.fspath(item) if isinstance(item, os.PathLike) else item for item in value)]
+    if isinstance(value, os.PathLike):
+        return [os.fspath(value), (os.fspath(value),)]
+    if isinstance(value, str):
+        word = value.strip().lower()
+        return [None if word == "none" else value, value, word, (value,)]
+    return [value]
 
 
 def _describe(hint: Any) -> str:
