@@ -5,7 +5,7 @@ import logging
 import tomllib
 from importlib import resources
 
-from arcring.config.values import Values, check_values
+from arcring.config.values import Values, check_values, typed
 from arcring.errors import UserError
 from arcring.files import user_path
 
@@ -23,7 +23,7 @@ PRESETS = {
 def read_config(name: str) -> Values:
     """The values of a preset or a TOML file, each of its setting's type."""
     document = _read_toml(name)
-    found = document.pop("format", FORMAT)
+    found = typed(document.pop("format", FORMAT), int, name, "format")
     if found != FORMAT:
         raise UserError(f"{name} has format {found!r}, but this arcring reads format {FORMAT}. Upgrade arcring.")
     # Tables only group keys for the reader.

@@ -47,17 +47,17 @@ class ModelSettings:
     task_modulation: bool = False
     """With --task-embedding: also learn for each task a shift and a gain in every block."""
     task_gates: bool = False
-    """With --task-embedding: also learn for each task a gate on every cue and a gain on every output."""
+    """With --task-embedding: also learn for each task a gate on every feature and a gain on every output."""
     upright_share: float = 0.0
-    """With --task-embedding: learn each task a second time, never turned, on this share of the episodes and views."""
+    """With --task-embedding: learn each task a second time, never rotated or mirrored, on this share of episodes."""
     view_embedding: bool = False
-    """Tell the model how an episode was turned, and whether it was recoloured."""
+    """Tell the model how an episode was rotated or mirrored, and whether it was recoloured."""
     neighbours: bool = False
     """Embed with each cell the 3x3 input cells at its place and the adjacent output cells before it."""
     reflections: bool = False
-    """Embed with each cell the colours at its place when the input is turned, tiled or stretched."""
+    """Embed with each cell the colours at its place when the input is rotated, mirrored, tiled or stretched."""
     objects: bool = False
-    """Embed with each cell what it sees in 8 directions, and the size and rank of its colour and of its patch."""
+    """Embed with each cell what it sees in 8 directions, and the size and rank of its colour and its component."""
     copy_head: bool = False
     """Let the output layer also choose among the colours and sizes that those three flags embed."""
     copy_init: bool = False
@@ -241,7 +241,7 @@ class InferenceSettings:
     """How answers are generated and chosen."""
 
     views: int = 8
-    """Turned and recoloured views under which each test input is answered. The answers vote."""
+    """Augmented views under which each test input is answered. The answers vote."""
     rescore_views: int = 0
     """Views under which the leading answers' likelihood is then summed. 0 goes by votes alone."""
     rescore_candidates: int = 4
@@ -272,7 +272,7 @@ class SavingSettings:
     keep_every: int | None = None
     """Keep every Mth checkpoint for good."""
     keep_best: Literal["loss", "top1", "solved", "score", "per_output", "fully_solved"] | None = None
-    """Keep the checkpoint that is best by this figure on the first evaluation set, behind the link `best`."""
+    """Keep the checkpoint that is best by this metric on the first evaluation set, behind the link `best`."""
     background_save: bool = True
     """Write checkpoints while training goes on."""
 
@@ -372,7 +372,24 @@ class LaunchSettings:
 
 @dataclass(frozen=True)
 class Settings:
-    """Train an encoder-decoder transformer on ARC tasks. The same command again resumes the run."""
+    """Train an encoder-decoder transformer on ARC tasks. The same command again resumes the run.
+
+    The flags that most runs need:
+      --config NAME       A preset (demo, cpu, gpu-20, gpu, arc2, ...) or a TOML file.
+      --out-dir DIR       The run folder.
+      --train-data SRC    The tasks to train on: arc1:train, arc2:train, a folder or a file.
+      --eval-data SRC     The tasks to score.
+      --train-minutes M   The length of the run as training time, or
+      --steps N           as optimizer steps.
+      --batch-size N      Episodes in a batch, over all ranks.
+      --lr RATE           The peak learning rate.
+      --seed N            The seed of the weights and the data.
+      --model-class M:N   A model of your own.
+      --dry-run           Foretell the memory and the time, and stop.
+      --eval-only         Score the latest checkpoint.
+
+    All flags follow, by subject. `none` unsets an optional one.
+    """
 
     launch: LaunchSettings = LaunchSettings()
     data: DataSettings = DataSettings()

@@ -7,12 +7,12 @@ import typing
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, SupportsInt
 
 from typeguard import CollectionCheckStrategy, TypeCheckError, check_type
 
 from arcring.config.plugins import PLUGIN_GROUPS, as_plugin
-from arcring.config.settings import Settings, flag, require
+from arcring.config.settings import Settings, flag
 from arcring.errors import UserError
 
 Values = dict[str, Any]
@@ -27,31 +27,30 @@ def flatten(settings: Settings) -> Values:
     return {name: getattr(getattr(settings, group), name) for name, group in GROUP_OF.items()}
 
 
-def build(values: Mapping[str, Any]) -> Settings:
-    """The defaults, overridden by `values`."""
-    settings = Settings(
+def build_groups(values: Mapping[str, Any]) -> Settings:
+    """The defaults, overridden by `values`. Each value is checked only by itself."""
+    return Settings(
         **{
             name: group(**{key: value for key, value in values.items() if GROUP_OF[key] == name})
             for name, group in GROUPS.items()
         }
     )
-    _check_together(settings)
-    return settings
 
 
-def _check_together(settings: Settings) -> None:
-    """Rules between settings. They cannot hold for the flags alone, since a file or a saved run may give the rest."""
-    model, episodes = settings.model, settings.episodes
+def build(values: Mapping[str, Any]) -> Settings:
+    """As `build_groups`, with the rules between settings. Those hold only once every layer is in `values`."""
+    settings = build_groups(values)
+    model = settings.model
     for name in ("task_modulation", "task_gates", "upright_share"):
         if getattr(model, name) and not model.task_embedding:
             raise UserError(f"{flag(name)} needs --task-embedding. Turn both on, or both off.")
     if model.copy_head and not (model.neighbours or model.reflections or model.objects):
         raise UserError(
-            "--copy-head has no cues to copy. Add --neighbours, --reflections or --objects, or turn it off."
+            "--copy-head has no features to copy. Add --neighbours, --reflections or --objects, or turn it off."
         )
     if model.copy_init and min(model.width, model.head_dim) < 10:
         raise UserError("--copy-init needs a channel for each colour. Raise --width and --head-dim to 10 or more.")
-    require(episodes, "min_context_pairs", 0, episodes.most_context_pairs + 1)
+    return settings
 
 
 def without_launch(values: Mapping[str, Any]) -> Values:
@@ -86,8 +85,10 @@ def _readings(value: Any, hint: Any) -> list[Any]:
     """What a value may mean: 3.0 is 3, a word's case is free, one source is a list, and TOML's null is "none"."""
     if isinstance(value, bool):  # To Python it is also a number.
         return [value] if hint is bool else []
-    if isinstance(value, Real):
-        return [float(value)] if float in (hint, *typing.get_args(hint)) else [value if value % 1 else int(value)]
+    if isinstance(value, Real) and float in (hint, *typing.get_args(hint)):
+        return [float(value)]
+    if isinstance(value, SupportsInt) and isinstance(value, Real):
+        return [] if value % 1 else [int(value)]
     if isinstance(value, list | tuple):
         return [tuple(os.fspath(item) if isinstance(item, os.PathLike) else item for item in value)]
     if isinstance(value, os.PathLike):

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from arcring.checkpoint import Checkpoint, open_checkpoint
 from arcring.checkpoint.record import RunRecord
+from arcring.config.plugins import require_plugins
 from arcring.config.request import Request
 from arcring.config.settings import LaunchSettings, Settings, TrainingSettings, flag
-from arcring.config.values import GROUP_OF, Values, build, flatten, without_launch
+from arcring.config.values import GROUP_OF, Values, flatten, without_launch
 from arcring.data.episodes import NULL_TASK_ROW
 from arcring.data.sampler import Sampler
 from arcring.errors import UserError
@@ -28,7 +29,8 @@ from arcring.training.schedule import BatchSchedule
 
 logger = logging.getLogger(__name__)
 
-MODEL_SETTINGS = tuple(name for name, group in GROUP_OF.items() if group == "model")
+# `require_plugins` compares the model classes, since a class may move to another module.
+MODEL_SETTINGS = tuple(name for name, group in GROUP_OF.items() if group == "model" and name != "model_class")
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,7 @@ def continued_settings(request: Request, saved: RunRecord, checkpoint: Checkpoin
     """The saved settings with the command's changes. A change to one of `fixed` is refused."""
     settings = request.resumed(saved.settings, saved.config, saved.config_values)
     _refuse_changes(saved.settings, settings, fixed, checkpoint)
+    require_plugins(saved.settings, settings)
     return replace(settings, data=with_absolute_sources(settings.data))
 
 
@@ -129,13 +132,14 @@ def report_changes(saved: Settings, settings: Settings) -> None:
 
 
 def _new_settings(request: Request, parent: Checkpoint | None) -> Settings:
-    settings = request.fresh()
-    if parent is not None:
+    if parent is None:
+        settings = request.fresh()
+        require_plugins(None, settings)
+    else:
         inherited = RunRecord.from_checkpoint(parent).settings
-        named = {*request.flags, *request.config_values}
-        unnamed = {name: value for name, value in vars(inherited.model).items() if name not in named}
-        settings = build(flatten(settings) | unnamed)
+        settings = request.fresh(vars(inherited.model))
         _refuse_changes(inherited, settings, MODEL_SETTINGS, parent)
+        require_plugins(inherited, settings)
         logger.info("starting from the weights of %s, at its step %d", parent.path, parent.step)
     return replace(settings, data=with_absolute_sources(settings.data))
 

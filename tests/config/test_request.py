@@ -133,7 +133,7 @@ def test_a_flag_may_rely_on_a_setting_of_the_preset():
     assert Request.parse(["--config", "cpu", *flags]).fresh().model.upright_share == 0.5
     with pytest.raises(UserError, match="--task-modulation needs --task-embedding"):
         Request.parse(flags).fresh()
-    with pytest.raises(UserError, match="--copy-head has no cues"):
+    with pytest.raises(UserError, match="--copy-head has no features"):
         Request.parse(["--copy-head"]).fresh()
 
 
