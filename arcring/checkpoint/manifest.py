@@ -13,9 +13,11 @@ from arcring.errors import ArcringError, UserError
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+METADATA = ".metadata"
 STATE = "arcring_state.json"
 
 Manifest = dict[str, Any]
+Files = dict[str, dict[str, Any]]  # Each file's size and checksum, by name.
 
 _SIGNS_OF_DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EIO, errno.ESTALE)
 
@@ -55,13 +57,16 @@ def reading(folder: Path) -> Iterator[None]:
         raise CheckpointDamaged(folder, f"{name} cannot be read ({error.strerror})") from error
 
 
-def write_file(path: Path, content: bytes | memoryview) -> dict[str, Any]:
-    """Write a new file through to the disk, and return its entry for a manifest."""
-    with path.open("xb") as file:
-        file.write(content)
-        file.flush()
+def flush_file(path: Path) -> dict[str, Any]:
+    """Flush a file to the disk, and return its entry for a manifest."""
+    with path.open("r+b") as file:
         os.fsync(file.fileno())
-    return {"size": len(content), "checksum": _label(hashlib.sha256(content))}
+        return {"checksum": _label(hashlib.file_digest(file, "sha256")), "size": file.tell()}
+
+
+def write_file(path: Path, content: bytes) -> dict[str, Any]:
+    path.write_bytes(content)
+    return flush_file(path)
 
 
 def write_manifest(path: Path, **fields: Any) -> None:

@@ -1,18 +1,24 @@
-"""Rank 0's part of a save: metadata, manifest, rename, links, and then pruning."""
+"""Rank 0's part of a save: the manifest, the rename, the links, and then pruning."""
 
-import functools
 import logging
-import pickle
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from arcring.checkpoint import folder
-from arcring.checkpoint.dcp import METADATA, encode_index
 from arcring.checkpoint.folder import BEST, CYCLING_LINK, FORCE, LATEST
 from arcring.checkpoint.lease import Lease
-from arcring.checkpoint.manifest import MANIFEST, STATE, read_manifest, write_file, write_manifest
+from arcring.checkpoint.manifest import (
+    MANIFEST,
+    METADATA,
+    STATE,
+    Files,
+    flush_file,
+    read_manifest,
+    write_file,
+    write_manifest,
+)
 from arcring.errors import ArcringError
 from arcring.files import sync_path
 
@@ -31,13 +37,6 @@ class SaveRequest(NamedTuple):
     best: bool
 
 
-class Written(NamedTuple):
-    """One rank's report: its data file's manifest entry (if it had anything to write), and its pickled index."""
-
-    files: dict[str, Any]
-    pieces: bytes
-
-
 @dataclass(frozen=True)
 class Publisher:
     run_dir: Path
@@ -45,12 +44,10 @@ class Publisher:
     keep_last: int
     keep_every: int | None
 
-    def publish(self, request: SaveRequest, reports: list[Written]) -> None:
+    def publish(self, request: SaveRequest, files: Files) -> None:
         partial = request.partial
-        files = {name: entry for report in reports for name, entry in report.files.items()}
         _await_files(partial, files)
-        files[METADATA] = write_file(partial / METADATA, _metadata(tuple(report.pieces for report in reports)))
-        files[STATE] = write_file(partial / STATE, request.state)
+        files = files | {METADATA: flush_file(partial / METADATA), STATE: write_file(partial / STATE, request.state)}
         number = folder.next_number(self.run_dir)
         periodic = bool(self.keep_every and (number + 1) % self.keep_every == 0)
         labels = {"number": number, "periodic": periodic, "best": request.best}
@@ -92,12 +89,7 @@ def _is_dispensable(path: Path) -> bool:
     return not path.name.endswith(FORCE) or bool(manifest.get("best") and not manifest.get("periodic"))
 
 
-@functools.lru_cache(maxsize=1)
-def _metadata(indexes: tuple[bytes, ...]) -> bytes:
-    return encode_index(map(pickle.loads, indexes))
-
-
-def _await_files(partial: Path, files: dict[str, Any]) -> None:
+def _await_files(partial: Path, files: Files) -> None:
     deadline = time.monotonic() + LAG_SECONDS
     for name, entry in files.items():
         while _size(partial / name) != entry["size"]:

@@ -1,22 +1,24 @@
 """An opened checkpoint or export, and its tensors."""
 
+import io
 import json
-import math
-import struct
-import zipfile
+import pickle
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, cast
 
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
-from arcring.checkpoint.dcp import METADATA, Piece, Shape, count_rows, decode_index, find_values
 from arcring.checkpoint.manifest import (
     MANIFEST,
+    METADATA,
     STATE,
     CheckpointDamaged,
     CheckpointVanished,
@@ -27,12 +29,23 @@ from arcring.checkpoint.manifest import (
     read_manifest,
     reading,
 )
-from arcring.checkpoint.staging import first_row, local_part
 from arcring.errors import UserError
+from arcring.runtime.shards import local
 
 EXPORT_CONFIG = "config.json"
 EXPORT_WEIGHTS = "model.safetensors"
 EXPORT_KIND = "arcring export"
+
+# What `.metadata` may refer to. `BytesStorageMetadata` must stay out: torch would unpickle such values unchecked.
+_ALLOWED_GLOBALS = {
+    "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        *("Metadata", "MetadataIndex", "ChunkStorageMetadata", "TensorStorageMetadata"),
+        *("TensorProperties", "_MEM_FORMAT_ENCODING"),
+    },
+}
 
 
 class Checkpoint(ABC):
@@ -63,7 +76,7 @@ class Checkpoint(ABC):
                     f"{self.path} holds {name} with shape {list(self.shapes[name])}, not {list(tensor.shape)}. "
                     "Use the settings that it was saved with."
                 )
-        self._fill({name: (first_row(name, tensor) or 0, local_part(tensor)) for name, tensor in tensors.items()})
+        self._fill(dict(tensors))
 
     def read(self, prefix: str) -> dict[str, Tensor]:
         """Whole CPU tensors whose names start with `prefix`, named without it."""
@@ -71,15 +84,19 @@ class Checkpoint(ABC):
         return {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
 
     def weights(self, averaged: bool = True) -> dict[str, Tensor]:
-        """The averaged weights if there are any and they are wanted, else the trained ones."""
-        return (averaged and self.read("ema.")) or self.read("model.")
+        """The model's tensors. With `averaged`, each is replaced by its moving average if it has one."""
+        prefixes = ("model.", "ema.") if averaged else ("model.",)
+        stored = {
+            name.removeprefix(prefix): name for prefix in prefixes for name in self.shapes if name.startswith(prefix)
+        }
+        tensors = self._read(stored.values())
+        return {name: tensors[stored_name] for name, stored_name in stored.items()}
 
     @abstractmethod
-    def _read(self, names: list[str]) -> dict[str, Tensor]: ...
+    def _read(self, names: Iterable[str]) -> dict[str, Tensor]: ...
 
     @abstractmethod
-    def _fill(self, targets: dict[str, tuple[int, Tensor]]) -> None:
-        """Fill each tensor with the stored rows from the given one on."""
+    def _fill(self, tensors: dict[str, Tensor]) -> None: ...
 
 
 class Sharded(Checkpoint):
@@ -92,45 +109,65 @@ class Sharded(Checkpoint):
         state, metadata = (read_checked(path, self.manifest, name) for name in (STATE, METADATA))
         try:
             self.state = dict(json.loads(state))
-            self._index = decode_index(metadata, self.manifest["files"])
+            self._metadata = _parse_metadata(metadata, self.manifest["files"])
         except MemoryError:
             raise
         except Exception as error:  # A bad pickle can raise anything.
             raise CheckpointDamaged(path, f"{METADATA} or {STATE} cannot be used ({error})") from error
-        self.shapes = {name: torch.Size(stored.shape) for name, stored in self._index.items()}
-        self._values: dict[tuple[torch.dtype, Shape, int], range] = {}
+        self._stored = cast(dict[str, dcp.TensorStorageMetadata], self._metadata.state_dict_metadata)
+        self.shapes = {name: stored.size for name, stored in self._stored.items()}
 
-    def _read(self, names: list[str]) -> dict[str, Tensor]:
-        tensors = {name: torch.empty(self.shapes[name], dtype=self._index[name].dtype, device="cpu") for name in names}
-        self.load(tensors)
+    def _read(self, names: Iterable[str]) -> dict[str, Tensor]:
+        tensors = {
+            name: torch.empty(self.shapes[name], dtype=self._stored[name].properties.dtype, device="cpu")
+            for name in names
+        }
+        self._fill(tensors)
         return tensors
 
-    def _fill(self, targets: dict[str, tuple[int, Tensor]]) -> None:
-        with reading(self.path), ExitStack() as stack:
-            files: dict[str, BinaryIO] = {}
-            for name, (row, target) in targets.items():
-                stored = self._index[name]
-                for piece in stored.pieces:
-                    if piece.first_row - count_rows(target.shape) < row < piece.first_row + count_rows(piece.shape):
-                        if piece.file not in files:
-                            files[piece.file] = stack.enter_context((self.path / piece.file).open("rb"))
-                        _copy_rows(target, row, self._decode(files[piece.file], piece, stored.dtype), piece.first_row)
+    def _fill(self, tensors: dict[str, Tensor]) -> None:
+        with reading(self.path), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")  # `no_dist` is meant.
+            try:
+                dcp.load(tensors, storage_reader=_Reader(self.path, self._metadata), no_dist=True)
+            except dcp.CheckpointException as wrapper:
+                [(error, _)] = wrapper.failures.values()
+                if isinstance(error, OSError | MemoryError | torch.OutOfMemoryError) or not isinstance(
+                    error, Exception
+                ):
+                    raise error from None
+                raise CheckpointDamaged(self.path, f"a tensor cannot be read ({repr(error)[:200]})") from error
 
-    def _decode(self, file: BinaryIO, piece: Piece, dtype: torch.dtype) -> Tensor:
-        key = (dtype, piece.shape, piece.length)
-        try:
-            archive = bytearray(piece.length)
-            file.seek(piece.offset)
-            if file.readinto(archive) != piece.length:  # type: ignore[attr-defined]
-                raise ValueError("the file ends early")
-            if key not in self._values:
-                self._values[key] = find_values(archive)
-            values, count = self._values[key], math.prod(piece.shape)
-            if len(values) != count * dtype.itemsize:
-                raise ValueError("its size is wrong")
-            return torch.frombuffer(archive, dtype=dtype, count=count, offset=values.start).view(piece.shape)
-        except (ValueError, zipfile.BadZipFile, struct.error) as error:
-            raise CheckpointDamaged(self.path, f"{piece.file} has no tensor at {piece.offset} ({error})") from error
+
+class _Reader(dcp.FileSystemReader):
+    """torch's reader without its unchecked unpickling of `.metadata`. It loads tensors with `weights_only=True`."""
+
+    def __init__(self, path: Path, metadata: dcp.Metadata) -> None:
+        super().__init__(path)
+        self._metadata = metadata
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return self._metadata
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _ALLOWED_GLOBALS.get(module, ()):
+            raise pickle.UnpicklingError(f"it refers to {module}.{name}, which is not allowed")
+        return super().find_class(module, name)
+
+
+def _parse_metadata(content: bytes, files: Container[str]) -> dcp.Metadata:
+    metadata = _Unpickler(io.BytesIO(content)).load()
+    for index, place in metadata.storage_data.items():
+        if place.relative_path not in files:
+            raise ValueError(f"{index.fqn} is in {place.relative_path}, which the manifest does not list")
+    for name, stored in metadata.state_dict_metadata.items():
+        if (
+            sum(chunk.sizes.numel() for chunk in stored.chunks) != stored.size.numel()
+        ):  # torch would leave a gap unfilled.
+            raise ValueError(f"the shards of {name} do not add up to its shape")
+    return metadata
 
 
 class Export(Checkpoint):
@@ -147,14 +184,15 @@ class Export(Checkpoint):
             names = file.keys()
             self.shapes = {f"model.{name}": torch.Size(file.get_slice(name).get_shape()) for name in names}
 
-    def _read(self, names: list[str]) -> dict[str, Tensor]:
+    def _read(self, names: Iterable[str]) -> dict[str, Tensor]:
         with self._open() as file:
             return {name: file.get_tensor(name.removeprefix("model.")).clone() for name in names}
 
-    def _fill(self, targets: dict[str, tuple[int, Tensor]]) -> None:
-        with self._open() as file:
-            for name, (row, target) in targets.items():
-                _copy_rows(target, row, file.get_tensor(name.removeprefix("model.")), 0)
+    def _fill(self, tensors: dict[str, Tensor]) -> None:
+        for name, value in self._read(tensors).items():
+            if isinstance(target := tensors[name], DTensor):
+                value = distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)
+            local(target).copy_(local(value))
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
@@ -170,7 +208,7 @@ class Export(Checkpoint):
 
 
 def is_saved(folder: Path) -> bool:
-    """Is this a checkpoint of ours, sound or not? Either file shows it, so losing one does not disown the folder."""
+    """Whether arcring saved this folder. Either file is enough, so a damaged checkpoint is still recognised."""
     return (folder / MANIFEST).exists() or (folder / STATE).exists()
 
 
@@ -180,13 +218,3 @@ def is_export(folder: Path) -> bool:
         return json.loads((folder / EXPORT_CONFIG).read_bytes())["kind"] == EXPORT_KIND
     except (OSError, ValueError, KeyError, TypeError):
         return False
-
-
-def _copy_rows(target: Tensor, target_row: int, source: Tensor, source_row: int) -> None:
-    """Copy the rows that two parts of one tensor have in common, given the row at which each starts."""
-    if target_row == source_row and target.shape == source.shape:
-        target.copy_(source)
-        return
-    start, stop = max(target_row, source_row), min(target_row + len(target), source_row + len(source))
-    if start < stop:
-        target[start - target_row : stop - target_row].copy_(source[start - source_row : stop - source_row])

@@ -14,11 +14,21 @@ SHARDED = {
     "model.uneven": ((7, 3), torch.float32),
     "model.one_row": ((1, 4), torch.float32),
     "model.no_rows": ((0, 4), torch.float32),
+    "model.gain": ((5,), torch.float32),
+    "model.convolution": ((2, 3, 3, 3), torch.float32),
+    "ema.gain": ((5,), torch.float32),
     "ema.uneven": ((7, 3), torch.float32),
     "optimizer.cube": ((4, 2, 3), torch.float64),
     "optimizer.half": ((5,), torch.bfloat16),
 }
-REPLICATED = {"optimizer.step": ((), torch.int64), "model.mask": ((3, 5), torch.bool)}
+REPLICATED = {
+    "optimizer.step": ((), torch.int64),
+    "model.mask": ((3, 5), torch.bool),
+    "model.counts": ((4,), torch.int32),
+    "model.scale": ((), torch.float32),
+    "model.empty": ((0,), torch.int64),
+    "model.no_columns": ((3, 0), torch.float32),
+}
 
 
 def whole_state(step):
@@ -27,6 +37,13 @@ def whole_state(step):
         name: (torch.randn(shape, generator=generator, dtype=torch.float64) * 100).clamp(min=-50).add(50).to(dtype)
         for name, (shape, dtype) in (SHARDED | REPLICATED).items()
     }
+
+
+def averaged_weights(step):
+    """Only two of the model's tensors have an average."""
+    state = whole_state(step)
+    weights = {name.removeprefix("model."): tensor for name, tensor in state.items() if name.startswith("model.")}
+    return weights | {"uneven": state["ema.uneven"], "gain": state["ema.gain"]}
 
 
 def sharded_state(step):

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from arcring.checkpoint import CheckpointVanished, open_checkpoint
 from arcring.cli import main
-from tests.checkpoint.states import assert_same, flip_bit, folder, save_steps, sharded_state, whole_state
+from tests.checkpoint.states import assert_same, averaged_weights, flip_bit, folder, save_steps, sharded_state
 from tests.ranks import run_ranks
 
 
@@ -62,10 +62,11 @@ def load_shards(export):
 def test_an_export_holds_the_weights_and_the_settings(run, arcring):
     out = run.parent / "exports/model"
     arcring("export", run, out)
-    assert_same(load_file(out / "model.safetensors"), {"uneven": whole_state(2)["ema.uneven"]})
+    assert_same(load_file(out / "model.safetensors"), averaged_weights(2))
     averaged = open_checkpoint(out)
     assert (averaged.is_export, averaged.step, averaged.epoch) == (True, 2, 1)
-    assert averaged.state == {"settings": {"width": 3}} and averaged.shapes == {"model.uneven": (7, 3)}
+    assert averaged.state == {"settings": {"width": 3}}
+    assert averaged.shapes == {f"model.{name}": tensor.shape for name, tensor in averaged_weights(2).items()}
     assert "only averaged" in arcring("export", out, run.parent / "again", "--no-use-ema", status=2).err
 
     arcring("export", "--checkpoint", run / "latest", "--out", out, "--no-use-ema")

@@ -3,6 +3,7 @@
 import errno
 import itertools
 import os
+import resource
 import shutil
 import stat
 import sys
@@ -10,11 +11,12 @@ import time
 from datetime import timedelta
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from arcring.checkpoint import Lease, open_checkpoint, publishing, recover
 from arcring.errors import ArcringError
-from tests.checkpoint.states import assert_holds, folder, make_saver, numbers, one_rank, save, save_steps
+from tests.checkpoint.states import assert_holds, folder, make_saver, numbers, one_rank, save, save_steps, sharded_state
 from tests.ranks import run_ranks
 
 LINKS = ("latest", "AtomicDirectory.latest_checkpoint", "best")
@@ -136,6 +138,26 @@ def test_a_full_disk_at_any_stage_is_the_same_error_on_every_rank(tmp_path, vict
         assert not list((tmp_path / f"run{n}").glob(".saving*"))
         step = assert_resumes(tmp_path / f"run{n}")
         assert f"No space left on device on rank {victim}" in message if message else step == 2
+
+
+def save_beyond_the_file_size_limit(run_dir):
+    """The kernel refuses a write in the middle of `torch.save`, as on a full disk. Then there is room again."""
+    saver, messages = make_saver(run_dir, background=False), []
+    tensors = sharded_state(1) | {"large": torch.ones(100_000)}
+    for limit in (100, 5000, 200_000):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
+        with pytest.raises(ArcringError) as caught:
+            save(saver, 1, tensors=tensors)
+        messages.append(str(caught.value))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+    save(saver, 2)
+    return messages
+
+
+def test_a_write_that_fails_part_way_names_its_cause(tmp_path):
+    messages, others = run_ranks(save_beyond_the_file_size_limit, 2, tmp_path)
+    assert messages == others and all("File too large on rank 0" in message for message in messages), messages
+    assert_holds(recover(tmp_path), 2)
 
 
 def test_a_job_that_lost_its_lease_neither_publishes_nor_prunes(tmp_path):

@@ -1,14 +1,16 @@
+import io
 import json
 import os
 import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
-from arcring.checkpoint import CheckpointVanished, dcp, open_checkpoint, recover
+from arcring.checkpoint import CheckpointVanished, open_checkpoint, recover
 from arcring.checkpoint.listing import list_checkpoints
 from arcring.checkpoint.manifest import write_file, write_manifest
 from arcring.errors import UserError
@@ -217,27 +219,47 @@ class Payload:
         return os.mkdir, (str(self.path),)
 
 
+@contextmanager
+def forged_metadata(checkpoint):
+    metadata = pickle.loads((checkpoint / ".metadata").read_bytes())
+    yield metadata
+    forge(checkpoint, ".metadata", pickle.dumps(metadata))
+
+
 def test_loading_runs_no_code_from_the_checkpoint(run):
     marker = run / "marker"
     forge(folder(run, 2), ".metadata", pickle.dumps(Payload(marker)))
     with pytest.raises(UserError, match="mkdir, which is not allowed"):
         open_checkpoint(folder(run, 2))
 
-    torch.save([Payload(marker), torch.ones(2)], run / "archive")
-    archive = (run / "archive").read_bytes()
-    index = {"x": dcp.Stored(torch.float32, (2,), [dcp.Piece(0, (2,), DATA, 0, len(archive))])}
-    forge(folder(run, 1), DATA, archive)
-    forge(folder(run, 1), ".metadata", dcp.encode_index([index]))
-    assert open_checkpoint(folder(run, 1)).read("")["x"].tolist() == [1, 1]
+    torch.save([Payload(marker), torch.ones(2)], archive := io.BytesIO())
+    forge(folder(run, 1), DATA, archive.getvalue())
+    with forged_metadata(folder(run, 1)) as metadata:
+        for place in metadata.storage_data.values():
+            place.offset, place.length = 0, len(archive.getvalue())
+    with pytest.raises(UserError, match="is damaged: a tensor cannot be read"):
+        open_checkpoint(folder(run, 1)).read("")
+
+    with forged_metadata(folder(run, 0)) as metadata:
+        metadata.state_dict_metadata["model.gain"] = dcp.BytesStorageMetadata()
+    with pytest.raises(UserError, match="BytesStorageMetadata, which is not allowed"):
+        open_checkpoint(folder(run, 0))
     assert not marker.exists()
+
+
+def test_a_missing_shard_is_damage(run):
+    with forged_metadata(folder(run, 2)) as metadata:
+        metadata.state_dict_metadata["model.gain"].chunks.clear()
+    with pytest.raises(UserError, match=r"shards of model\.gain do not add up"):
+        open_checkpoint(folder(run, 2))
 
 
 def test_no_name_leads_out_of_the_checkpoint(run):
     outside = f"../{folder(run, 0).name}/{DATA}"
     files = open_checkpoint(folder(run, 2)).manifest["files"]
     forge(folder(run, 2), files=files | {outside: open_checkpoint(folder(run, 0)).manifest["files"][DATA]})
-    index = {"x": dcp.Stored(torch.float32, (2,), [dcp.Piece(0, (2,), outside, 0, 100)])}
-    forge(folder(run, 1), ".metadata", dcp.encode_index([index]))
+    with forged_metadata(folder(run, 1)) as metadata:
+        next(iter(metadata.storage_data.values())).relative_path = outside
     for number, cause in [(2, "bad list of files"), (1, "does not list")]:
         with pytest.raises(UserError, match=cause):
             open_checkpoint(folder(run, number))

@@ -1,7 +1,9 @@
+import io
 import json
 import threading
 import time
 import warnings
+import zipfile
 
 import pytest
 import torch
@@ -11,12 +13,12 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from arcring.checkpoint import open_checkpoint, recover
-from arcring.checkpoint import saver as saver_module
+from arcring.checkpoint import open_checkpoint, recover, writing
 from arcring.errors import UserError
 from tests.checkpoint.states import (
     assert_holds,
     assert_same,
+    averaged_weights,
     folder,
     make_saver,
     numbers,
@@ -45,14 +47,15 @@ def test_we_and_torch_load_at_any_world_size(tmp_path):
     for step, world_size in enumerate([2, 3, 1], start=1):
         run_ranks(load_then_save, world_size, tmp_path, step)
         assert_holds(recover(tmp_path), step)
+        assert_same(open_checkpoint(tmp_path).weights(), averaged_weights(step))
     with warnings.catch_warnings(action="ignore"):
         dcp_to_torch_save(folder(tmp_path, 1), tmp_path / "whole.pt")
     assert_same(torch.load(tmp_path / "whole.pt"), whole_state(2))
 
 
 def save_while_training_goes_on(run_dir):
-    gate, write_file = threading.Event(), saver_module.write_file
-    saver_module.write_file = lambda *arguments: gate.wait() and write_file(*arguments)
+    gate, write_data = threading.Event(), writing.Writer.write_data
+    writing.Writer.write_data = lambda *arguments: gate.wait() and write_data(*arguments)
     saver = make_saver(run_dir)
     tensors, state = sharded_state(1), {"progress": {"step": 1 + dist.get_rank()}}
     saver.save(tensors, state, step=1, epoch=0)
@@ -78,6 +81,15 @@ def test_a_save_holds_the_moment_of_the_call_whatever_follows(tmp_path):
     assert_same(saved[1].read("grad."), {"uneven": whole_state(9)["model.uneven"]})
     assert_same(saved[4].read(""), {"model.only": torch.ones(2)})
     assert len({checkpoint.identity for checkpoint in saved}) == 5
+
+
+def test_every_tensor_is_a_valid_archive_also_when_the_plan_is_reused(tmp_path):
+    save_steps(tmp_path, [1, 2])
+    content = (folder(tmp_path, 1) / "__0_0.distcp").read_bytes()
+    places = dcp.FileSystemReader(folder(tmp_path, 1)).read_metadata().storage_data.values()
+    assert len(places) == len(whole_state(2))
+    for place in places:
+        assert zipfile.ZipFile(io.BytesIO(content[place.offset : place.offset + place.length])).testzip() is None
 
 
 def test_any_dtype_and_any_strides_come_back(tmp_path):

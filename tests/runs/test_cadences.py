@@ -92,7 +92,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(tiny, run, tmp_path):
     trained = tmp_path / "trained"
     hooks = [
         Before(MICRO_BATCH, 5, trained.touch),
-        Before("arcring.checkpoint.saver:write_file", 1, wait_until, (trained.exists, "the next step")),
+        Before("arcring.checkpoint.writing:flush_file", 1, wait_until, (trained.exists, "the next step")),
     ]
     launch(*tiny, "--out-dir", run, "--steps", 5, hooks=hooks)
     assert saved_steps(run) == [3, 5]

@@ -37,7 +37,7 @@ def fill_the_disk():
 @pytest.mark.parametrize(
     "hook",
     [
-        Before("arcring.checkpoint.saver:write_file", 3, fill_the_disk, rank=1),
+        Before("arcring.checkpoint.writing:flush_file", 3, fill_the_disk, rank=1),
         Before("arcring.telemetry.records:_write_all", 7, fill_the_disk),
         Before("arcring.training.evaluation:write_submission", 1, fill_the_disk),
     ],
@@ -134,7 +134,7 @@ def test_running_out_of_memory_in_start_up_is_a_failure_with_a_remedy(standard, 
 
 
 def test_a_failure_in_the_final_evaluation_does_not_cut_short_the_final_save(tiny, run):
-    slow_disk = Before("arcring.checkpoint.saver:write_file", 1, time.sleep, (1,))
+    slow_disk = Before("arcring.checkpoint.writing:flush_file", 1, time.sleep, (1,))
     hooks = [slow_disk, Before("arcring.training.evaluation:answer_tasks", 1, run_out_of_memory)]
     launch(*tiny, "--out-dir", run, "--steps", 2, "--test-epochs", 9, hooks=hooks, status=1)
     assert ending(run) == ("failed", 2) and saved_steps(run) == [2]
