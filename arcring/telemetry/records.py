@@ -21,6 +21,7 @@ FORMAT = 1
 METRICS_FILE = "metrics.jsonl"
 EVENTS_FILE = "events.jsonl"
 STATUS_FILE = "status.json"
+AXES = ("step", "tokens", "elapsed_s")  # Every line of metrics.jsonl has these.
 
 Record = dict[str, Any]
 

@@ -1,9 +1,15 @@
 import json
 import logging
 import os
+import signal
 import struct
+import subprocess
 import sys
+import threading
 import time
+from contextlib import suppress
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -40,14 +46,17 @@ def open_trackers(run_dir, resume_step=0, tensorboard=True, wandb_project=None):
 
 
 def train(run_dir, steps, loss, **chosen):
+    threads = set(threading.enumerate())
     log, tracked = MetricsLog(run_dir, steps[0] - 1), open_trackers(run_dir, steps[0] - 1, **chosen)
     for step in steps:
-        line = {"kind": "train", "step": step, "loss": loss, "tokens": 100 * step, "elapsed_s": step / 4, "lr": None}
-        for record in (line, {"kind": "evaluation", "step": step, "name": "eval", "score": 0.5}):
+        axes = {"step": step, "tokens": 100 * step, "elapsed_s": step / 4}
+        line = {"kind": "train", **axes, "loss": loss, "loss_extra": loss / 2, "lr": None}
+        for record in (line, {"kind": "evaluation", **axes, "name": "eval", "score": 0.5}):
             log.write(record)
             tracked.log(record)
     log.close()
     tracked.close()
+    assert set(threading.enumerate()) <= threads
 
 
 def read_tensorboard(folder, tag):
@@ -66,6 +75,7 @@ def test_tensorboard_shows_each_step_once_after_a_resume_on_every_axis(tmp_path,
     ]:
         path, axis = tmp_path / "tensorboard" / f"by_{folder}", [unit * step for step in (1, 2, 3, 4)]
         assert read_tensorboard(path, f"{prefix}train/loss") == list(zip(axis, [2, 2, 1, 1], strict=True))
+        assert read_tensorboard(path, f"{prefix}train/loss_extra") == list(zip(axis, [1, 1, 0.5, 0.5], strict=True))
         assert read_tensorboard(path, f"{prefix}evaluation/eval/score") == [(x, 0.5) for x in axis]
     assert warnings == []
 
@@ -103,7 +113,7 @@ def test_wandb_continues_the_same_run_with_no_step_twice(tmp_path, warnings):
     runs = [(record.run.project, record.run.run_id) for record in records if record.HasField("run")]
     assert runs == [("arc", "abc123")] * 2
     rows = [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in r.history.item} for r in records]
-    for key in ("train/loss", "evaluation/eval/score"):
+    for key in ("train/loss", "train/loss_extra", "evaluation/eval/score"):
         axes = [(row["step"], row["tokens"], row["elapsed_s"]) for row in rows if key in row]
         assert axes == [(step, 100 * step, step / 4) for step in range(1, 7)]
 
@@ -116,37 +126,82 @@ def test_a_missing_tracker_names_its_extra(tmp_path, monkeypatch, package):
 
 
 @pytest.fixture
-def replace_tensorboard(tmp_path, monkeypatch):
-    def replace(source):
-        (tmp_path / "path").mkdir()
-        (tmp_path / "path/tensorboard.py").write_text(source)
-        monkeypatch.syspath_prepend(tmp_path / "path")
-        monkeypatch.setenv("PYTHONPATH", str(tmp_path / "path"), prepend=os.pathsep)
-
-    return replace
+def replace_writer(monkeypatch):
+    pytest.importorskip("tensorboard")
+    return lambda name, function: monkeypatch.setattr(f"torch.utils.tensorboard.SummaryWriter.{name}", function)
 
 
-def test_a_failing_tracker_warns_once_with_the_cause(tmp_path, replace_tensorboard, warnings):
-    replace_tensorboard("raise RuntimeError('out of order')")
+def line(step):
+    return {"kind": "train", "step": step, "tokens": step, "elapsed_s": step, "loss": 1.0}
+
+
+@pytest.mark.parametrize("method", ["__init__", "add_scalar"])
+def test_a_failing_tracker_warns_once_with_the_cause(tmp_path, replace_writer, warnings, method):
+    def fail(*_, **__):
+        raise RuntimeError("out of order")
+
+    replace_writer(method, fail)
     tracked, deadline = open_trackers(tmp_path), time.monotonic() + 60
     while not warnings and time.monotonic() < deadline:
-        tracked.log({"kind": "train", "step": 1})
+        tracked.log(line(1))
         time.sleep(0.02)
-    tracked.log({"kind": "train", "step": 2})
+    tracked.log(line(2))
     tracked.close()
     assert len(warnings) == 1 and "RuntimeError: out of order" in warnings[0]
+    assert "Traceback" in (tmp_path / "tensorboard.log").read_text()
 
 
-def test_a_frozen_tracker_delays_neither_training_nor_the_stop(tmp_path, replace_tensorboard, warnings, monkeypatch):
-    replace_tensorboard("import os, signal; os.kill(os.getpid(), signal.SIGSTOP)")
-    monkeypatch.setattr(trackers, "CLOSE_SECONDS", 0.2)
-    tracked = open_trackers(tmp_path)
-    process = tracked._pipes[0]._process
-    os.waitpid(process.pid, os.WUNTRACED)
-    start = time.monotonic()
-    for step in range(300):  # More than a pipe holds.
-        tracked.log({"kind": "train", "step": step, "name": "x" * 10_000})
+@pytest.mark.parametrize(("limit", "value"), [("CLOSE_SECONDS", 0.2), ("HANG_SECONDS", 0), ("MAX_BACKLOG", 10)])
+def test_a_hung_tracker_delays_neither_training_nor_the_stop(
+    tmp_path, replace_writer, warnings, monkeypatch, limit, value
+):
+    released = threading.Event()
+    replace_writer("__init__", lambda *_, **__: released.wait())
+    monkeypatch.setattr(trackers, limit, value)
+    tracked, start = open_trackers(tmp_path), time.monotonic()
+    for step in range(300):
+        tracked.log(line(step))
     tracked.close()
+    released.set()
     assert time.monotonic() - start < 5
     assert len(warnings) == 1 and "does not answer" in warnings[0]
-    assert process.wait(10) < 0
+    assert "does not answer" in (tmp_path / "tensorboard.log").read_text()
+
+
+HUNG_SERVICE = """
+import os, signal, sys, time, wandb
+from pathlib import Path
+from arcring.telemetry import trackers
+
+run_dir = Path(sys.argv[1])
+tracked = trackers.Trackers(run_dir, run_id="a", settings={}, resume_step=0, tensorboard=False, wandb_project="p")
+tracked.log({"kind": "train", "step": 1, "tokens": 1, "elapsed_s": 1})
+while not (run_dir / "wandb/sent.json").exists():
+    time.sleep(0.05)
+[service] = [pid for path in Path("/proc/self/task").glob("*/children") for pid in path.read_text().split()]
+(run_dir / "service").write_text(service)
+os.kill(int(service), signal.SIGSTOP)
+trackers.CLOSE_SECONDS = 0.2
+tracked.close()
+"""
+
+
+@pytest.mark.skipif(not Path("/proc/thread-self/children").exists(), reason="needs Linux's list of child processes")
+def test_python_exits_although_wandbs_service_hangs(tmp_path):
+    pytest.importorskip("wandb")
+    try:
+        with (tmp_path / "err").open("w") as err:
+            subprocess.run([sys.executable, "-c", HUNG_SERVICE, tmp_path], stderr=err, timeout=90, check=True)
+    finally:
+        with suppress(OSError):
+            os.kill(int((tmp_path / "service").read_text()), signal.SIGKILL)
+    assert "wandb is off until the next start: it does not answer" in (tmp_path / "err").read_text()
+
+
+def test_wandb_without_a_key_is_turned_off_and_never_prompts(tmp_path, monkeypatch, warnings):
+    wandb = mock.Mock(run=None, __spec__=mock.Mock())
+    wandb.login.return_value = False
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    open_trackers(tmp_path, tensorboard=False, wandb_project="arc").close()
+    assert len(warnings) == 1 and "wandb login" in warnings[0]
+    assert wandb.login.call_args.kwargs["prompt"] is False and not wandb.init.called
