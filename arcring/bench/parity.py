@@ -6,19 +6,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
-from torch import Tensor
+from torch import Tensor, nn
 
 from arcring.attention.check import check_kernels
+from arcring.bench.causality import look_ahead
 from arcring.bench.reference import Outcome, reference_outcome
 from arcring.config.settings import Settings
 from arcring.data.episodes import Episode
 from arcring.errors import UserError
 from arcring.files import write_atomically
-from arcring.model.transformer import Transformer
+from arcring.model.building import build_model, load_model
 from arcring.optim.optimizer import Optimizer
 from arcring.runtime.precision import compute_dtype, configure_arithmetic
 from arcring.runtime.shards import gather
@@ -60,17 +62,26 @@ def trainer_outcome(trainer: Trainer, micro_batches: Sequence[Sequence[Episode]]
     """Collective. The trainer keeps its gradients, ready for `update`."""
     for number, episodes in enumerate(micro_batches):
         trainer.accumulate(trainer.prepare(episodes), number)
-    totals = trainer.metrics.take()
+    metrics = trainer.metrics.take()
     whole = gather(trainer.gradients(), trainer.world)
     return Outcome(
-        totals.loss / totals.target_tokens,
-        {name: getattr(totals, name) for name in ("top1", "top2", "target_tokens", "solved", "examples")},
-        {name: summed.cpu() / totals.target_tokens for name, summed in whole.items()},
+        metrics.loss / metrics.target_tokens,
+        {name: getattr(metrics, name) for name in ("top1", "top2", "target_tokens", "solved", "examples")},
+        {name: summed.cpu() / metrics.target_tokens for name, summed in whole.items()},
     )
 
 
-def compare_steps(setup: Setup, world: World, topology: Topology, steps: int) -> Iterator[tuple[Tensors, Tensors]]:
-    """Collective. On rank 0, each step's tensors from the topology and from the reference.
+class Comparison(NamedTuple):
+    """One step, on rank 0."""
+
+    ours: Tensors
+    reference: Tensors
+    look_ahead: float
+    """What `look_ahead` finds with that step's weights."""
+
+
+def compare_steps(setup: Setup, world: World, topology: Topology, steps: int) -> Iterator[Comparison]:
+    """Collective. Only rank 0 yields.
 
     The reference has its own unsharded optimizer, so a wrong update shows in the next step. That optimizer is fed the
     topology's gradients, since Adam would turn rounding in a gradient near zero into a whole step of difference.
@@ -79,22 +90,35 @@ def compare_steps(setup: Setup, world: World, topology: Topology, steps: int) ->
     settings = replace(settings, training=replace(settings.training, dropout=0.0))
     configure_arithmetic(settings.speed, world.device)
     check_kernels(world.device, compute_dtype(settings.speed.precision, world.device), settings.model.head_dim)
-    trainer = Trainer(settings, world, topology, task_rows, setup.parent_weights() if setup.parent else None)
+    weights = dict(setup.parent_weights()) if setup.parent else None
+    trainer = Trainer(settings, world, topology, task_rows, None if weights is None else weights.items())
+    _turn_dropout_off(trainer.model)
     if world.is_main:
-        model = Transformer(settings.model, task_rows)
-        initial = setup.parent_weights() if setup.parent else model.initial_weights(settings.training.seed)
-        optimizer = Optimizer(model.with_weights(dict(initial)), settings.optim, World(torch.device("cpu")))
+        model = build_model(settings, task_rows) if weights is None else load_model(settings, task_rows, weights)
+        _turn_dropout_off(model)
+        optimizer = Optimizer(model, settings.optim, World(torch.device("cpu")))
     for step, micro_batches in enumerate(islice(_steps(setup), steps), 1):
+        buffers = {name: buffer.to("cpu", copy=True) for name, buffer in trainer.model.named_buffers()}
         ours = trainer_outcome(trainer, micro_batches)
         trainer.update(settings.optim.lr, Metrics(target_tokens=ours.counts["target_tokens"]))
         if world.is_main:
-            plain = reference_outcome(model, [episode for episodes in micro_batches for episode in episodes])
+            episodes = [episode for episodes in micro_batches for episode in episodes]
+            for name, buffer in model.named_buffers():  # The reference makes another number of passes.
+                buffer.data = buffers[name]
+            plain = reference_outcome(model, settings, episodes)
             logger.info("step %d: loss %.6f, and %.6f in the reference", step, ours.loss, plain.loss)
-            for name, parameter in model.named_parameters():
-                parameter.grad = ours.gradients[name].clone()
+            for name, gradient in ours.gradients.items():
+                model.get_parameter(name).grad = gradient.view_as(model.get_parameter(name)).clone()
             optimizer.step(settings.optim.lr)
-            yield _tensors(step, ours), _tensors(step, plain)
+            yield Comparison(_tensors(step, ours), _tensors(step, plain), look_ahead(model, settings, episodes))
         world.gather(None)  # The others wait for the reference on the host, and not inside a GPU's collective.
+
+
+def _turn_dropout_off(model: nn.Module) -> None:
+    """A user's model may have rates of its own."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
 
 
 def _steps(setup: Setup) -> Iterator[list[list[Episode]]]:

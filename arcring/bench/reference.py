@@ -11,12 +11,13 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from einops import rearrange
-from torch import Tensor
+from torch import Tensor, nn
 
+from arcring.config.plugins import load_plugin
+from arcring.config.settings import Settings
 from arcring.data.batches import Attention
 from arcring.data.episodes import Episode
 from arcring.data.tokenizer import NO_TARGET, Tokenizer
-from arcring.model.transformer import Transformer
 
 GROUP_TOKENS = 16384
 
@@ -41,14 +42,20 @@ class PaddedBatch(NamedTuple):
     def to(self, device: torch.device) -> "PaddedBatch":
         return PaddedBatch(*(each.to(device) for each in self))
 
-    def logits(self, model: Transformer, attention: Attention | None = None) -> Tensor:
+    def logits(self, model: nn.Module, attention: Attention | None = None) -> Tensor:
         """(episodes, places, symbols). The default attention is masked SDPA."""
         padded = partial(masked_attention, mask=self.encoder_mask)
         attention = attention or Attention(padded, partial(_causal_attention, episodes=len(self.targets)), padded)
         return model(self.encoder.flatten(0, 1), self.decoder.flatten(0, 1), attention).unflatten(0, self.targets.shape)
 
-    def summed_loss(self, logits: Tensor) -> Tensor:
-        return F.cross_entropy(logits.flatten(0, 1), self.targets.flatten(), ignore_index=NO_TARGET, reduction="sum")
+    def summed_loss(self, logits: Tensor, settings: Settings) -> Tensor:
+        if settings.training.loss is None:
+            return F.cross_entropy(
+                logits.flatten(0, 1), self.targets.flatten(), ignore_index=NO_TARGET, reduction="sum"
+            )
+        is_target, loss = self.targets != NO_TARGET, load_plugin("loss", settings.training.loss)
+        terms = loss(logits[is_target], self.targets[is_target], self.decoder[is_target])
+        return torch.stack([values.sum() for values in terms.values()]).sum()
 
     def counts(self, logits: Tensor) -> dict[str, int]:
         hits = logits.topk(2).indices == self.targets[..., None]
@@ -64,7 +71,7 @@ class PaddedBatch(NamedTuple):
 
 def pad_episodes(episodes: Sequence[Episode], tokenizer: Tokenizer, multiple: int = 1) -> PaddedBatch:
     encoder, decoder, targets = (
-        [torch.from_numpy(stream) for stream in streams] for streams in zip(*map(tokenizer, episodes), strict=True)
+        [torch.from_numpy(stream) for stream in streams] for streams in zip(*tokenizer.batch(episodes), strict=True)
     )
     masks = (
         pad([torch.ones(len(each), dtype=torch.bool) for each in streams], multiple) for streams in (encoder, decoder)
@@ -101,28 +108,32 @@ def _causal_attention(q: Tensor, k: Tensor, v: Tensor, episodes: int) -> Tensor:
     return tokens_first(F.scaled_dot_product_attention(q, k, v, is_causal=True))
 
 
-def reference_outcome(model: Transformer, episodes: Sequence[Episode]) -> Outcome:
+def reference_outcome(model: nn.Module, settings: Settings, episodes: Sequence[Episode]) -> Outcome:
     """One step's outcome for a plain model on the CPU, whose own gradients are cleared before and after."""
     model.zero_grad()
     targets = sum(episode.target_tokens for episode in episodes)
     loss = 0.0
     counts: Counter[str] = Counter()
-    for group in _groups(episodes, model):
-        batch = pad_episodes(group, model.tokenizer)
+    for group in _groups(episodes, settings):
+        batch = pad_episodes(group, Tokenizer(settings.model))
         logits = batch.logits(model)
-        share = batch.summed_loss(logits) / targets
+        share = batch.summed_loss(logits, settings) / targets
         share.backward()
         loss += share.item()
         counts.update(batch.counts(logits))
-    gradients = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+    gradients = {
+        name: torch.atleast_1d(torch.zeros_like(each) if each.grad is None else each.grad)  # As FSDP stores a scalar.
+        for name, each in model.named_parameters()
+        if each.requires_grad
+    }
     model.zero_grad()
     return Outcome(loss, dict(counts), gradients)
 
 
-def _groups(episodes: Sequence[Episode], model: Transformer) -> Iterator[list[Episode]]:
+def _groups(episodes: Sequence[Episode], settings: Settings) -> Iterator[list[Episode]]:
     """A batch whose padded form is large is cut by length, which bounds the memory."""
-    rest = sorted(episodes, key=lambda episode: -sum(episode.lengths(model.settings)))
+    rest = sorted(episodes, key=lambda episode: -sum(episode.lengths(settings.model)))
     while rest:
-        count = max(1, GROUP_TOKENS // sum(rest[0].lengths(model.settings)))
+        count = max(1, GROUP_TOKENS // sum(rest[0].lengths(settings.model)))
         yield rest[:count]
         rest = rest[count:]

@@ -5,14 +5,14 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from arcring.bench import peers
 from arcring.bench.reference import GROUP_TOKENS, PaddedBatch, heads_first, pad_episodes, tokens_first
 from arcring.bench.workload import Workload
 from arcring.data.batches import Attend, Attention, Batch, micro_batch
 from arcring.data.episodes import Episode
-from arcring.model.transformer import Transformer
+from arcring.model.building import run_model
 from arcring.optim.optimizer import Optimizer
 from arcring.runtime.topology import Topology
 from arcring.runtime.world import World
@@ -21,7 +21,7 @@ from arcring.training.trainer import Trainer
 
 Step = Callable[[], tuple[float, float]]
 Loss = Callable[[], Tensor]  # The summed loss of one forward pass.
-Passes = Callable[[Workload, Transformer, Sequence[Episode]], list[Loss]]
+Passes = Callable[[Workload, nn.Module, Sequence[Episode]], list[Loss]]
 
 GPU_GROUP_TOKENS = 4 * GROUP_TOKENS
 
@@ -67,28 +67,28 @@ class PlainStepper:
         return total.item() / targets, self.optimizer.step(self.workload.settings.optim.lr, 1 / targets)
 
 
-def packed_passes(
-    topology: Topology, workload: Workload, model: Transformer, episodes: Sequence[Episode]
-) -> list[Loss]:
-    micro = micro_batch(episodes, model.tokenizer, topology, workload.settings.speed.token_budget)
-    metrics = MetricsAccumulator(World(workload.world.device))
+def packed_passes(topology: Topology, workload: Workload, model: nn.Module, episodes: Sequence[Episode]) -> list[Loss]:
+    micro = micro_batch(
+        episodes, getattr(model, "tokenizer", workload.tokenizer), topology, workload.settings.speed.token_budget
+    )
+    metrics = MetricsAccumulator(World(workload.world.device), workload.settings)
     metrics.begin(micro)
 
     def loss(batch: Batch) -> Tensor:
         batch = batch.to(workload.world.device)
-        return metrics.summed_loss(model(batch.encoder, batch.decoder, batch.attention()).float(), batch)
+        return metrics.summed_loss(run_model(model, batch.encoder, batch.decoder, batch.attention()), batch)
 
     return [partial(loss, batch) for batch in micro.passes]
 
 
-def padded_passes(workload: Workload, model: Transformer, episodes: Sequence[Episode]) -> list[Loss]:
+def padded_passes(workload: Workload, model: nn.Module, episodes: Sequence[Episode]) -> list[Loss]:
     def loss(batch: PaddedBatch) -> Tensor:
-        return batch.summed_loss(batch.logits(model))
+        return batch.summed_loss(batch.logits(model), workload.settings)
 
-    return [partial(loss, rows) for rows in _row_groups(pad_episodes(episodes, model.tokenizer), workload)]
+    return [partial(loss, rows) for rows in _row_groups(pad_episodes(episodes, workload.tokenizer), workload)]
 
 
-def dense_ring_passes(workload: Workload, model: Transformer, episodes: Sequence[Episode]) -> list[Loss]:
+def dense_ring_passes(workload: Workload, model: nn.Module, episodes: Sequence[Episode]) -> list[Loss]:
     """Each rank holds one contiguous part of every padded row."""
     ring = peers.whole_world("contiguous")
 
@@ -96,10 +96,13 @@ def dense_ring_passes(workload: Workload, model: Transformer, episodes: Sequence
         ours = PaddedBatch(*(each.chunk(ring.ring_size, 1)[ring.ring_rank] for each in batch))
         encoder, decoder = batch.encoder_mask, batch.decoder_mask
         kinds = (encoder, encoder, False), (decoder, decoder, True), (decoder, encoder, False)
-        return ours.summed_loss(ours.logits(model, Attention(*(_dense_ring(ring, *kind) for kind in kinds))))
+        return ours.summed_loss(
+            ours.logits(model, Attention(*(_dense_ring(ring, *kind) for kind in kinds))), workload.settings
+        )
 
     return [
-        partial(loss, rows) for rows in _row_groups(pad_episodes(episodes, model.tokenizer, ring.ring_size), workload)
+        partial(loss, rows)
+        for rows in _row_groups(pad_episodes(episodes, workload.tokenizer, ring.ring_size), workload)
     ]
 
 

@@ -10,7 +10,8 @@ from arcring.config.request import Request
 from arcring.config.settings import Settings, require
 from arcring.config.values import Values, build, flatten
 from arcring.data.episodes import Episode
-from arcring.model.transformer import Transformer
+from arcring.data.tokenizer import Tokenizer
+from arcring.model.building import build_model, load_model
 from arcring.runtime.precision import compute_dtype
 from arcring.runtime.topology import Topology
 from arcring.runtime.world import World
@@ -56,6 +57,10 @@ class Workload:
         settings = self.setup.record.settings
         return replace(settings, training=replace(settings.training, dropout=0.0))
 
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.settings.model)
+
     @property
     def dtype(self) -> torch.dtype:
         return compute_dtype(self.settings.speed.precision, self.world.device)
@@ -73,13 +78,15 @@ class Workload:
         weights = self.setup.parent_weights() if self.setup.parent else None
         return Trainer(build(flatten(self.settings) | changes), self.world, self.topology, self._task_rows, weights)
 
-    def plain_model(self, dtype: torch.dtype = torch.float32, **changes: Any) -> Transformer:
+    def plain_model(self, dtype: torch.dtype = torch.float32, **changes: Any) -> Any:
         """Unsharded, with the weights that `trainer` starts from."""
         settings = build(flatten(self.settings) | changes)
-        model = Transformer(settings.model, self._task_rows, recompute=settings.speed.recompute)
-        inherits = self.setup.parent is not None and settings.model == self.settings.model
-        weights = self.setup.parent_weights() if inherits else model.initial_weights(settings.training.seed)
-        return model.with_weights(dict(weights), self.world.device, dtype)
+        if self.setup.parent is not None and settings.model == self.settings.model:
+            return load_model(settings, self._task_rows, dict(self.setup.parent_weights()), self.world.device, dtype)
+        model = build_model(settings, self._task_rows)
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(dtype)
+        return model.to(self.world.device)
 
     @property
     def _task_rows(self) -> int:

@@ -71,19 +71,19 @@ def _parse(name: str, arguments: Sequence[str]) -> tuple[CommonOptions, Request]
         console_outputs=is_main_process(),
     )
     request = Request.parse(rest, quiet=not is_main_process())
-    refuse_flags_of_runs(request.fresh().launch)
+    refuse_flags_of_runs(request.launch)
     if request.config is None and request.flags.get("init_from") is None:
         request = replace(request, config_values=options.DEFAULTS)
     return options, request
 
 
 def _default_ranks(request: Request) -> int:
-    on_gpu = choose_device(request.fresh().launch.device).type == "cuda"
+    on_gpu = choose_device(request.launch.device).type == "cuda"
     return torch.cuda.device_count() if on_gpu else 2
 
 
 def _measure(name: str, benchmark: ModuleType, options: CommonOptions, request: Request) -> None:
-    launch = request.fresh().launch
+    launch = request.launch
     with join_world(launch.device, launch.timeout, launch.threads) as world:
         workload = Workload(request, world, Topology.connect(world, launch.ring_size, launch.layout))
         configure_arithmetic(workload.settings.speed, world.device)

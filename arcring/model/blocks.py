@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from arcring.config.settings import ModelSettings
 from arcring.data.batches import Attend
+from arcring.model.initial import TABLE_DEVIATION, Initialiser
 from arcring.model.rotary import rotate
 
 
@@ -27,28 +28,39 @@ def norm(x: Tensor, gain: Tensor | None = None) -> Tensor:
 
 
 def task_table(settings: ModelSettings, task_rows: int, columns: int, wanted: bool) -> nn.Parameter | None:
-    """A task's copies lie side by side in its row. Tokens count the copies as rows, so view it so to look them up."""
+    """A task's copies lie side by side in its row. For a lookup, view the table with a row for each copy."""
     return nn.Parameter(torch.empty(task_rows, settings.task_copies * columns)) if wanted else None
 
 
-class Projection(nn.Linear):
-    """Tokens to `parts` sets of heads, of which the first `turned` get rotary positions."""
+class Linear(nn.Linear):
+    """Without a bias. Its initial weights keep the size of its input, times `initial_gain`."""
 
-    def __init__(self, settings: ModelSettings, parts: int, turned: int, normalise: bool = True) -> None:
-        super().__init__(settings.width, parts * settings.heads * settings.head_dim, bias=False)
+    def __init__(self, in_features: int, out_features: int, initial_gain: float = 1.0) -> None:
+        super().__init__(in_features, out_features, bias=False)
+        self.initial_gain = initial_gain
+
+    def draw_weights(self, initialiser: Initialiser) -> None:
+        self.weight = initialiser.normal("weight", self.weight, self.initial_gain * self.in_features**-0.5)
+
+
+class Projection(Linear):
+    """Tokens to `parts` sets of heads, of which the first `rotated` get rotary positions."""
+
+    def __init__(self, settings: ModelSettings, parts: int, rotated: int, normalise: bool = True) -> None:
+        super().__init__(settings.width, parts * settings.heads * settings.head_dim)
         self.shape = (parts, settings.heads, settings.head_dim)
-        self.turned, self.normalise = turned, normalise
+        self.rotated, self.normalise = rotated, normalise
 
     def forward(self, x: Tensor, positions: Positions, gain: Tensor | None = None) -> list[Tensor]:  # type: ignore[override]
         parts = F.linear(norm(x, gain) if self.normalise else x, self.weight).unflatten(-1, self.shape).unbind(-3)
-        return [*(rotate(part, positions.rotation) for part in parts[: self.turned]), *parts[self.turned :]]
+        return [*(rotate(part, positions.rotation) for part in parts[: self.rotated]), *parts[self.rotated :]]
 
 
-class Residual(nn.Linear):
-    """The end of a branch: project, drop out, and add to the stream."""
+class Residual(Linear):
+    """The end of a branch: project, drop out, and add to the residual stream."""
 
     def __init__(self, features: int, width: int, dropout: float) -> None:
-        super().__init__(features, width, bias=False)
+        super().__init__(features, width, initial_gain=0.1)
         self.dropout = dropout
 
     def forward(self, x: Tensor, branch: Tensor) -> Tensor:  # type: ignore[override]
@@ -56,10 +68,12 @@ class Residual(nn.Linear):
 
 
 class FeedForward(nn.Module):
+    """SwiGLU. It returns the residual stream with its branch added."""
+
     def __init__(self, settings: ModelSettings, dropout: float) -> None:
         super().__init__()
-        self.gate = nn.Linear(settings.width, settings.feed_forward_width, bias=False)
-        self.up = nn.Linear(settings.width, settings.feed_forward_width, bias=False)
+        self.gate = Linear(settings.width, settings.feed_forward_width)
+        self.up = Linear(settings.width, settings.feed_forward_width)
         self.down = Residual(settings.feed_forward_width, settings.width, dropout)
 
     def forward(self, x: Tensor, gain: Tensor | None) -> Tensor:
@@ -70,13 +84,19 @@ class FeedForward(nn.Module):
 class Block(nn.Module):
     """Self-attention and a feed-forward layer: all of an encoder block."""
 
-    def __init__(self, settings: ModelSettings, task_rows: int, dropout: float, recompute: str) -> None:
+    recompute = "none"
+    """What the backward pass computes again: a value of --recompute."""
+
+    def __init__(self, settings: ModelSettings, task_rows: int, dropout: float) -> None:
         super().__init__()
-        self.recompute = recompute
         self.task_embedding = task_table(settings, task_rows, 2 * settings.width, settings.task_modulation)
-        self.qkv = Projection(settings, parts=3, turned=2)
+        self.qkv = Projection(settings, parts=3, rotated=2)
         self.attention_out = Residual(settings.heads * settings.head_dim, settings.width, dropout)
         self.feed_forward = FeedForward(settings, dropout)
+
+    def draw_weights(self, initialiser: Initialiser) -> None:
+        if self.task_embedding is not None:
+            self.task_embedding = initialiser.normal("task_embedding", self.task_embedding, TABLE_DEVIATION)
 
     def forward(self, *inputs: Any) -> Tensor:
         return self._run("block", self._compute, *inputs)
@@ -99,10 +119,10 @@ class Block(nn.Module):
 
 
 class DecoderBlock(Block):
-    def __init__(self, settings: ModelSettings, task_rows: int, dropout: float, recompute: str) -> None:
-        super().__init__(settings, task_rows, dropout, recompute)
-        self.cross_q = Projection(settings, parts=1, turned=1)
-        self.cross_kv = Projection(settings, parts=2, turned=1, normalise=False)
+    def __init__(self, settings: ModelSettings, task_rows: int, dropout: float) -> None:
+        super().__init__(settings, task_rows, dropout)
+        self.cross_q = Projection(settings, parts=1, rotated=1)
+        self.cross_kv = Projection(settings, parts=2, rotated=1, normalise=False)
         self.cross_out = Residual(settings.heads * settings.head_dim, settings.width, dropout)
 
     def _compute(  # type: ignore[override]

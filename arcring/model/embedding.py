@@ -5,14 +5,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+def at_least_float32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def sum_by_lookup(table: Tensor, rows: Tensor, gates: Tensor | None) -> Tensor:
-    exact = torch.promote_types(table.dtype, torch.float32)
-    weights = None if gates is None else gates.to(exact)
-    return F.embedding_bag(rows, table.to(exact), mode="sum", per_sample_weights=weights)
+    weights = None if gates is None else at_least_float32(gates)
+    return F.embedding_bag(rows, at_least_float32(table), mode="sum", per_sample_weights=weights)
 
 
 def sum_by_product(table: Tensor, rows: Tensor, gates: Tensor | None) -> Tensor:
-    """For a GPU, where the lookup's backward queues up on the rows that most tokens share."""
+    """For a GPU, where the lookup's backward is slow: most tokens add to the same few rows."""
     table = F.pad(table, (0, 0, 0, -len(table) % 8))  # Tensor cores need aligned rows.
     weights = table.new_ones(rows.shape) if gates is None else gates
     return table.new_zeros(len(rows), len(table)).scatter_(1, rows.long(), weights) @ table

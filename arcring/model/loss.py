@@ -7,6 +7,7 @@ from torch import Tensor
 
 from arcring.config.plugins import load_plugin
 from arcring.config.settings import Settings
+from arcring.data.augmentation import COLOURS
 from arcring.data.batches import Batch
 from arcring.data.tokenizer import NO_TARGET
 from arcring.errors import UserError
@@ -14,7 +15,12 @@ from arcring.errors import UserError
 
 def loss_terms(settings: Settings, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
     """Each term of the loss by name, summed over the batch's target tokens. The loss is the sum of the terms."""
-    name = settings.training.loss
+    name, expected = settings.training.loss, (len(batch.targets), COLOURS + settings.model.max_side)
+    if settings.model.model_class is not None and logits.shape != expected:
+        raise UserError(
+            f"--model-class {settings.model.model_class} gives logits of the shape {tuple(logits.shape)}, but must "
+            f"give {expected}: a row for each decoder token, and a column for each of Tokenizer.symbols."
+        )
     if name is None:
         chosen = logits.gather(1, batch.targets.clamp(min=0)[:, None])[:, 0]
         return {"cross_entropy": (logits.logsumexp(1) - chosen).where(batch.targets != NO_TARGET, 0).sum()}

@@ -9,7 +9,7 @@ SLOT_FREQUENCIES = (2.4, 0.9, 1.7, 0.4)
 
 
 def frequencies(head_dim: int) -> Tensor:
-    """(3, head_dim / 2): how fast each pair of a head's channels turns along each axis. Some pairs never turn."""
+    """(3, head_dim / 2): how fast each pair of a head's channels rotates along each axis. Some pairs never rotate."""
     pairs = head_dim // 2
     spatial = max(2, 3 * pairs // 8)
     slots = torch.tensor(SLOT_FREQUENCIES[: (pairs - 2 * spatial + 1) // 2], device="cpu")
@@ -27,11 +27,11 @@ def rotations(positions: Tensor, table: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:
-    """Turn (tokens, heads, head_dim) by `rotations`."""
+    """Rotate (tokens, heads, head_dim) by `rotations`."""
     pairs = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (x.shape[-1] // 2, 2))
     if torch.compiler.is_compiling():  # The compiler fuses real arithmetic and cannot fuse complex.
         (real, imaginary), (cos, sin) = pairs.unbind(-1), rotation.unbind(-1)
-        turned = torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], dim=-1)
+        rotated = torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], dim=-1)
     else:
-        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(rotation))
-    return turned.flatten(-2).to(x.dtype)
+        rotated = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(rotation))
+    return rotated.flatten(-2).to(x.dtype)

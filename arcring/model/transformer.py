@@ -1,7 +1,5 @@
 """The encoder-decoder transformer. Its inputs are streams as `arcring.data.tokenizer` describes them."""
 
-from collections.abc import Iterator, Mapping
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -9,22 +7,28 @@ from torch import Tensor, nn
 from arcring.config.settings import ModelSettings
 from arcring.data.batches import Attend, Attention
 from arcring.data.tokenizer import FEATURES, TASK, Column, Tokenizer
-from arcring.model.blocks import Block, DecoderBlock, FeedForward, Positions, Projection, norm, task_table
-from arcring.model.embedding import sum_by_lookup, sum_by_product
-from arcring.model.initial import initial_weight
+from arcring.model.blocks import Block, DecoderBlock, Linear, Positions, norm, task_table
+from arcring.model.embedding import at_least_float32, sum_by_lookup, sum_by_product
+from arcring.model.initial import TABLE_DEVIATION, Initialiser, open_copy_path
 from arcring.model.rotary import frequencies, rotations
 
-PER_TASK = ("task_embedding", "task_gates", "task_gains")
-"""The endings of the names of weights that have a row for each task."""
-TABLES = ("feature_embedding", *PER_TASK)
 FIRST_GATED = int(Column.FROM_TOP)
+INITIAL_GATE = 0.3
+
+
+class OutputLayer(Linear):
+    """It multiplies in float32, whatever the format of the blocks."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+            return F.linear(at_least_float32(x), at_least_float32(self.weight))
 
 
 class Transformer(nn.Module):
-    """Built without storage: fill it from `initial_weights` once it is sharded, or use `with_weights`."""
+    """The stock model. A subclass may replace or add modules once this constructor has run."""
 
     def __init__(
-        self, settings: ModelSettings, task_rows: int = 1, dropout: float = 0.0, recompute: str = "none"
+        self, settings: ModelSettings, task_rows: int = 1, dropout: float = 0.0, _todo_remove: str = ""
     ) -> None:
         super().__init__()
         self.settings, self.dropout = settings, dropout
@@ -38,13 +42,28 @@ class Transformer(nn.Module):
                 settings, task_rows, len(self.tokenizer.offsets) - FIRST_GATED, settings.task_gates
             )
             self.task_gains = task_table(settings, task_rows, self.tokenizer.scores, settings.task_gates)
-            self.encoder = nn.ModuleList(
-                Block(settings, task_rows, dropout, recompute) for _ in range(settings.encoder_layers)
-            )
+            self.encoder = nn.ModuleList(Block(settings, task_rows, dropout) for _ in range(settings.encoder_layers))
             self.decoder = nn.ModuleList(
-                DecoderBlock(settings, task_rows, dropout, recompute) for _ in range(settings.decoder_layers)
+                DecoderBlock(settings, task_rows, dropout) for _ in range(settings.decoder_layers)
             )
-            self.head = nn.Linear(settings.width, self.tokenizer.scores, bias=False)
+            self.head = OutputLayer(settings.width, self.tokenizer.scores, initial_gain=0.1)
+        if torch.get_default_device().type != "meta":
+            self._draw_all_weights()
+
+    def _draw_all_weights(self) -> None:
+        seed = (torch.initial_seed() + 2**63) % 2**64 - 2**63  # torch keeps a negative seed as an unsigned one.
+        initialiser = Initialiser(seed, "")
+        self.feature_embedding = initialiser.normal("feature_embedding", self.feature_embedding, TABLE_DEVIATION)
+        if self.task_embedding is not None:
+            self.task_embedding = initialiser.normal("task_embedding", self.task_embedding, TABLE_DEVIATION)
+        if self.task_gates is not None and self.task_gains is not None:
+            self.task_gates = nn.Parameter(torch.full(self.task_gates.shape, INITIAL_GATE))
+            self.task_gains = nn.Parameter(torch.ones(self.task_gains.shape))
+        for path, module in self.named_modules():
+            if isinstance(module, Linear | Block):
+                module.draw_weights(Initialiser(seed, path))
+        if self.settings.copy_init:
+            open_copy_path(dict(self.named_parameters()))
 
     def forward(self, encoder_tokens: Tensor, decoder_tokens: Tensor, attention: Attention) -> Tensor:
         """Logits of shape (decoder tokens, symbols)."""
@@ -61,7 +80,7 @@ class Transformer(nn.Module):
         return norm(x), positions
 
     def embed(self, tokens: Tensor) -> tuple[Tensor, Positions]:
-        """Each token's vector, and its site."""
+        """Each token's vector, and its position."""
         task_rows = tokens[:, TASK].contiguous()
         gates = None
         if self.task_gates is not None:
@@ -79,40 +98,28 @@ class Transformer(nn.Module):
         return x, Positions(rotations(tokens[:, :TASK], self._frequencies), task_rows)
 
     def logits(self, x: Tensor, tokens: Tensor) -> Tensor:
-        scores = F.linear(norm(_at_least_float32(x)), _at_least_float32(self.head.weight))
+        normed = norm(at_least_float32(x))
+        scores = self.head(normed if isinstance(self.head, OutputLayer) else normed.to(x.dtype))
         if self.task_gains is not None:
             scores = scores * F.embedding(tokens[:, TASK], self.task_gains.view(-1, scores.shape[1]))
         if not self.settings.copy_head:
             return scores
-        # Each copyable cue has a score too, which goes to the symbol that it names. One more column takes the rest.
+        # Each copyable feature has a score too, added to the symbol that it names. A spare column takes those of none.
         own, copied = scores.tensor_split([self.tokenizer.symbols], dim=1)
         named = self._named_symbols[tokens[:, self.tokenizer.copyable]]
         return F.pad(own, (0, 1)).scatter_add(1, named, copied)[:, :-1].clone()  # FSDP warns of a view.
 
-    def compile_blocks(self) -> None:
-        """Compile the stretches between attention calls, once for every number of tokens."""
-        for module in self.modules():
-            if isinstance(module, Projection | FeedForward):
-                module.compile(dynamic=True)
+    def initial_weights(self, seed: int):  # type: ignore  # TODO remove
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            rows = 1 if self.task_embedding is None else len(self.task_embedding)
+            return [(n, p.detach()) for n, p in Transformer(self.settings, rows).named_parameters()]
 
-    def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors, one at a time."""
-        for name, parameter in self.named_parameters():
-            yield name, initial_weight(name, parameter.shape, self.settings, seed)
-
-    def with_weights(
-        self, weights: Mapping[str, Tensor], device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
-    ) -> "Transformer":
-        """Make this a plain, unsharded model that holds a copy of `weights`."""
-        copies = {name: weight.detach().to(device, dtype, copy=True) for name, weight in weights.items()}
-        self.load_state_dict(copies, assign=True)
+    def with_weights(self, weights, device="cpu", dtype=torch.float32) -> "Transformer":  # type: ignore  # TODO remove
+        self.load_state_dict({n: w.detach().to(device, dtype, copy=True) for n, w in weights.items()}, assign=True)
         return self
 
 
-def with_task_rows(weights: Mapping[str, Tensor], rows: list[int]) -> dict[str, Tensor]:
-    """The same model's weights for another list of tasks, each of which takes over one of the present `rows`."""
-    return {name: weight[rows] if name.endswith(PER_TASK) else weight for name, weight in weights.items()}
-
-
-def _at_least_float32(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+def with_task_rows(weights, rows):  # type: ignore  # TODO remove
+    per_task = ("task_embedding", "task_gates", "task_gains")
+    return {name: weight[rows] if name.endswith(per_task) else weight for name, weight in weights.items()}

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from arcring.config.settings import OptimizerSettings
-from arcring.model.transformer import TABLES
+from arcring.optim.groups import group_parameters
 from arcring.optim.muon import SharedOrthogonaliser
 from arcring.runtime.precision import compute_dtype
 from arcring.runtime.shards import local
@@ -36,18 +36,17 @@ class Optimizer:
         """For a model that is not sharded, `world` is `World(device)`."""
         self.settings, self.world, self.updates = settings, world, updates
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
-        self._embeddings = [name for name in self.parameters if name.endswith(TABLES)]
-        matrices = [name for name in self.parameters if name not in self._embeddings]
-        uses_muon = settings.optimizer != "adamw"
-        self._muon = [name for name in matrices if uses_muon and name.startswith(("encoder.", "decoder."))]
-        self._others = [name for name in matrices if name not in self._muon]
+        self._trained = [name for name, parameter in self.parameters.items() if parameter.requires_grad]
+        self._kinds = group_parameters(model, uses_muon=settings.optimizer != "adamw")
+        self._muon = self._kinds.orthogonalised
         self._orthogonalise = SharedOrthogonaliser(
             [self.parameters[name].shape for name in self._muon],
             world,
             compute_dtype(precision, world.device) if world.device.type == "cuda" else torch.float32,
         )
         self.state: dict[str, Tensor] = {}
-        for name, parameter in self.parameters.items():
+        for name in self._trained:
+            parameter = self.parameters[name]
             for moment in ("momentum",) if name in self._muon else ("exp_avg", "exp_avg_sq"):
                 self.state[f"{name}.{moment}"] = torch.zeros_like(
                     parameter, dtype=getattr(torch, settings.optimizer_dtype)
@@ -56,17 +55,22 @@ class Optimizer:
                 self.state[f"{name}.row_variance"] = torch.zeros_like(parameter.detach()[:, :1]).contiguous()
         self.averaged: dict[str, Tensor] = {}
         if settings.ema_decay:
-            self.averaged = {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
+            self.averaged = {name: self.parameters[name].detach().clone() for name in self._trained}
 
     @torch.no_grad()
     def gradients(self, names: list[str] | None = None) -> list[Tensor]:
-        grads = [self.parameters[name].grad for name in (self.parameters if names is None else names)]
-        assert all(grad is not None for grad in grads), "every parameter takes part in every step"
-        return [local(grad) for grad in grads if grad is not None]
+        """This rank's shards, of all trained parameters by default. One that the step did not use has zeros."""
+        gradients = []
+        for name in self._trained if names is None else names:
+            parameter = self.parameters[name]
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(local(parameter.grad))
+        return gradients
 
     @torch.no_grad()
     def weights(self, names: list[str] | None = None) -> list[Tensor]:
-        return [local(self.parameters[name]) for name in (self.parameters if names is None else names)]
+        return [local(self.parameters[name]) for name in (self._trained if names is None else names)]
 
     def norm(self, shards: list[Tensor]) -> float:
         """The Euclidean norm of tensors that are sharded like the weights."""
@@ -82,16 +86,17 @@ class Optimizer:
             torch._foreach_mul_(gradients, gradient_scale * (clip / norm if 0 < clip < norm else 1.0))
             self.updates += 1
             embedding_lr = lr * self.settings.embedding_lr_scale
-            self._adamw(self._embeddings, embedding_lr, weight_decay=0.0)
-            if "task_gates" in self.parameters:
-                # A cue that a task's gradient does not keep asking for closes, and so cannot serve to memorise.
+            self._adamw(self._kinds.embeddings, embedding_lr, weight_decay=0.0)
+            if "task_gates" in self._kinds.embeddings:
+                # L1 shrinkage: the gates of features that a task does not use go to zero, which limits memorising.
                 [gates] = self.weights(["task_gates"])
                 gates.copy_(F.softshrink(gates, embedding_lr * self.settings.gate_sparsity))
-            self._adamw(self._others, lr, self.settings.weight_decay)
+            self._adamw(self._kinds.vectors, lr, weight_decay=0.0)
+            self._adamw(self._kinds.others, lr, self.settings.weight_decay)
             if self._muon:
                 self._muon_update(lr)
             if self.averaged:
-                # The average starts short, so that it forgets the initial weights.
+                # The decay starts low, so that the average forgets the initial weights.
                 decay = min(self.settings.ema_decay, self.updates / (self.updates + 9))
                 torch._foreach_lerp_([local(each) for each in self.averaged.values()], self.weights(), 1 - decay)
         for parameter in self.parameters.values():
@@ -101,7 +106,7 @@ class Optimizer:
     def _moments(self, names: list[str], moment: str) -> list[Tensor]:
         return [local(self.state[f"{name}.{moment}"]) for name in names]
 
-    def _groups(self, names: list[str]) -> list[list[str]]:
+    def _chunks(self, names: list[str]) -> list[list[str]]:
         """Moments kept in 16 bits are widened one tensor at a time, or the memory that they save would be spent."""
         names = [name for name in names if local(self.parameters[name]).numel()]
         return [names] if names and self.settings.optimizer_dtype == "float32" else [[name] for name in names]
@@ -111,7 +116,7 @@ class Optimizer:
             torch._foreach_copy_(kept, widened)
 
     def _adamw(self, names: list[str], lr: float, weight_decay: float) -> None:
-        for group in self._groups(names):
+        for group in self._chunks(names):
             weights = self.weights(group)
             kept = self._moments(group, "exp_avg") + self._moments(group, "exp_avg_sq")
             moments = [each.float() for each in kept]
@@ -136,7 +141,7 @@ class Optimizer:
 
     def _muon_update(self, lr: float) -> None:
         settings, gradients, weights = self.settings, self.gradients(self._muon), self.weights(self._muon)
-        for group in self._groups(self._muon):
+        for group in self._chunks(self._muon):
             kept, ours = self._moments(group, "momentum"), self.gradients(group)
             momenta = [each.float() for each in kept]
             torch._foreach_lerp_(momenta, ours, 1 - settings.muon_momentum)

@@ -1,6 +1,6 @@
 """Moving between FSDP's shards and whole tensors."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -18,14 +18,6 @@ def shard_rows(rows: int, rank: int, ranks: int) -> range:
     """The rows that FSDP gives a rank."""
     most = -(-rows // ranks)
     return range(min(rank * most, rows), min((rank + 1) * most, rows))
-
-
-@torch.no_grad()
-def fill(tensors: Mapping[str, Tensor], whole: Iterable[tuple[str, Tensor]], world: World) -> None:
-    """Copy this rank's rows of whole tensors into sharded ones."""
-    for name, value in whole:
-        rows = shard_rows(len(value), world.rank, world.size)
-        local(tensors[name]).copy_(value[rows.start : rows.stop])
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""A run's figures, and their way to metrics.jsonl, the trackers and the screen. Only rank 0 writes."""
+"""A run's metrics, and their way to metrics.jsonl, the trackers and the screen. Only rank 0 writes."""
 
 import logging
 import math
@@ -22,6 +22,7 @@ from arcring.telemetry.machine import MachineMonitor, matmul_peak
 from arcring.telemetry.records import MetricsLog, Record
 from arcring.telemetry.trackers import Trackers
 from arcring.training.metrics import Metrics
+from arcring.training.pace import UNKNOWN_STEPS
 from arcring.training.setup import Setup
 from arcring.training.trainer import Trainer
 
@@ -32,13 +33,14 @@ CONFIG_FORMAT = 1
 
 class Reporter:
     def __init__(self, setup: Setup, run_dir: Path, trainer: Trainer) -> None:
-        self._position, self._total_steps, self._trainer = setup.position, setup.total_steps, trainer
+        self._position, self._trainer = setup.position, trainer
+        self._total_steps = None if setup.total_steps == UNKNOWN_STEPS else setup.total_steps
         self._settings, world, step = setup.record.settings, trainer.world, setup.position.step
-        self.bar = Progress(setup.total_steps, step, "train", "step")
+        self.bar = Progress(self._total_steps or 0, step, "train", "step")
         self._first_step, self._first_elapsed = step, setup.position.elapsed_s
         self._last_elapsed = setup.position.elapsed_s
         self._flops, self._tokens = 0.0, 0
-        self._update_figures: dict[str, float] = {}
+        self._update_metrics: dict[str, float] = {}
         self._log: MetricsLog | None = None
         if not world.is_main:
             return
@@ -59,9 +61,11 @@ class Reporter:
         dtype = compute_dtype(self._settings.speed.precision, world.device)
         self._peak = world.size * matmul_peak(world.device, dtype)
         logger.info(
-            "%s parameters in %s on %s; %d x %d ranks (data x ring); %d steps, %d an epoch",
+            "%s parameters in %s on %s; %d x %d ranks (data x ring); %s steps, %d an epoch",
             *(f"{config['parameters']:,}", str(dtype).removeprefix("torch."), world.device.type),
-            *(trainer.topology.rings, trainer.topology.ring_size, setup.total_steps, setup.schedule.steps_per_epoch),
+            *(trainer.topology.rings, trainer.topology.ring_size),
+            self._total_steps or f"{self._settings.training.train_minutes:g} minutes of",
+            setup.schedule.steps_per_epoch,
         )
 
     def _config(self, setup: Setup) -> Record:
@@ -71,7 +75,7 @@ class Reporter:
             "run_id": setup.record.run_id,
             "preset": setup.record.config,
             "parameters": sum(each.numel() for each in self._trainer.optimizer.parameters.values()),
-            "total_steps": setup.total_steps,
+            "total_steps": self._total_steps,
             "settings": flatten(self._settings),
             "versions": {"arcring": __version__, "python": platform.python_version(), **libraries},
         }
@@ -95,7 +99,7 @@ class Reporter:
     @contextmanager
     def watching_update(self) -> Iterator[None]:
         """Under --optimizer-stats, measure how far the update inside moves the weights. Collective."""
-        self._update_figures, optimizer = {}, self._trainer.optimizer
+        self._update_metrics, optimizer = {}, self._trainer.optimizer
         if not (self._settings.logging.optimizer_stats and self._logs_this_step()):
             yield
             return
@@ -103,42 +107,42 @@ class Reporter:
         yield
         torch._foreach_sub_(before, optimizer.weights())
         weight, update = optimizer.norm(optimizer.weights()), optimizer.norm(before)
-        self._update_figures = {"weight_norm": weight, "update_norm": update, "update_ratio": update / weight}
+        self._update_metrics = {"weight_norm": weight, "update_norm": update, "update_ratio": update / weight}
 
-    def step(self, totals: Metrics, grad_norm: float) -> None:
+    def step(self, metrics: Metrics, grad_norm: float) -> None:
         position, phases = self._position, self._trainer.timer.take()
         seconds, self._last_elapsed = position.elapsed_s - self._last_elapsed, position.elapsed_s
         flops, tokens, self._flops, self._tokens = self._flops, self._tokens, 0.0, 0
         if self._log is None:
             return
-        skipped, figures = not math.isfinite(grad_norm), totals.figures()
+        skipped, means = not math.isfinite(grad_norm), metrics.figures()
         if skipped:
             logger.warning("skipped step %d, whose gradient is not finite", position.step)
         if skipped or self._logs_this_step():
             seconds_per_step = (position.elapsed_s - self._first_elapsed) / (position.step - self._first_step)
             self.write(
                 "train",
-                **figures,
+                **means,
                 grad_norm=grad_norm,
                 lr=position.lr,
                 skipped=skipped,
-                log_z_mean=totals.log_z / totals.target_tokens,
-                log_z_max=totals.log_z_max,
+                log_z_mean=metrics.log_z / metrics.target_tokens,
+                log_z_max=metrics.log_z_max,
                 tokens_per_s=tokens / seconds,
                 peak_share=flops / seconds / self._peak,
-                time_left_s=seconds_per_step * (self._total_steps - position.step),
+                time_left_s=self._total_steps and seconds_per_step * (self._total_steps - position.step),
                 **phases,
-                **self._update_figures,
+                **self._update_metrics,
                 **self._monitor.sample(),
             )
-        shown = {"epoch": position.epoch, "loss": figures["loss"], "top1": figures["top1"], "lr": position.lr}
+        shown = {"epoch": position.epoch, "loss": means["loss"], "top1": means["top1"], "lr": position.lr}
         self.bar.update(position.step, **shown, **{"tokens/s": tokens / seconds})
 
-    def write(self, kind: str, **figures: Any) -> None:
+    def write(self, kind: str, **values: Any) -> None:
         if self._log is not None:
             position = self._position
             clock = {"tokens": position.tokens, "elapsed_s": position.elapsed_s}
-            record = {"kind": kind, "step": position.step, "epoch": position.epoch, **figures, **clock}
+            record = {"kind": kind, "step": position.step, "epoch": position.epoch, **values, **clock}
             self._log.write(record)
             self._trackers.log(record)
 

@@ -13,6 +13,11 @@ from tests.bench.commands import run, run_all, toy_flags
 from tests.ranks import run_ranks
 
 
+def own_models(flags, *names):
+    own = ["--loss", "tests.own_code:with_z_loss", "--augment", "tests.own_code:border", "--steps", "2", "--json"]
+    return {name: ["parity", "--model-class", f"tests.own_code:{name}", *own, *flags] for name in names}
+
+
 def alone(flags, folder):
     results = run_all(
         {
@@ -23,12 +28,15 @@ def alone(flags, folder):
             "idle flag": ["parity", "--compare", folder / "one", folder / "two", "--seed", "1"],
         }
     )
+    results |= run_all(own_models(flags, "SeesTheFuture", "MixesEpisodes"))
     gradients = Trainer.gradients
     with patch.object(
         Trainer, "gradients", lambda self: gradients(self) | {"head.weight": self.model.head.weight.grad * 2}
     ):
         results["scaled"] = run("parity", "--steps", "1", "--json", *flags)
-    with patch.object(Trainer, "update", lambda self, lr, tokens: Optimizer.step(self.optimizer, 2 * lr, 1 / tokens)):
+    with patch.object(
+        Trainer, "update", lambda self, lr, metrics: Optimizer.step(self.optimizer, 2 * lr, 1 / metrics.target_tokens)
+    ):
         results["update"] = run("parity", "--steps", "2", *flags)
     return results
 
@@ -41,7 +49,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def results(folder):
     flags = ["--optimizer", "muon", "--dropout", "0.5", "--grad-accum", "2", *toy_flags(folder / "tasks")]
-    ring = run_ranks(run_all, 2, {"ring": ["parity", "--json", "--dump", folder / "two", *flags]})[0]
+    commands = {"ring": ["parity", "--json", "--dump", folder / "two", *flags]}
+    ring = run_ranks(run_all, 2, commands | own_models(flags, "Everything", "ForwardOnly"))[0]
     return ring | run_ranks(alone, 1, flags, folder)[0]
 
 
@@ -52,6 +61,21 @@ def test_a_ring_matches_the_reference_in_every_parameter(results, folder):
         f"{n}/{name}" for n in (1, 2, 3) for name in ("loss", *report["gradients"])
     }
     assert "Parity holds" in results["text"].out
+
+
+@pytest.mark.parametrize(
+    ("name", "passed", "sees_future"),
+    [
+        ("Everything", True, False),
+        ("ForwardOnly", True, False),
+        ("SeesTheFuture", False, True),
+        ("MixesEpisodes", False, False),
+    ],
+)
+def test_the_author_of_a_model_learns_whether_it_is_right(results, name, passed, sees_future):
+    report = json.loads(results[name].out)
+    assert (results[name].status, report["passed"], report["sees_future"]) == (not passed, passed, sees_future)
+    assert ("sees the future" in results[name].err) == sees_future
 
 
 def test_a_wrong_gradient_scale_is_named(results):

@@ -4,11 +4,12 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from arcring.config.request import Request
-from arcring.config.settings import EpisodeSettings, ModelSettings
+from arcring.config.settings import EpisodeSettings, ModelSettings, Settings, SpeedSettings, TrainingSettings
 from arcring.data.batches import Attention, local_batch
 from arcring.data.episodes import SIZE_TOKENS, Episode
 from arcring.data.sampler import Sampler
 from arcring.data.tokenizer import Column
+from arcring.model.building import build_model
 from arcring.model.cost import training_flops
 from arcring.model.embedding import sum_by_lookup, sum_by_product
 from arcring.model.rotary import frequencies, rotate, rotations
@@ -34,9 +35,9 @@ SMALL = ModelSettings(
 EPISODES = Sampler(Corpus([(random_tasks(4), 1)], 30), SMALL, EpisodeSettings(), 0, {}).episodes(0, 4)
 
 
-def build(**options):
-    model = Transformer(SMALL, 2, **options)
-    return model.with_weights(dict(model.initial_weights(0)))
+def build(settings=SMALL, dropout=0.0, recompute="none"):
+    training, speed = TrainingSettings(dropout=dropout), SpeedSettings(recompute=recompute)
+    return build_model(Settings(model=settings, training=training, speed=speed), 2)
 
 
 def logits(model, episodes):
@@ -60,7 +61,7 @@ def test_the_model_reads_its_context_and_task():
         assert not torch.allclose(logits(model, [episode._replace(**change)])[0], plain, atol=1e-6)
 
 
-def test_the_copy_head_scores_the_colour_that_a_cue_names():
+def test_the_copy_head_scores_the_colour_that_a_feature_names():
     model, episode = build(), EPISODES[0]._replace(answer=EPISODES[0].query)
     (before,) = logits(model, [episode])
     own_place, direction = model.tokenizer.symbols + 4, torch.linspace(-1, 1, SMALL.width)
@@ -71,14 +72,13 @@ def test_the_copy_head_scores_the_colour_that_a_cue_names():
 
 
 def test_with_copy_init_a_new_model_names_the_colour_that_it_looks_at():
-    model = Transformer(ModelSettings(1, 2, 32, 2, 16, 32, query_in="encoder", copy_init=True))
-    model.with_weights(dict(model.initial_weights(0)))
+    model = build(ModelSettings(1, 2, 32, 2, 16, 32, query_in="encoder", copy_init=True))
     for colour in range(10):
         episode = Episode([], [], np.full((3, 3), colour, np.uint8), np.zeros((1, 1), np.uint8))
         assert logits(model, [episode])[0][-1].argmax() == colour
 
 
-def test_a_task_whose_gates_are_closed_ignores_its_cues():
+def test_a_task_whose_gates_are_closed_ignores_its_features():
     model = build()
     tokens = local_batch(EPISODES, model.tokenizer, torch.device("cpu")).decoder
     other = torch.cat([tokens[:, : Column.FROM_TOP], tokens[:, Column.FROM_TOP :].flip(0)], dim=1)

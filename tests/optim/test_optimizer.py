@@ -5,13 +5,13 @@ import pytest
 import torch
 from torch.distributed.tensor import DTensor
 
-from arcring.config.settings import ModelSettings, OptimizerSettings, SpeedSettings
-from arcring.model.transformer import Transformer
+from arcring.config.settings import ModelSettings, OptimizerSettings, Settings, TrainingSettings
+from arcring.model.building import build_model
 from arcring.optim.muon import orthogonalise
 from arcring.optim.optimizer import Optimizer
-from arcring.runtime.shards import fill, gather
+from arcring.runtime.shards import gather, local, shard_rows
 from arcring.runtime.world import World, join_world
-from arcring.training.parallelize import shard
+from arcring.training.parallelize import parallelize
 from tests.ranks import run_ranks
 
 # One hidden unit gives matrices with one row and with one column, and shards with nothing in them.
@@ -20,15 +20,15 @@ SETTINGS = OptimizerSettings(embedding_lr_scale=2, weight_decay=0.1, ema_decay=0
 ALONE = World(torch.device("cpu"))
 
 
-def plain_model():
-    model = Transformer(MODEL)
-    return model.with_weights(dict(model.initial_weights(0)))
+def plain_model(seed=0, model=MODEL):
+    return build_model(Settings(model=model, training=TrainingSettings(seed=seed)), 1)
 
 
+@torch.no_grad()
 def set_gradients(model, step, world=ALONE):
-    for parameter in model.parameters():
-        parameter.grad = torch.zeros_like(parameter)
-    fill({name: each.grad for name, each in model.named_parameters()}, model.initial_weights(100 + step), world)
+    for parameter, whole in zip(model.parameters(), plain_model(100 + step, model.settings).parameters(), strict=True):
+        parameter.grad, rows = torch.zeros_like(parameter), shard_rows(len(whole), world.rank, world.size)
+        local(parameter.grad).copy_(whole[rows.start : rows.stop])
 
 
 def train(model, settings, world=ALONE):
@@ -43,10 +43,9 @@ def train_sharded(cases):
     with join_world("cpu", threads=1) as world:
         results = []
         for settings in cases:
-            model = Transformer(MODEL)
-            shard(model, world, SpeedSettings(), cpu_offload=True)
+            model = plain_model()
+            parallelize(model, Settings(), world)
             assert all(isinstance(each, DTensor) for each in model.parameters())
-            fill(dict(model.named_parameters()), model.initial_weights(0), world)
             results.append(train(model, settings, world))
         return results
 
@@ -60,10 +59,8 @@ def test_sharded_updates_equal_unsharded_ones(ranks):
 
 
 def test_gates_without_a_gradient_close_and_stay_closed():
-    model = Transformer(replace(MODEL, task_gates=True))
-    optimizer = Optimizer(
-        model.with_weights(dict(model.initial_weights(0))), replace(SETTINGS, gate_sparsity=0.5), ALONE
-    )
+    model = plain_model(model=replace(MODEL, task_gates=True))
+    optimizer = Optimizer(model, replace(SETTINGS, gate_sparsity=0.5), ALONE)
     for expected in (0.1, 0.0, 0.0):
         set_gradients(model, 0)
         model.task_gates.grad.zero_()

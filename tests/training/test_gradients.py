@@ -13,16 +13,18 @@ from torch.distributed.fsdp import FSDPModule
 
 from arcring.bench.parity import TOLERANCES, differences, trainer_outcome
 from arcring.bench.reference import reference_outcome
+from arcring.config.plugins import as_plugin
 from arcring.config.values import build
 from arcring.data.batches import micro_batch
 from arcring.data.episodes import Episode
 from arcring.data.tokenizer import Tokenizer
-from arcring.model.transformer import Transformer
+from arcring.model.building import build_model, load_model
 from arcring.runtime.topology import Topology
 from arcring.runtime.world import join_world
 from arcring.tasks.task import Pair
 from arcring.training.metrics import Metrics
 from arcring.training.trainer import Trainer
+from tests import own_code
 from tests.ranks import run_ranks
 from tests.training.operations import recording, stuck
 
@@ -48,6 +50,7 @@ MIXED = [episode(*shape, seed) for seed, shape in enumerate(SHAPES)]
 ALONE = [each._replace(context=(), slots=()) for each in MIXED[1:]]
 EXTRAS = {"query_in": "encoder", "task_embedding": True, "view_embedding": True, "neighbours": True}
 EXTRAS |= {"objects": True, "copy_head": True, "task_gates": True, "upright_share": 0.5}
+OWN = {"loss": as_plugin("loss", own_code.with_z_loss)}
 CASES = {  # Settings, and the step's micro-batches.
     "offload": ({}, [MIXED]),
     "accumulation": (UNITS | {"cpu_offload": False, "recompute": "block"}, [MIXED[1:4], MIXED[4:]]),
@@ -57,19 +60,25 @@ CASES = {  # Settings, and the step's micro-batches.
     ),
     "no context": ({"cpu_offload": False, "fsdp_unit_size": 3000}, [ALONE]),
     "idle ranks": (EXTRAS | UNITS | {"recompute": "block", "optimizer": "muon"}, [ALONE[-1:]]),
+    "own blocks": (EXTRAS | UNITS | OWN | {"model_class": as_plugin("model_class", own_code.Everything)}, [MIXED[1:]]),
+    "own model": (OWN | {"model_class": as_plugin("model_class", own_code.ForwardOnly)}, [MIXED[1:3], MIXED[4:]]),
 }
 RECORDED = [("accumulation", "zigzag"), ("token budget", "balanced"), ("idle ranks", "contiguous")]
 
 
 def plain_model(values, weights=None):
-    model = Transformer(build(BASE | values).model, TASK_ROWS)
-    return model.with_weights(weights or dict(model.initial_weights(0)))
+    settings = build(BASE | values)
+    return build_model(settings, TASK_ROWS) if weights is None else load_model(settings, TASK_ROWS, weights)
+
+
+def plain_outcome(values, episodes, weights=None):
+    return reference_outcome(plain_model(values, weights), build(BASE | values), episodes)
 
 
 @cache
 def expected():
     return {
-        name: reference_outcome(plain_model(values), [each for episodes in micro_batches for each in episodes])
+        name: plain_outcome(values, [each for episodes in micro_batches for each in episodes])
         for name, (values, micro_batches) in CASES.items()
     }
 
@@ -88,7 +97,10 @@ def run_cases(references):
         for name, (values, micro_batches) in CASES.items():
             # Building a trainer costs as much as its step, so one serves all rings and layouts, at a rate of zero.
             trainer = Trainer(build(BASE | values), world, every[-1], TASK_ROWS)
-            weights = differences(trainer.whole_weights(averaged=False), dict(trainer.model.initial_weights(0)))
+            weights = differences(
+                trainer.whole_weights(averaged=False),
+                {name: torch.atleast_1d(each) for name, each in plain_model(values).named_parameters()},
+            )
             for topology in every:
                 trainer.topology = topology
                 watched = (name, topology.layout) in RECORDED and world.size > 1
@@ -118,7 +130,9 @@ def test_loss_counts_and_raw_gradients_equal_the_padded_reference(ranks):
             reference = expected()[case[0]]
             assert result["loss"] == pytest.approx(reference.loss, abs=1e-5), case
             assert result["counts"] == reference.counts, case
-            assert result["gradients"].keys() == dict(plain_model(CASES[case[0]][0]).named_parameters()).keys()
+            assert result["gradients"].keys() == {
+                name for name, each in plain_model(CASES[case[0]][0]).named_parameters() if each.requires_grad
+            }
             assert max(result["gradients"].values()) <= 1e-4, (case, result["gradients"])
 
 
@@ -151,9 +165,9 @@ def test_the_replay_finds_what_would_hang_nccl():
 
 def test_a_rank_tokenises_only_the_episodes_that_it_holds():
     tokenizer = Tokenizer(build(BASE).model)
-    with patch.object(Tokenizer, "__call__", autospec=True, side_effect=Tokenizer.__call__) as calls:
+    with patch.object(Tokenizer, "packed", autospec=True, side_effect=Tokenizer.packed) as calls:
         [batch] = micro_batch([MIXED[1]] * 8, tokenizer, Topology(ring_size=4, rank=1)).passes
-    assert calls.call_count == len(batch.owners.unique()) == 2
+    assert sum(len(call.args[1]) for call in calls.call_args_list) == len(batch.owners.unique()) == 2
 
 
 def run_until_some_are_solved():
@@ -170,7 +184,7 @@ def run_until_some_are_solved():
 
 def test_a_trained_model_has_the_same_gradients_and_solved_count():
     outcome, weights = run_ranks(run_until_some_are_solved, 2)[0]
-    reference = reference_outcome(plain_model({}, weights), MIXED[1:])
+    reference = plain_outcome({}, MIXED[1:], weights)
     assert 0 < reference.counts["solved"] < reference.counts["examples"]
     assert outcome.counts == reference.counts
     assert max(differences(outcome.gradients, reference.gradients).values()) <= 1e-4

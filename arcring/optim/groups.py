@@ -1,0 +1,47 @@
+"""Which rule updates which parameter."""
+
+import logging
+from typing import NamedTuple
+
+from torch import nn
+
+logger = logging.getLogger(__name__)
+
+TABLE_NAMES = ("embedding", "task_gates", "task_gains")
+
+
+class ParameterGroups(NamedTuple):
+    """The names of the trained parameters."""
+
+    embeddings: list[str]
+    """Lookup tables: AdamW at their own rate, without decay."""
+    vectors: list[str]
+    """Gains, biases and scalars: AdamW without decay."""
+    orthogonalised: list[str]
+    """With Muon, the matrices of the blocks."""
+    others: list[str]
+    """AdamW with decay."""
+
+
+def group_parameters(model: nn.Module, uses_muon: bool) -> ParameterGroups:
+    """A block is a member of an `nn.ModuleList`."""
+
+    def held_by(*kinds: type[nn.Module]) -> set[int]:
+        return {id(each) for module in model.modules() if isinstance(module, kinds) for each in module.parameters()}
+
+    in_tables, in_blocks = held_by(nn.Embedding, nn.EmbeddingBag), held_by(nn.ModuleList)
+    groups = ParameterGroups([], [], [], [])
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad:
+            continue
+        if id(parameter) in in_tables or name.endswith(TABLE_NAMES):
+            groups.embeddings.append(name)
+        elif parameter.dim() < 2:
+            groups.vectors.append(name)
+        elif uses_muon and parameter.dim() == 2 and id(parameter) in in_blocks:
+            groups.orthogonalised.append(name)
+        else:
+            groups.others.append(name)
+    if uses_muon and not groups.orthogonalised:
+        logger.warning("Muon updates the matrices in a model's nn.ModuleList. This one has none, so AdamW does all.")
+    return groups
