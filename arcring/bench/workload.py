@@ -57,6 +57,12 @@ class Workload:
         settings = self.setup.record.settings
         return replace(settings, training=replace(settings.training, dropout=0.0))
 
+    def changed(self, **changes: Any) -> "Workload":
+        """The same data and ranks with other settings."""
+        changed = replace(self)
+        vars(changed).update(setup=self.setup, settings=build(flatten(self.settings) | changes))
+        return changed
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.settings.model)
@@ -81,7 +87,7 @@ class Workload:
     def plain_model(self, dtype: torch.dtype = torch.float32, **changes: Any) -> Any:
         """Unsharded, with the weights that `trainer` starts from."""
         settings = build(flatten(self.settings) | changes)
-        if self.setup.parent is not None and settings.model == self.settings.model:
+        if self.setup.parent is not None and settings.model == self.setup.record.settings.model:
             return load_model(settings, self._task_rows, dict(self.setup.parent_weights()), self.world.device, dtype)
         model = build_model(settings, self._task_rows)
         for parameter in model.parameters():
