@@ -29,7 +29,9 @@ def reading(name: str) -> Iterator[None]:
     except (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error, lzma.LZMAError) as error:
         raise UserError(f"{name}: the archive is damaged or cut short ({error}). Copy it again.") from None
     except OSError as error:
-        raise UserError(f"{name}: cannot be read ({error.strerror or error}). Check the path and its rights.") from None
+        raise UserError(
+            f"{name}: cannot be read ({error.strerror or error}). Check the path and its permissions."
+        ) from None
 
 
 def check_ratio(name: str, unpacked: int, packed: int) -> None:
@@ -41,7 +43,7 @@ def check_ratio(name: str, unpacked: int, packed: int) -> None:
 
 
 class _Unpacked(io.RawIOBase):
-    """A gzip stream that stops as soon as it has grown out of all proportion."""
+    """A gzip stream that raises as soon as it exceeds MAX_RATIO."""
 
     def __init__(self, packed: IO[bytes], name: str) -> None:
         self._packed, self._name, self._stream = packed, name, gzip.GzipFile(fileobj=packed)
@@ -63,7 +65,7 @@ def open_text(stream: IO[bytes], name: str) -> tuple[IO[str], str]:
         buffered = io.BufferedReader(_Unpacked(buffered, name), 1 << 16)
     head = buffered.peek(512)[:4096]
     encoding = json.detect_encoding(head)
-    # Bytes of another code page do no harm in a comment. In an id or a grid they are refused later.
+    # Undecodable bytes are harmless in a field that is ignored. In an id or a grid they are refused later.
     return io.TextIOWrapper(buffered, encoding, errors="replace"), head.decode(encoding, errors="replace")
 
 
@@ -79,7 +81,7 @@ def read_documents(stream: IO[bytes], name: str) -> Iterator[tuple[int, Any]]:
         try:
             first = _decode(line, name)
         except json.JSONDecodeError as error:
-            if error.pos >= len(line.rstrip()):
+            if error.pos >= len(line.rstrip()):  # The value goes on past this line.
                 line += _rest(text, MAX_DOCUMENT - len(line), name)
             yield number, _parse(line, name, number)
             return
@@ -139,22 +141,7 @@ def _parse(text: str, name: str, first_line: int) -> Any:
         if error.pos >= len(text) or error.msg.startswith("Unterminated string"):
             raise UserError(f"{place}: the JSON is cut short. Copy or write the file again.") from None
         found = text[error.pos : error.pos + 20].split("\n")[0]
-        raise UserError(f"{place}: not valid JSON at {found!r}: {_syntax_cause(error)}.") from None
-
-
-def _syntax_cause(error: json.JSONDecodeError) -> str:
-    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 20]
-    if rest.startswith("```"):
-        return "this is a Markdown code fence. Remove it"
-    if rest.startswith(("//", "/*", "#")):
-        return "JSON has no comments. Remove them"
-    if rest.startswith(("'", "\u201c", "\u2018")):
-        return 'JSON quotes with plain " marks. Replace the others, or write the file with json.dump'
-    if "trailing comma" in error.msg or (before.endswith(",") and rest.startswith(("]", "}"))):
-        return "JSON allows no comma after the last item. Remove it"
-    if "\ufffd" in rest or "\0" in rest:
-        return "these bytes are not text. Copy the file again, or save it as UTF-8"
-    return f"{error.msg.removesuffix(' at').lower()}. Correct the file, or remove it"
+        raise UserError(f"{place}: not valid JSON at {found!r}: {error.msg.removesuffix(' at')}.") from None
 
 
 def _decode(text: str, name: str) -> Any:
