@@ -68,7 +68,7 @@ def _write(checkpoint: Checkpoint, folder: Path, averaged: bool) -> None:
 
 
 def _replace(folder: Path, partial: Path) -> None:
-    """A rename cannot replace a folder that has files, so an earlier export steps aside until the new one stands."""
+    """A rename cannot replace a folder that has files, so an earlier export is moved away first."""
     earlier = folder.rename(partial.with_suffix(".earlier")) if is_export(folder) else None
     try:
         partial.rename(folder)

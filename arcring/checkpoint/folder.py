@@ -16,7 +16,7 @@ FORCE = "_force"
 
 _CHECKPOINT = re.compile(r"AtomicDirectory_checkpoint_([0-9]+)(_force)?")
 _ASIDE = "damaged_"
-_TEMPORARY = re.compile(r"\..+\.[0-9a-f]{8}\.tmp")  # `arcring.files` names its temporaries so too.
+_TEMPORARY = re.compile(r"\..+\.[0-9a-f]{8}\.tmp")  # `arcring.files` uses the same pattern.
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def numbered(run_dir: Path) -> list[Path]:
 
 
 def saved(run_dir: Path) -> list[Path]:
-    """Our checkpoints, sound or not, newest first."""
+    """arcring's checkpoints, including damaged ones, newest first."""
     return [path for path in numbered(run_dir) if is_saved(path)]
 
 
@@ -51,7 +51,7 @@ def next_number(run_dir: Path) -> int:
 
 
 def link_target(run_dir: Path, name: str) -> Path | None:
-    """The folder that a link names. A checkpoint is looked for here, since the run may have been moved or copied."""
+    """The folder that a link names. Checkpoints are looked up in `run_dir`, which may have been moved or copied."""
     if not (run_dir / name).is_symlink():
         return None
     target = (run_dir / name).readlink()
@@ -59,7 +59,7 @@ def link_target(run_dir: Path, name: str) -> Path | None:
 
 
 def point(name: str, folder: Path) -> None:
-    """Make the link `name` beside `folder` lead to it, in one step."""
+    """Atomically point the link `name`, beside `folder`, at it."""
     link = folder.with_name(name)
     target = folder if name == CYCLING_LINK else Path(folder.name)
     if link.is_symlink() and link.readlink() == target:
@@ -84,7 +84,7 @@ def temporary(path: Path) -> Path:
 
 
 def remove(folder: Path) -> None:
-    """The name goes first, so that neither a reader nor a crash leaves us with a part of a checkpoint."""
+    """Rename first, so that a half-deleted folder never has a checkpoint's name."""
     _delete(folder.rename(temporary(folder)))
 
 

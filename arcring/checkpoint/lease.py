@@ -1,8 +1,8 @@
 """The lock that keeps two jobs out of one run folder.
 
-The holder is whoever made the file `.lock.N` with the highest N, and it rewrites a counter there every second. Taking
-over means creating the next N, which only one contender can do. `flock` would outlive a vanished node on NFS, and is
-absent from some Lustre mounts. A waiter times the counter by its own clock, so clocks need not agree.
+The holder is the process that made the file `.lock.N` with the highest N. It rewrites a counter there every second.
+Taking over means creating the next N, which only one contender can do. `flock` would outlive a vanished node on NFS,
+and is absent from some Lustre mounts. A waiter times the counter by its own clock, so clocks need not agree.
 """
 
 import json
@@ -37,15 +37,15 @@ class Lease:
         self._path: Path | None = None
         self._holder: dict[str, Any] = {}
         self._released = threading.Event()
-        self._heart: threading.Thread | None = None
+        self._heartbeat: threading.Thread | None = None
 
     def acquire(self, should_stop: Callable[[], bool]) -> bool:
-        """Take the lease, waiting for a silent holder's to expire. False if told to stop while waiting."""
+        """Take the lease, waiting for it to expire if its holder is silent. Returns False if told to stop meanwhile."""
         try:
             self._run_dir.mkdir(parents=True, exist_ok=True)
             while True:
                 number, path = max(self._locks(), default=(-1, None))
-                if path and not self._outwait(path, should_stop):
+                if path and not self._wait_for_holder(path, should_stop):
                     return False
                 if self._claim(number + 1):
                     break
@@ -54,8 +54,8 @@ class Lease:
                 f"cannot write in the run folder {self._run_dir}: {error}. Choose another --out-dir, or check its disk."
             ) from error
         self._released.clear()
-        self._heart = threading.Thread(target=self._beat, name="arcring-lease", daemon=True)
-        self._heart.start()
+        self._heartbeat = threading.Thread(target=self._keep_alive, name="arcring-lease", daemon=True)
+        self._heartbeat.start()
         return True
 
     def check(self) -> None:
@@ -71,12 +71,12 @@ class Lease:
 
     def release(self) -> None:
         self._released.set()
-        if self._heart:
-            self._heart.join()
+        if self._heartbeat:
+            self._heartbeat.join()
         with suppress(OSError, UserError):  # A file that stays behind expires.
             if self._path and self._is_ours(self._path):
                 self._path.unlink()
-        self._path = self._heart = None
+        self._path = self._heartbeat = None
 
     def _locks(self) -> list[tuple[int, Path]]:
         return [(int(match[1]), path) for path in self._run_dir.iterdir() if (match := _LOCK.fullmatch(path.name))]
@@ -84,8 +84,8 @@ class Lease:
     def _is_ours(self, path: Path) -> bool:
         return (_read(path) or {}).get("token") == self._holder["token"]
 
-    def _outwait(self, path: Path, should_stop: Callable[[], bool]) -> bool:
-        """Wait until the holder has gone, and raise if it shows life."""
+    def _wait_for_holder(self, path: Path, should_stop: Callable[[], bool]) -> bool:
+        """Wait until the holder is dead or its lease has expired. Raise if its heartbeat moves."""
         first, started, announced = _read(path), time.monotonic(), False
         while (holder := _read(path)) is not None and not _is_gone(holder, path):
             waited = time.monotonic() - started
@@ -93,7 +93,7 @@ class Lease:
                 raise UserError(
                     f"{self._run_dir} is in use by {_describe(holder)}. Stop that job, or choose another --out-dir."
                 )
-            # A file without a holder's name is filled in at once, unless its maker was killed.
+            # A lock file is empty only for an instant, unless the process that made it was killed.
             if waited > (EXPIRY_SECONDS if holder else 2 * HEARTBEAT_SECONDS):
                 break
             if should_stop():
@@ -118,9 +118,9 @@ class Lease:
         except OSError:
             path.unlink(missing_ok=True)
             raise
-        # Numbers start again after a release, so a slow contender can get this far. It finds a rival here.
+        # Numbers restart after a release, so a slow contender can create its file while another holds the lease.
         rivals = [(n, other) for n, other in self._locks() if other != path]
-        if any(n > number or (n < number - 1 and _is_beating(other)) for n, other in rivals):
+        if any(n > number or (n < number - 1 and _has_heartbeat(other)) for n, other in rivals):
             path.unlink(missing_ok=True)
             return False
         for _, other in rivals:
@@ -128,18 +128,18 @@ class Lease:
         self._path = path
         return True
 
-    def _record(self, beat: int) -> bytes:
-        """Of one length for every beat, so that it is rewritten in place, also on a full disk."""
-        return json.dumps(self._holder | {"format": FORMAT, "beat": f"{beat:012d}"}).encode()
+    def _record(self, counter: int) -> bytes:
+        """Always the same length, so that rewriting it needs no new space on a full disk."""
+        return json.dumps(self._holder | {"format": FORMAT, "beat": f"{counter:012d}"}).encode()
 
-    def _beat(self) -> None:
-        beat = 0
+    def _keep_alive(self) -> None:
+        counter = 0
         while not self._released.wait(HEARTBEAT_SECONDS):
-            beat += 1
-            with suppress(OSError, UserError):  # The next beat may get through, and `check` reports a lost lease.
+            counter += 1
+            with suppress(OSError, UserError):  # The next write may work, and `check` reports a lost lease.
                 if self._path and self._is_ours(self._path):
                     with self._path.open("r+b") as file:
-                        file.write(self._record(beat))
+                        file.write(self._record(counter))
 
 
 def _read(path: Path) -> dict[str, Any] | None:
@@ -157,7 +157,7 @@ def _read(path: Path) -> dict[str, Any] | None:
     return holder if {"token", "host", "pid"} <= holder.keys() else {}
 
 
-def _is_beating(path: Path) -> bool:
+def _has_heartbeat(path: Path) -> bool:
     before = _read(path)
     if before is None or _is_gone(before, path):
         return False

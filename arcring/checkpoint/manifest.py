@@ -19,7 +19,7 @@ STATE = "arcring_state.json"
 Manifest = dict[str, Any]
 Files = dict[str, dict[str, Any]]  # Each file's size and checksum, by name.
 
-_SIGNS_OF_DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EIO, errno.ESTALE)
+_DAMAGE_ERRNOS = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EIO, errno.ESTALE)
 
 
 class CheckpointVanished(UserError):
@@ -44,11 +44,11 @@ class NewerFormat(UserError):
 
 @contextmanager
 def reading(folder: Path) -> Iterator[None]:
-    """Tell a vanished folder from a damaged one, and both from a fault that says nothing about the content."""
+    """Classify an OSError: the folder has vanished, it is damaged, or it cannot be accessed."""
     try:
         yield
     except OSError as error:
-        if error.errno not in _SIGNS_OF_DAMAGE:
+        if error.errno not in _DAMAGE_ERRNOS:
             kind = UserError if isinstance(error, PermissionError) else ArcringError
             raise kind(f"cannot read {folder}: {error}. Check its permissions and its disk.") from error
         if not folder.exists():
@@ -140,7 +140,7 @@ def _is_well_formed(manifest: Manifest) -> bool:
 
 
 def _is_file_entry(name: str, entry: Any) -> bool:
-    """A name must not lead out of the folder. We write no empty file, and pipes and devices look empty."""
+    """A name must not lead out of the folder. Size 0 is refused, because pipes and devices report it."""
     if name in ("", ".", "..") or "/" in name or not name.isprintable() or not isinstance(entry, dict):
         return False
     return isinstance(entry.get("size"), int) and entry["size"] > 0 and "checksum" in entry

@@ -70,7 +70,7 @@ class Publisher:
             return
         best = folder.link_target(self.run_dir, BEST)
         for path in folder.saved(self.run_dir)[max(self.keep_last, 1) :]:
-            if path != best and _is_dispensable(path):
+            if path != best and _may_prune(path):
                 self._check_lease()
                 try:
                     folder.remove(path)
@@ -80,12 +80,12 @@ class Publisher:
                     log.warning("Could not prune %s: %s.", path, error)
 
 
-def _is_dispensable(path: Path) -> bool:
-    """A `_force` folder goes only if being the best was its one reason to stay. So users can rename one to keep it."""
+def _may_prune(path: Path) -> bool:
+    """A `_force` folder is pruned only if it was kept just for being the best. Users add the suffix to keep one."""
     try:
         manifest = read_manifest(path)
     except ArcringError:
-        return False  # The next start names it and sets it aside.
+        return False  # The next start reports it and sets it aside.
     return not path.name.endswith(FORCE) or bool(manifest.get("best") and not manifest.get("periodic"))
 
 

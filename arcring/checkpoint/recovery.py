@@ -33,7 +33,7 @@ def open_checkpoint(path: Path | str, verify: bool = True) -> Checkpoint:
 
 
 def is_single(path: Path) -> bool:
-    """Is this one checkpoint or export, sound or not? A run folder may hold files of the same names."""
+    """Whether this is one checkpoint or export, even a damaged one, and not a run folder."""
     return (is_saved(path) or is_export(path) or (path / EXPORT_WEIGHTS).exists()) and not folder.numbered(path)
 
 
@@ -67,7 +67,7 @@ def recover(run_dir: Path | str) -> Checkpoint | None:
 
 
 def copied_links(run_dir: Path) -> list[Path]:
-    """A copy that follows links turns each into a folder."""
+    """Links that became folders when the run was copied with a tool that follows links."""
     return [path for name in LINKS if (path := run_dir / name).is_dir() and not path.is_symlink()]
 
 
@@ -105,7 +105,7 @@ def _recover(run_dir: Path) -> Checkpoint | None:
     for copy in copied_links(run_dir):
         _adopt(copy)
     faults = lost_targets(run_dir)
-    candidates, bests = _screen(folder.saved(run_dir), faults)
+    candidates, bests = _check_manifests(folder.saved(run_dir), faults)
     newest = _first_sound(candidates, faults)
     if newest is None:
         _refuse_if_any_existed(run_dir, faults)
@@ -123,7 +123,7 @@ def _recover(run_dir: Path) -> Checkpoint | None:
     return newest
 
 
-def _screen(paths: list[Path], faults: Faults) -> tuple[list[Path], list[Path]]:
+def _check_manifests(paths: list[Path], faults: Faults) -> tuple[list[Path], list[Path]]:
     """The folders whose manifest and file sizes are right, and those of them that were saved as the best so far."""
     whole, bests = [], []
     for path in paths:
@@ -159,7 +159,7 @@ def _refuse_if_any_existed(run_dir: Path, faults: Faults) -> None:
 
 def _repair_links(newest: Path, best: Path | None) -> None:
     run_dir = newest.parent
-    # cycling_utils deletes every folder above its link, so a later save of its own keeps that link.
+    # cycling_utils deletes every folder above its link, so that link stays on a newer save of its own.
     theirs = folder.link_target(run_dir, CYCLING_LINK)
     folder.point(CYCLING_LINK, theirs if theirs in _foreign(run_dir, folder.number_of(newest)) else newest)
     folder.point(LATEST, newest)
@@ -179,7 +179,7 @@ def _warn_of_foreign(run_dir: Path, above: int) -> None:
 
 
 def _adopt(copy: Path) -> None:
-    """Free a link's name from the folder that stands there. It may be the only sound copy of its checkpoint."""
+    """Move away a folder that has a link's name. It may be the only good copy of its checkpoint."""
     faults: Faults = {}
     checkpoint = _first_sound([copy], faults)
     if checkpoint is None:
@@ -187,8 +187,8 @@ def _adopt(copy: Path) -> None:
         return
     manifest = checkpoint.manifest
     home = copy.with_name(folder.checkpoint_name(manifest["number"], manifest["best"] or manifest["periodic"]))
-    twin = _first_sound([home], faults) if is_saved(home) else None
-    if twin and twin.identity == checkpoint.identity:
+    duplicate = _first_sound([home], faults) if is_saved(home) else None
+    if duplicate and duplicate.identity == checkpoint.identity:
         folder.remove(copy)
     elif home.exists() and home not in faults:
         log.warning(

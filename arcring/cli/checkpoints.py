@@ -41,8 +41,8 @@ def main(argv: Sequence[str]) -> None:
 def _table(entries: list[Entry]) -> str:
     rows = [["checkpoint", "step", "epoch", "MB", "links", "status"]]
     for entry in entries:
-        figures = ["-"] * 3 if entry.size is None else [str(entry.step), str(entry.epoch), f"{entry.size / 1e6:.1f}"]
+        numbers = ["-"] * 3 if entry.size is None else [str(entry.step), str(entry.epoch), f"{entry.size / 1e6:.1f}"]
         status = f"{entry.status}: {entry.problem}" if entry.problem else entry.status
-        rows.append([entry.name, *figures, ", ".join(entry.links), status])
+        rows.append([entry.name, *numbers, ", ".join(entry.links), status])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -12,24 +12,24 @@ NEAR_MISS_SHARE = 0.05
 _BEST_TO_WORST = ("solved", "unknown", "near_miss", "wrong", "wrong_size", "unanswered")
 
 
-class TaskShelf:
+class TaskStore:
     """The tasks that a page shows. Each source is read once, and each task stored once for all runs."""
 
     def __init__(self) -> None:
         self.shown: list[Record] = []
         self._sources: dict[str, TaskSet] = {}
-        self._places: dict[tuple[str, str], int] = {}
+        self._indices: dict[tuple[str, str], int] = {}
 
     def find(self, source: str, ids: Sequence[str]) -> dict[str, tuple[int, Task]]:
-        """Those of `ids` that the source holds, each with its place in `shown`."""
+        """Those of `ids` that the source holds, each with its index in `shown`."""
         if source not in self._sources:
             self._sources[source] = load_source(source)
         tasks, wanted, found = self._sources[source], set(ids), {}
         for task in (tasks[row] for row, task_id in enumerate(tasks.ids) if task_id in wanted):
-            if (source, task.id) not in self._places:
-                self._places[source, task.id] = len(self.shown)
+            if (source, task.id) not in self._indices:
+                self._indices[source, task.id] = len(self.shown)
                 self.shown.append({"train": _pairs(task.demos), "test": _pairs(task.tests)})
-            found[task.id] = (self._places[source, task.id], task)
+            found[task.id] = (self._indices[source, task.id], task)
         return found
 
 

@@ -6,22 +6,21 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from arcring.telemetry.records import Record
+from arcring.telemetry.records import AXES, Record
 
 MAX_POINTS = 400
-AXES = ("step", "tokens", "elapsed_s")
 _KINDS = ("train", "validation", "evaluation")
 _PHASES = ("time_data", "time_forward", "time_backward", "time_optimizer")
-_FIGURES = (
+_METRICS = (
     *("loss", "score", "top1", "solved", "lr", "grad_norm", "log_z_mean", "log_z_max", "weight_norm", "update_ratio"),
     *("tokens_per_s", "peak_share", *_PHASES, "gpu_use", "gpu_power_w"),
     *("memory_peak", "memory_allocated", "memory_reserved", "memory_fragmented", "memory_resident"),
 )
-_COLUMNS = (*AXES, *_FIGURES, "examples")
+_COLUMNS = (*AXES, *_METRICS, "examples")
 
 
 class Curves:
-    """The figures of a log, in a table for each kind and name of line."""
+    """The metrics of a log, in a table for each kind and name of line."""
 
     def __init__(self, records: Iterable[Record]) -> None:
         self.last: Record = {}
@@ -30,7 +29,7 @@ class Curves:
         rows: dict[tuple[str, str], array] = {}
         position: Record = {}
         for record in records:
-            # An evaluation's line has only its step, and takes the other axes from the line before.
+            # A line that lacks an axis takes it from the line before.
             position |= {axis: record[axis] for axis in AXES if axis in record}
             if record.get("kind") == "train":
                 self.last = record
@@ -54,7 +53,7 @@ class Curves:
 
 def _table(values: array) -> dict[str, np.ndarray]:
     table = dict(zip(_COLUMNS, np.frombuffer(values).reshape(-1, len(_COLUMNS)).T, strict=True))
-    # Counts and seconds grow with the distance between lines. Shares can be compared.
+    # Counts and seconds depend on the logging interval, so they are shown as shares.
     seconds = np.nansum([table[phase] for phase in _PHASES], axis=0)
     with np.errstate(divide="ignore", invalid="ignore"):
         table["solved"] = table["solved"] / table["examples"]
@@ -68,16 +67,16 @@ def _thin(table: dict[str, np.ndarray], kind: str) -> Record:
     # Single batches are noisy, so their curves are smoothed sooner.
     points = min(lines, MAX_POINTS, max(80, lines // 10) if kind == "train" else lines)
     starts = np.linspace(0, lines, points, endpoint=False).astype(int)
-    figures = {}
-    for name in _FIGURES:
+    metrics = {}
+    for name in _METRICS:
         values = np.where(np.isfinite(table[name]), table[name], np.nan)
         if np.isnan(values).all():
             continue
-        figures[name] = {"mean": _rounded(_means(values, starts), 4)}
+        metrics[name] = {"mean": _rounded(_means(values, starts), 4)}
         if lines > points:
-            figures[name]["low"] = _rounded(np.fmin.reduceat(values, starts), 4)
-            figures[name]["high"] = _rounded(np.fmax.reduceat(values, starts), 4)
-    return {axis: _rounded(_means(table[axis], starts), 9) for axis in AXES} | {"figures": figures}
+            metrics[name]["low"] = _rounded(np.fmin.reduceat(values, starts), 4)
+            metrics[name]["high"] = _rounded(np.fmax.reduceat(values, starts), 4)
+    return {axis: _rounded(_means(table[axis], starts), 9) for axis in AXES} | {"metrics": metrics}
 
 
 def _means(values: np.ndarray, starts: np.ndarray) -> np.ndarray:

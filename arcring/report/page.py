@@ -12,7 +12,7 @@ from string import Template
 
 from arcring import __version__
 from arcring.errors import UserError
-from arcring.report.answers import NEAR_MISS_SHARE, TaskShelf
+from arcring.report.answers import NEAR_MISS_SHARE, TaskStore
 from arcring.report.runs import describe_run, run_names
 from arcring.telemetry.records import Record, plain
 
@@ -21,12 +21,12 @@ _SCRIPTS = ("common.js", "summary.js", "charts.js", "tasks.js")
 
 def gather(folders: Sequence[Path]) -> Record:
     """All that the page shows of these run folders."""
-    shelf = TaskShelf()
+    store = TaskStore()
     try:
-        runs = [describe_run(folder, name, shelf) for folder, name in zip(folders, run_names(folders), strict=True)]
+        runs = [describe_run(folder, name, store) for folder, name in zip(folders, run_names(folders), strict=True)]
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}. Check the run folder's files.") from error
-    return plain({"runs": runs, "tasks": shelf.shown, "near_miss_share": NEAR_MISS_SHARE})
+    return plain({"runs": runs, "tasks": store.shown, "near_miss_share": NEAR_MISS_SHARE})
 
 
 def render(report: Record) -> bytes:

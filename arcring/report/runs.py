@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 
 from arcring.errors import UserError
-from arcring.report.answers import TaskShelf, judge_task
+from arcring.report.answers import TaskStore, judge_task
 from arcring.report.curves import Curves
 from arcring.tasks.submission import read_submission
 from arcring.telemetry import records
@@ -29,7 +29,7 @@ def run_names(folders: Sequence[Path]) -> list[str]:
     return names
 
 
-def describe_run(folder: Path, name: str, shelf: TaskShelf) -> Record:
+def describe_run(folder: Path, name: str, store: TaskStore) -> Record:
     if not any((folder / entry).exists() for entry in ("config.json", METRICS_FILE, STATUS_FILE, "results")):
         cause = "has no config.json, metrics.jsonl or results" if folder.is_dir() else "is not a folder"
         raise UserError(f"{folder} {cause}. Give a run folder: the --out-dir of a training run.")
@@ -48,7 +48,7 @@ def describe_run(folder: Path, name: str, shelf: TaskShelf) -> Record:
         "last": curves.last,
         "curves": curves.thinned(),
         "events": [_describe_event(event) | curves.position(event.get("step", 0)) for event in events],
-        "results": [_describe_result(path, shelf, notes) for path in _result_folders(folder, settings)],
+        "results": [_describe_result(path, store, notes) for path in _result_folders(folder, settings)],
         "notes": notes,
     }
 
@@ -85,12 +85,12 @@ def _result_folders(folder: Path, settings: Record) -> list[Path]:
     return sorted({path.parent for name in ("scores.json", "submission.json") for path in root.glob(f"*/{name}")})
 
 
-def _describe_result(folder: Path, shelf: TaskShelf, run_notes: list[str]) -> Record:
+def _describe_result(folder: Path, store: TaskStore, run_notes: list[str]) -> Record:
     # A set without solutions has no scores, and a protocol.json in their place.
     scores = _read_object(folder / "scores.json", run_notes) or _read_object(folder / "protocol.json", run_notes)
     notes: list[str] = []
     try:
-        answers = _judge_answers(folder / "submission.json", scores.get("source"), shelf, notes)
+        answers = _judge_answers(folder / "submission.json", scores.get("source"), store, notes)
     except UserError as error:
         answers = []
         _note(notes, f"The answers cannot be shown: {error}")
@@ -100,21 +100,21 @@ def _describe_result(folder: Path, shelf: TaskShelf, run_notes: list[str]) -> Re
     return {"name": folder.name, "scores": scores, "answers": answers, "notes": notes}
 
 
-def _judge_answers(path: Path, source: str | None, shelf: TaskShelf, notes: list[str]) -> list[Record]:
+def _judge_answers(path: Path, source: str | None, store: TaskStore, notes: list[str]) -> list[Record]:
     submission = read_submission(path)
     found = {}
     try:
         if source is None:
             raise UserError(f"no scores.json or protocol.json in {path.parent} names their source.")
-        found = shelf.find(source, list(submission))
+        found = store.find(source, list(submission))
         if missing := len(submission) - len(found):
             _note(notes, f"{source} no longer holds {missing} of these tasks, so only their attempts are shown.")
     except UserError as error:
         _note(notes, f"Only the attempts are shown, because the tasks cannot be read: {error}")
     answers = []
     for task_id, entries in submission.items():
-        place, task = found.get(task_id, (None, None))
-        answers.append({"id": task_id, "task": place, **judge_task(entries, task)})
+        index, task = found.get(task_id, (None, None))
+        answers.append({"id": task_id, "task": index, **judge_task(entries, task)})
     return answers
 
 

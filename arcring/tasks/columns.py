@@ -1,7 +1,7 @@
 """The flat arrays that index a set of tasks. They are the same in memory and in a pack."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 
@@ -37,13 +37,7 @@ class Strings(Sequence[str]):
     def __len__(self) -> int:
         return len(self._starts) - 1
 
-    @overload
-    def __getitem__(self, index: int) -> str: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[str]: ...
-    def __getitem__(self, index: int | slice) -> str | list[str]:
-        if isinstance(index, slice):
-            return [self[row] for row in range(len(self))[index]]
+    def __getitem__(self, index: int) -> str:  # type: ignore[override]
         row = range(len(self))[index]
         return self._text[self._starts[row] : self._starts[row + 1]].tobytes().decode(errors="surrogatepass")
 

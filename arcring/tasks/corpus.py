@@ -18,7 +18,7 @@ class Part(NamedTuple):
 
 
 class Corpus:
-    """Weighted sets of tasks, less the pairs that are unsolved, too large, or have an input hash in `excluded`."""
+    """Weighted sets of tasks, without pairs that lack an output, are too large, or whose input is `excluded`."""
 
     def __init__(self, sources: Sequence[tuple[TaskSet, float]], max_side: int, excluded: Sequence[int] = ()) -> None:
         self.parts: list[Part] = []
@@ -37,7 +37,7 @@ class Corpus:
             self.leaked += int(leaked.sum())
             self.idle_tasks += len(tasks) - len(rows)
         self.members = np.concatenate(members)
-        """(tasks, 2): the part of each task that has a usable pair, and its place there."""
+        """(tasks, 2): the part of each task that has a usable pair, and its row there."""
         if not len(self.members):
             raise UserError(
                 f"no pair is left to train on: {self.too_large} have a grid over --max-side {max_side}, and "

@@ -12,7 +12,7 @@ def derive_seed(*parts: int | str) -> int:
 
 
 class Draws:
-    """A stream of choices. It uses only `Random.random`, the one method whose sequence Python promises to keep."""
+    """A seeded random generator. It uses only `Random.random`, whose sequence Python promises to keep."""
 
     def __init__(self, *parts: int | str) -> None:
         self.uniform = random.Random(derive_seed(*parts)).random

@@ -14,7 +14,7 @@ from arcring.tasks.documents import ZIP_MAGIC, check_ratio, reading
 
 MAX_FILES = 2_000_000
 MAX_DEPTH = 32
-_CLUTTER = re.compile(r"\..*|__MACOSX|__pycache__|.*(~|\.bak|\.orig|\.tmp|\.swp)", re.IGNORECASE | re.DOTALL)
+_IGNORED = re.compile(r"\..*|__MACOSX|__pycache__|.*(~|\.bak|\.orig|\.tmp|\.swp)", re.IGNORECASE | re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Entry:
     name: str
     """The file as messages name it."""
     path: PurePosixPath
-    """Its place inside the source."""
+    """Its path inside the source."""
     open: Callable[[], IO[bytes]]
 
 
@@ -45,7 +45,7 @@ def _open_zipped_file(path: Path) -> IO[bytes]:
 
 
 def starts_with(path: Path, magic: bytes | tuple[bytes, ...]) -> bool:
-    """Whether `path` is a plain file that begins so. A pipe is not looked at, since it can be read only once."""
+    """Whether `path` is a regular file that starts with `magic`. A pipe, which reads only once, is not opened."""
     with reading(str(path)):
         if not path.is_file():
             return False
@@ -78,7 +78,7 @@ def _folder(path: Path, inside: tuple[str, ...], seen: set[Path], passed_over: l
     with reading(str(path)):
         for child in sorted(path.iterdir()):
             # A dangling link is kept, so that reading it says what is wrong.
-            if _CLUTTER.fullmatch(child.name) or (child.exists() and not (child.is_dir() or child.is_file())):
+            if _IGNORED.fullmatch(child.name) or (child.exists() and not (child.is_dir() or child.is_file())):
                 passed_over.append("/".join((*inside, child.name)))
             elif child.is_dir():
                 nested.append(_folder(child, (*inside, child.name), seen, passed_over))
@@ -102,11 +102,11 @@ def _archive(path: Path, inside: tuple[str, ...], passed_over: list[str]) -> Ite
             parts = tuple(part for part in name.split("/") if part not in ("", ".", ".."))
             if name.endswith("/") or not parts:
                 continue
-            if any(_CLUTTER.fullmatch(part) for part in parts):
+            if any(_IGNORED.fullmatch(part) for part in parts):
                 passed_over.append("/".join(parts))
             else:
                 members.append((parts, info))
-        # Zipping a folder puts its name before every path. Without that name, the families equal the folder's.
+        # Zipping a folder puts its name before every path. Drop it, so the families match the folder's.
         top = int(len({parts[0] for parts, _ in members}) == 1 and all(len(parts) > 1 for parts, _ in members))
         entries = []
         for parts, info in sorted(members, key=lambda member: member[0]):

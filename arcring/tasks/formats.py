@@ -17,7 +17,7 @@ _PAIR_LISTS = ("train", "test", "examples")
 
 
 def holds_pairs(value: Any, depth: int = 5) -> bool:
-    """Whether `value` is meant as tasks, faulty or not. Other JSON in a folder is passed over."""
+    """Whether `value` looks like tasks, even faulty ones. Other JSON in a folder is skipped."""
     if isinstance(value, Mapping):
         if any(_is_task_member(plain_key(key), member) for key, member in value.items()):
             return True
@@ -39,7 +39,7 @@ def _is_task_member(name: str, member: Any) -> bool:
 
 
 def is_one_task(value: Any) -> bool:
-    """Whether `value` is a single task, as against an `{id: task}` object or a list of tasks."""
+    """Whether `value` is a single task, rather than an `{id: task}` object or a list of tasks."""
     if isinstance(value, Mapping):
         # "test" may also be the id of a task.
         return any(plain_key(key) in _PAIR_LISTS and not _is_task_object(member) for key, member in value.items())

@@ -32,17 +32,19 @@ def symmetric_hashes(pair: GridPair) -> tuple[int, int]:
     first = min(inputs)
     answer = _grid_bytes(None)
     if pair[1] is not None:
-        # A symmetric input has several least orientations. The output then picks among them.
-        answer = min(_grid_bytes(_orient(pair[1], turn)) for turn, grid in enumerate(inputs) if grid == first)
+        # For a symmetric input several transforms give the minimum. The output breaks the tie.
+        answer = min(
+            _grid_bytes(_dihedral(pair[1], transform)) for transform, grid in enumerate(inputs) if grid == first
+        )
     return int.from_bytes(_digest(first)[:8], "little"), int.from_bytes(_digest(first + answer)[:8], "little")
 
 
 def _orientations(grid: np.ndarray) -> list[bytes]:
-    return [_grid_bytes(_orient(grid, turn)) for turn in range(8)]
+    return [_grid_bytes(_dihedral(grid, transform)) for transform in range(8)]
 
 
-def _orient(grid: np.ndarray, turn: int) -> np.ndarray:
-    return (grid.T if turn & 4 else grid)[:: -1 if turn & 2 else 1, :: -1 if turn & 1 else 1]
+def _dihedral(grid: np.ndarray, transform: int) -> np.ndarray:
+    return (grid.T if transform & 4 else grid)[:: -1 if transform & 2 else 1, :: -1 if transform & 1 else 1]
 
 
 def _pair_bytes(pair: GridPair) -> bytes:

@@ -1,4 +1,4 @@
-"""Stream the tasks of a file, folder or archive, telling each file's format by its content."""
+"""Stream the tasks of a file, folder or archive, detecting each file's format from its content."""
 
 import itertools
 import json
@@ -26,7 +26,7 @@ _TASK_TEXT = re.compile(
 
 
 class _NoTasks(UserError):
-    """Sound JSON that is not meant as tasks. That is a mistake only if the user named this very file."""
+    """Valid JSON that holds no tasks. It is an error for a file that the user named, and skipped in a folder."""
 
     def __init__(self, name: str, value: Any) -> None:
         super().__init__(f"{name} {_what_it_is(value)}.")

@@ -28,7 +28,7 @@ class EvalSet:
     tasks: TaskSet
 
     def subset(self, most: int | None) -> "EvalSet":
-        """The tasks that have a test input, or `most` of them: always the same ones."""
+        """The tasks that have a test input, or a fixed choice of `most` of them."""
         rows = np.flatnonzero(self.tasks.test_counts)
         return replace(self, tasks=self.tasks.select(rows[permutation(len(rows), "subset")[:most]]))
 
@@ -107,7 +107,7 @@ def _load_eval_set(text: str) -> EvalSet:
 
 
 def _name(sets: list[EvalSet]) -> list[EvalSet]:
-    """Replace each `?stem` by the first of stem, stem2, stem3 and so on that is free."""
+    """Unnamed sets arrive as `?stem`. Each gets the first free name among stem, stem2, stem3 and so on."""
     taken = [each.name for each in sets if not each.name.startswith("?")]
     if twice := [name for name in taken if taken.count(name) > 1]:
         raise UserError(f"--eval-data names two sets {twice[0]!r}. Give each its own name.")
@@ -122,7 +122,7 @@ def _name(sets: list[EvalSet]) -> list[EvalSet]:
 
 
 def _hold_out(tasks: TaskSet, amount: float, source: str) -> list[int]:
-    """The same tasks under every seed, so that runs compare."""
+    """The choice does not depend on --seed, so runs can be compared."""
     families = defaultdict(list)
     with_tests: list[int] = np.flatnonzero(tasks.test_counts).tolist()
     for row in sorted(with_tests, key=lambda row: derive_seed("holdout", tasks.ids[row])):

@@ -57,23 +57,23 @@ def _read(entry: Entry) -> Submission:
     ):
         found = "tasks" if holds_pairs(value) else describe(value)
         raise UserError(f"{entry.name}: holds {found}, but a submission is {{task_id: [{_ENTRY_FORM}, ...]}}.")
-    oddities: dict[str, list[str]] = {}
+    warnings: dict[str, list[str]] = {}
     submission: Submission = {}
     for task_id, answers in value.items():
         place = f"{entry.name}: task {task_id!r}"
         submission[task_id] = []
         for index, answer in enumerate(parse_list(answers, place, f"{_ENTRY_FORM}, one for each test input")):
-            attempts, oddity = _parse_entry(answer, f"{place}: [{index}]")
+            attempts, warning = _parse_entry(answer, f"{place}: [{index}]")
             submission[task_id].append(attempts)
-            if oddity:
-                oddities.setdefault(oddity, []).append(f"{task_id}[{index}]")
-    for oddity, places in oddities.items():
-        logger.warning("%s: %s with %s: %s.", entry.name, count(len(places), "answer"), oddity, some(places))
+            if warning:
+                warnings.setdefault(warning, []).append(f"{task_id}[{index}]")
+    for warning, places in warnings.items():
+        logger.warning("%s: %s with %s: %s.", entry.name, count(len(places), "answer"), warning, some(places))
     return submission
 
 
 def _parse_entry(value: Any, place: str) -> tuple[tuple[Grid, Grid], str]:
-    """Both attempts, and what was odd about them, if anything."""
+    """Both attempts, and what to warn about, or ""."""
     fields = parse_fields(value, place, f"an answer is {_ENTRY_FORM}")
     if "attempt1" not in fields:
         raise UserError(f'{place} has no "attempt_1", but an answer is {_ENTRY_FORM}.')

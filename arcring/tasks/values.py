@@ -26,7 +26,7 @@ def parse_grid(value: Any, place: str) -> Grid:
 
 
 def _plain_cells(rows: Sequence[Any]) -> bytes | None:
-    """The cells of a faultless grid of ints, found with no loop in Python. None for anything else."""
+    """The cells of a valid grid of ints, or None. This is the fast path, with no Python loop over cells."""
     if set(map(type, rows)) != {list} or len(set(map(len, rows))) != 1 or max(len(rows), len(rows[0])) > MAX_SIDE:
         return None
     if set(map(type, itertools.chain.from_iterable(rows))) != {int}:
@@ -111,5 +111,5 @@ def some(names: Sequence[str], shown: int = 5) -> str:
 
 
 def printable(text: str) -> str:
-    """`text` with its control characters spelt out, so that a name from a file cannot drive the terminal."""
+    """`text` with its control characters escaped, so that a name from a file cannot control the terminal."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -15,12 +15,13 @@ logger = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LINES = 5.0
 
-_screen = threading.RLock()
-_bars: list[tqdm] = []
+
+class _Bar(tqdm):
+    _lock = threading.RLock()  # The default is a multiprocessing lock, which a killed job leaks.
 
 
 class _ForgivingStream:
-    """Standard output or error, for which a reader that has gone is no error."""
+    """Standard output or error. Write errors, such as a closed pipe, are ignored."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -47,17 +48,16 @@ class _ForgivingStream:
         """Every write has been flushed."""
 
 
+_STDOUT, _STDERR = _ForgivingStream("stdout"), _ForgivingStream("stderr")
+
+
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         is_problem = record.levelno >= logging.WARNING
         stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.created))
         level = f"{record.levelname.lower()}: " if is_problem else ""
-        with _screen:
-            for bar in _bars:
-                bar.clear()
-            _ForgivingStream("stderr" if is_problem else "stdout").write(f"{stamp} {level}{self.format(record)}\n")
-            for bar in _bars:
-                bar.refresh()
+        with _Bar.external_write_mode(_STDOUT):
+            (_STDERR if is_problem else _STDOUT).write(f"{stamp} {level}{self.format(record)}\n")
 
 
 def configure_logging(is_main: bool) -> None:
@@ -71,14 +71,14 @@ def configure_logging(is_main: bool) -> None:
 
 @contextlib.contextmanager
 def phase(name: str) -> Iterator[None]:
-    """Log how long a phase of the start took."""
+    """Log how long a phase of start-up took."""
     start = time.monotonic()
     yield
     logger.info("%s: %.1f s", name, time.monotonic() - start)
 
 
-def _describe(figures: dict[str, Any]) -> str:
-    return "  ".join(f"{name} {_short(value)}" for name, value in figures.items() if value is not None)
+def _describe(metrics: dict[str, Any]) -> str:
+    return "  ".join(f"{name} {_short(value)}" for name, value in metrics.items() if value is not None)
 
 
 def _short(value: Any) -> str:
@@ -87,12 +87,8 @@ def _short(value: Any) -> str:
     return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
-def _has_terminal() -> bool:
-    return sys.stdout is not None and not sys.stdout.closed and sys.stdout.isatty()
-
-
 class Progress:
-    """How far a long job is: a bar on a terminal, a line every few seconds elsewhere, nothing on other ranks."""
+    """Progress of a long job: a bar on a terminal, a line every few seconds elsewhere, nothing on other ranks."""
 
     def __init__(self, total: int, initial: int = 0, description: str = "", unit: str = "step") -> None:
         self._total, self._initial, self._description, self._unit = total, initial, description, unit
@@ -103,44 +99,38 @@ class Progress:
         self._finished = False
 
     def __enter__(self) -> Self:
-        if logger.isEnabledFor(logging.INFO) and _has_terminal():
-            with _screen:
-                self._bar = tqdm(
-                    total=self._total,
-                    initial=self._initial,
-                    desc=self._description,
-                    unit=self._unit,
-                    file=_ForgivingStream("stdout"),
-                    dynamic_ncols=True,
-                    miniters=0,
-                    leave=not _bars,
-                )
-                _bars.append(self._bar)
+        if logger.isEnabledFor(logging.INFO) and sys.stdout and not sys.stdout.closed and sys.stdout.isatty():
+            self._bar = _Bar(
+                total=self._total,
+                initial=self._initial,
+                desc=self._description,
+                unit=self._unit,
+                file=_STDOUT,
+                dynamic_ncols=True,
+                miniters=0,
+                leave=None,  # Only the outermost bar stays.
+            )
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._show()
         if self._bar is not None:
-            with _screen:
-                # tqdm compares bars by their place on the screen, so list.remove could take another.
-                _bars[:] = [bar for bar in _bars if bar is not self._bar]
-                self._bar.close()
+            self._bar.close()
 
-    def update(self, done: int, **figures: Any) -> None:
-        """Say that `done` units are finished in all, counting those before `initial`."""
+    def update(self, done: int, **metrics: Any) -> None:
+        """Set the number of finished units, counting the `initial` ones."""
         if self._bar is not None:
-            with _screen:
-                if figures:
-                    self._bar.set_postfix_str(_describe(figures), refresh=False)
-                self._bar.update(done - self._bar.n)
+            if metrics:
+                self._bar.set_postfix_str(_describe(metrics), refresh=False)
+            self._bar.update(done - self._bar.n)
             return
         if self._finished:
             return
         now, self._finished = time.monotonic(), 0 < self._total <= done
         count = f"{self._description} {self._unit} {done}/{self._total}".strip()
-        self._unshown = "  ".join(filter(None, [count, _describe(figures), self._time_left(now, done)]))
+        self._unshown = "  ".join(filter(None, [count, _describe(metrics), self._time_left(now, done)]))
         if self._shown_at is None:
-            self._origin = (now, done)  # The first unit pays for warming up, and says little about the rest.
+            self._origin = (now, done)  # The first unit includes warm-up, so the estimate leaves it out.
         if self._shown_at is None or self._finished or now - self._shown_at >= SECONDS_BETWEEN_LINES:
             self._show()
 

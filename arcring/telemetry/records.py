@@ -25,19 +25,19 @@ AXES = ("step", "tokens", "elapsed_s")  # Every line of metrics.jsonl has these.
 
 Record = dict[str, Any]
 
-# A whole line that starts as ours do. Reading the step this way spares a long run's resume most of the parsing.
+# Reads the step of a line that we wrote without parsing the JSON, which would slow a long run's resume.
 _STEP_OF_LINE = re.compile(rb'\{"kind": "\w+", "step": (\d+)[,}]')
 
 
 class MetricsLog:
-    """metrics.jsonl, cut back to the step that the run resumes from, so that each step appears once."""
+    """metrics.jsonl, truncated to the step that the run resumes from, so that each step appears once."""
 
     def __init__(self, run_dir: Path, resume_step: int) -> None:
         self._path = Path(run_dir) / METRICS_FILE
         self._newest: list[Record] = []
         with _writing(self._path):
             if resume_step > 0 and self._path.exists():
-                self._rewind(resume_step)
+                self._truncate(resume_step)
             else:
                 write_atomically(self._path, b"")
             self._file = FileIO(self._path, "a")
@@ -65,10 +65,10 @@ class MetricsLog:
         with _writing(self._path):
             self._file.close()
 
-    def _rewind(self, resume_step: int) -> None:
+    def _truncate(self, resume_step: int) -> None:
         with self._path.open("rb") as file:
             kept = [line for number, line in enumerate(file, 1) if self._keep(line, number, resume_step)]
-        # Always a new file: a frozen job that has lost its lock may wake with the old one open.
+        # Always a new file: a suspended job that has lost its lock may continue with the old one open.
         write_atomically(self._path, b"".join(kept))
 
     def _keep(self, line: bytes, number: int, resume_step: int) -> bool:
@@ -131,8 +131,8 @@ def log_event(run_dir: Path, event: str, step: int, **details: Any) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileIO(path, "a+") as file:
             size = file.seek(0, os.SEEK_END)
-            is_torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
-            _write_all(file, b"\n" + line if is_torn else line)
+            is_cut_short = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+            _write_all(file, b"\n" + line if is_cut_short else line)
 
 
 def refuse_newer_format(content: Record, path: Path) -> None:
@@ -181,5 +181,5 @@ def _writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise ArcringError(
-            f"cannot write {path}: {error.strerror or error}. Free some space or mend the folder, then run again."
+            f"cannot write {path}: {error.strerror or error}. Free some space or fix the folder, then run again."
         ) from error

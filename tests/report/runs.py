@@ -30,8 +30,8 @@ def write_run(folder, steps=20, set_name="eval"):
     write_json(folder / "config.json", config)
     log = MetricsLog(folder, 0)
     for step in range(1, steps + 1):
-        figures = {"loss": 1 / step, "solved": 1, "examples": 4, "time_forward": 1.0, "time_backward": 3.0}
-        log.write({"kind": "train", "step": step, "tokens": 1000 * step, "elapsed_s": 60.0 * step, **figures})
+        metrics = {"loss": 1 / step, "solved": 1, "examples": 4, "time_forward": 1.0, "time_backward": 3.0}
+        log.write({"kind": "train", "step": step, "tokens": 1000 * step, "elapsed_s": 60.0 * step, **metrics})
     log.write({"kind": "evaluation", "step": steps, "name": set_name, "score": 0.5})
     log.close()
     for event, step in [("start", 0), ("preempted", 4), ("resume", 4), ("resume", 8)]:

@@ -46,14 +46,14 @@ def test_a_resume_with_no_ending_before_it_is_a_kill_placed_on_every_axis(run):
 
 def test_counts_and_phases_become_shares_and_evaluations_get_every_axis(run):
     train, evaluation = describe(run)["curves"]
-    assert train["figures"]["solved"]["mean"][0] == train["figures"]["time_forward"]["mean"][0] == 0.25
+    assert train["metrics"]["solved"]["mean"][0] == train["metrics"]["time_forward"]["mean"][0] == 0.25
     assert [evaluation[axis] for axis in ("step", "tokens", "elapsed_s")] == [[20], [20_000], [1200]]
 
 
 def test_thinning_keeps_the_mean_and_a_single_spike():
     losses = {1234: 41.0, 5000: None, 6000: float("inf")}
     [series] = Curves({"kind": "train", "step": s, "loss": losses.get(s, 1.0)} for s in range(1, 8001)).thinned()
-    loss = series["figures"]["loss"]
+    loss = series["metrics"]["loss"]
     assert len(series["step"]) == MAX_POINTS
     assert (set(loss["low"]), set(loss["mean"]), set(loss["high"])) == ({1}, {1, 3}, {1, 41})
     assert series["step"][loss["high"].index(41)] == pytest.approx(1234, abs=10)

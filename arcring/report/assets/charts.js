@@ -1,37 +1,37 @@
-// The curves. A chart shows each of its figures from every series of the given kinds that has it.
+// The curves. A chart shows each of its metrics from every series of the given kinds that has it.
 
 const LEARNING = ["train", "validation"];
 const CHARTS = [
-  { title: "Loss", kinds: LEARNING, figures: { loss: "" }, log: true },
-  { title: "Score of generated answers", kinds: ["evaluation"], figures: { score: "" }, format: percent },
-  { title: "Solved, teacher-forced (not a score)", kinds: LEARNING, figures: { solved: "" }, format: percent },
-  { title: "Target tokens right", kinds: LEARNING, figures: { top1: "" }, format: percent, free: true },
-  { title: "Learning rate", figures: { lr: "" } },
-  { title: "Gradient norm", figures: { grad_norm: "" }, log: true },
-  { title: "Log-partition of the logits", figures: { log_z_mean: "mean", log_z_max: "largest" }, free: true },
-  { title: "Weight norm", figures: { weight_norm: "" }, free: true },
-  { title: "Update norm over weight norm", figures: { update_ratio: "" }, log: true },
-  { title: "Tokens a second", figures: { tokens_per_s: "" } },
-  { title: "Share of peak", figures: { peak_share: "" }, format: percent },
+  { title: "Loss", kinds: LEARNING, metrics: { loss: "" }, log: true },
+  { title: "Score of generated answers", kinds: ["evaluation"], metrics: { score: "" }, format: percent },
+  { title: "Solved, teacher-forced (not a score)", kinds: LEARNING, metrics: { solved: "" }, format: percent },
+  { title: "Target tokens right", kinds: LEARNING, metrics: { top1: "" }, format: percent, free: true },
+  { title: "Learning rate", metrics: { lr: "" } },
+  { title: "Gradient norm", metrics: { grad_norm: "" }, log: true },
+  { title: "Log-partition of the logits", metrics: { log_z_mean: "mean", log_z_max: "largest" }, free: true },
+  { title: "Weight norm", metrics: { weight_norm: "" }, free: true },
+  { title: "Update norm over weight norm", metrics: { update_ratio: "" }, log: true },
+  { title: "Tokens a second", metrics: { tokens_per_s: "" } },
+  { title: "Share of peak", metrics: { peak_share: "" }, format: percent },
   { title: "Time by phase", format: percent,
-    figures: { time_forward: "forward", time_backward: "backward", time_optimizer: "optimizer", time_data: "data" } },
+    metrics: { time_forward: "forward", time_backward: "backward", time_optimizer: "optimizer", time_data: "data" } },
   { title: "Memory of rank 0", format: gigabytes,
-    figures: { memory_peak: "peak", memory_allocated: "allocated", memory_reserved: "reserved",
+    metrics: { memory_peak: "peak", memory_allocated: "allocated", memory_reserved: "reserved",
       memory_fragmented: "fragmented", memory_resident: "resident" } },
-  { title: "GPU use", figures: { gpu_use: "" }, format: percent },
-  { title: "GPU power", figures: { gpu_power_w: "" }, format: orDash((watts) => `${compact(watts)} W`) },
+  { title: "GPU use", metrics: { gpu_use: "" }, format: percent },
+  { title: "GPU power", metrics: { gpu_power_w: "" }, format: orDash((watts) => `${compact(watts)} W`) },
 ];
 const DASHES = ["none", "6 3", "1.5 3", "9 3 1.5 3", "3 6"];
 const PLOT = { width: 420, height: 210, left: 52, right: 404, top: 10, bottom: 186 };
 const manyRuns = report.runs.length > 1;
 
 /** With one run, colour tells a chart's lines apart. With several, colour is the run and dashes do that. */
-function linesOf({ kinds = ["train"], figures }) {
+function linesOf({ kinds = ["train"], metrics }) {
   const lines = report.runs.flatMap((run, index) => kinds.flatMap((kind) =>
     run.curves.filter((series) => series.kind === kind).flatMap((series) =>
-      Object.entries(figures).filter(([figure]) => series.figures[figure]).map(([figure, name]) => {
+      Object.entries(metrics).filter(([metric]) => series.metrics[metric]).map(([metric, name]) => {
         const label = [kinds.length > 1 && kind, series.name, name].filter(Boolean).join(" ");
-        return { run: index, series, label, ...series.figures[figure] };
+        return { run: index, series, label, ...series.metrics[metric] };
       }))));
   const labels = [...new Set(lines.map((line) => line.label))];
   const styleOf = (label, run) => {
