@@ -3,6 +3,7 @@
 import math
 from array import array
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ _METRICS = (
     *("memory_peak", "memory_allocated", "memory_reserved", "memory_fragmented", "memory_resident"),
 )
 _COLUMNS = (*AXES, *_METRICS, "examples")
+_LOSS_TERM = "loss_"  # The prefix of a custom loss's named terms.
 
 
 class Curves:
@@ -26,7 +28,7 @@ class Curves:
         self.last: Record = {}
         """The newest `train` line."""
         self.skipped = 0
-        rows: dict[tuple[str, str], array] = {}
+        series: dict[tuple[str, str], dict[str, array]] = {}
         position: Record = {}
         for record in records:
             # A line that lacks an axis takes it from the line before.
@@ -35,9 +37,11 @@ class Curves:
                 self.last = record
                 self.skipped += record.get("skipped") is True
             if record.get("kind") in _KINDS:
-                values = [v if type(v) in (int, float) else math.nan for v in map((record | position).get, _COLUMNS)]
-                rows.setdefault((record["kind"], str(record.get("name", ""))), array("d")).extend(values)
-        self._tables = {key: _table(values) for key, values in rows.items()}
+                key = (record["kind"], str(record.get("name", "")))
+                if key not in series:
+                    series[key] = {name: array("d") for name in _COLUMNS}
+                _append(series[key], record | position)
+        self._tables = {key: _table(columns) for key, columns in series.items()}
 
     def thinned(self) -> list[Record]:
         return [{"kind": kind, "name": name, **_thin(table, kind)} for (kind, name), table in self._tables.items()]
@@ -51,8 +55,18 @@ class Curves:
         return position
 
 
-def _table(values: array) -> dict[str, np.ndarray]:
-    table = dict(zip(_COLUMNS, np.frombuffer(values).reshape(-1, len(_COLUMNS)).T, strict=True))
+def _append(columns: dict[str, array], record: Record) -> None:
+    """Add a row, with NaN for what the line lacks. A loss term gets a column when it first appears."""
+    for name in record.keys() - columns.keys():
+        if name.startswith(_LOSS_TERM):
+            columns[name] = array("d", [math.nan]) * len(columns["step"])
+    for name, column in columns.items():
+        value: Any = record.get(name)
+        column.append(value if type(value) in (int, float) else math.nan)
+
+
+def _table(columns: dict[str, array]) -> dict[str, np.ndarray]:
+    table = {name: np.frombuffer(column) for name, column in columns.items()}
     # Counts and seconds depend on the logging interval, so they are shown as shares.
     seconds = np.nansum([table[phase] for phase in _PHASES], axis=0)
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -68,7 +82,7 @@ def _thin(table: dict[str, np.ndarray], kind: str) -> Record:
     points = min(lines, MAX_POINTS, max(80, lines // 10) if kind == "train" else lines)
     starts = np.linspace(0, lines, points, endpoint=False).astype(int)
     metrics = {}
-    for name in _METRICS:
+    for name in (*_METRICS, *sorted(name for name in table if name.startswith(_LOSS_TERM))):
         values = np.where(np.isfinite(table[name]), table[name], np.nan)
         if np.isnan(values).all():
             continue

@@ -31,6 +31,7 @@ def write_run(folder, steps=20, set_name="eval"):
     log = MetricsLog(folder, 0)
     for step in range(1, steps + 1):
         metrics = {"loss": 1 / step, "solved": 1, "examples": 4, "time_forward": 1.0, "time_backward": 3.0}
+        metrics |= {f"loss_{MARKUP}": -step} if step > 2 else {}
         log.write({"kind": "train", "step": step, "tokens": 1000 * step, "elapsed_s": 60.0 * step, **metrics})
     log.write({"kind": "evaluation", "step": steps, "name": set_name, "score": 0.5})
     log.close()

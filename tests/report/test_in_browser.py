@@ -76,6 +76,7 @@ def test_names_from_files_stay_text(browser, show, tmp_path):
     show(write_run(tmp_path / name, set_name=name))
     assert browser.evaluate("[window.broken ?? 0, document.images.length, document.scripts.length]") == [0, 0, 2]
     assert browser.evaluate("document.title").startswith(name)
+    assert texts(browser, ".chart h3")[:2] == ["Loss", f"Loss term {MARKUP}"]
     assert texts(browser, ".score h3") == [f"{name} on {name}"]
     assert all(MARKUP in texts(browser, selector) for selector in (".task h3", "#runs dd", "#history td"))
 

@@ -50,6 +50,12 @@ def test_counts_and_phases_become_shares_and_evaluations_get_every_axis(run):
     assert [evaluation[axis] for axis in ("step", "tokens", "elapsed_s")] == [[20], [20_000], [1200]]
 
 
+def test_a_loss_term_has_a_curve_from_the_line_where_it_first_appears(run):
+    train, evaluation = describe(run)["curves"]
+    assert train["metrics"][f"loss_{MARKUP}"]["mean"] == [None, None, *range(-3, -21, -1)]
+    assert list(evaluation["metrics"]) == ["score"]
+
+
 def test_thinning_keeps_the_mean_and_a_single_spike():
     losses = {1234: 41.0, 5000: None, 6000: float("inf")}
     [series] = Curves({"kind": "train", "step": s, "loss": losses.get(s, 1.0)} for s in range(1, 8001)).thinned()

@@ -1,8 +1,12 @@
 // The curves. A chart shows each of its metrics from every series of the given kinds that has it.
 
 const LEARNING = ["train", "validation"];
+const LOSS_TERMS = new Set(report.runs.flatMap((run) => run.curves.flatMap((series) => Object.keys(series.metrics)))
+  .filter((name) => name.startsWith("loss_")));
 const CHARTS = [
   { title: "Loss", kinds: LEARNING, metrics: { loss: "" }, log: true },
+  ...[...LOSS_TERMS].map((name) =>
+    ({ title: `Loss term ${name.slice("loss_".length)}`, kinds: LEARNING, metrics: { [name]: "" }, free: true })),
   { title: "Score of generated answers", kinds: ["evaluation"], metrics: { score: "" }, format: percent },
   { title: "Solved, teacher-forced (not a score)", kinds: LEARNING, metrics: { solved: "" }, format: percent },
   { title: "Target tokens right", kinds: LEARNING, metrics: { top1: "" }, format: percent, free: true },
