@@ -12,9 +12,10 @@ from arcring.attention import Layout, plan_layouts, ring_attention
 from arcring.attention.check import TOLERANCE
 from arcring.bench import peers
 from arcring.bench.parity import differences
-from arcring.bench.race import OURS, Contender, Figure, agreement, mean, race, ratio
 from arcring.bench.reference import pad
+from arcring.bench.results import Result, agreement, mean, ratio
 from arcring.bench.ring_cost import ring_cost
+from arcring.bench.timing import OURS, Variant, time_variants
 from arcring.bench.workload import CommonOptions, Workload
 from arcring.config.settings import require
 from arcring.data.batches import Attend
@@ -49,15 +50,15 @@ class Problem(NamedTuple):
     causal: bool
 
 
-class Share(NamedTuple):
-    """A contender's part of a problem on this rank."""
+class Implementation(NamedTuple):
+    """One way to compute a problem on this rank."""
 
     attend: Attend
     arrange: Callable[[Tensor, Layout], Tensor]
     """From a whole packed (tokens, heads, size) tensor to what `attend` takes. Padding becomes zeros."""
 
 
-def measure(options: Options, workload: Workload) -> Iterator[Figure]:
+def measure(options: Options, workload: Workload) -> Iterator[Result]:
     ranks = workload.world.size
     if "causal" in options.parts:
         layout = Layout([options.tokens + -options.tokens % (2 * ranks)], ranks, "zigzag")
@@ -93,33 +94,37 @@ def _compare(
     rounds: list[list[Problem]],
     efficiency: float | None,
     speed_up: float,
-) -> Iterator[Figure]:
+) -> Iterator[Result]:
     world, single = workload.world, "varlen_attn" if _has_varlen(workload) else "SDPA"
-    sharers = {OURS: _ours, single: _one_rank}
+    implementations = {OURS: _ours, single: _one_rank}
     if world.device.type == "cpu" and world.size > 1:
-        sharers[TORCH_RING] = _torch_ring
-    contenders = {
-        name: Contender(partial(_prepare, workload, sharer), alone=name == single) for name, sharer in sharers.items()
+        implementations[TORCH_RING] = _torch_ring
+    variants = {
+        name: Variant(partial(_prepare, workload, implement), alone=name == single)
+        for name, implement in implementations.items()
     }
-    laps = race(world, contenders, warm_up, rounds)
-    ours = laps[OURS].seconds
+    timings = time_variants(world, variants, warm_up, rounds)
+    ours = timings[OURS].seconds
     yield mean(f"{title}: seconds", ours)
     name = f"{title}: efficiency against one-rank {single}"
-    yield ratio(name, laps[single].seconds, ours, 1 / world.size, at_least=efficiency)
-    if TORCH_RING in laps:
-        yield ratio(f"{title}: speed against {TORCH_RING}", laps[TORCH_RING].seconds, ours, at_least=speed_up)
+    yield ratio(name, timings[single].seconds, ours, 1 / world.size, at_least=efficiency)
+    if TORCH_RING in timings:
+        yield ratio(f"{title}: speed against {TORCH_RING}", timings[TORCH_RING].seconds, ours, at_least=speed_up)
 
-    # Ranks hold different rows, so the first round runs again and each contender's rows are put back in order.
-    whole = {name: _whole_results(workload, sharer, rounds[0], name == single) for name, sharer in sharers.items()}
+    # Ranks hold different rows, so the first round runs again and each variant's rows are put back in order.
+    whole = {
+        name: _whole_results(workload, implement, rounds[0], name == single)
+        for name, implement in implementations.items()
+    }
     errors = [error for name in whole for error in differences(whole[name], whole[single]).values()]
     yield agreement(world, f"{title}: largest difference in out, dq, dk and dv", errors, TOLERANCE[workload.dtype])
 
 
-Sharer = Callable[[Workload, Problem], Share]
+Implement = Callable[[Workload, Problem], Implementation]
 
 
-def _prepare(workload: Workload, sharer: Sharer, problems: Sequence[Problem]) -> Callable[[], None]:
-    passes = [_one_pass(workload, sharer(workload, problem), problem) for problem in problems]
+def _prepare(workload: Workload, implement: Implement, problems: Sequence[Problem]) -> Callable[[], None]:
+    passes = [_one_pass(workload, implement(workload, problem), problem) for problem in problems]
 
     def work() -> None:
         for run in passes:
@@ -130,56 +135,63 @@ def _prepare(workload: Workload, sharer: Sharer, problems: Sequence[Problem]) ->
     return work
 
 
-def _one_pass(workload: Workload, share: Share, problem: Problem) -> Callable[[], Sequence[Tensor]]:
+def _one_pass(workload: Workload, implementation: Implementation, problem: Problem) -> Callable[[], Sequence[Tensor]]:
     """A function that returns this rank's out, dq, dk and dv."""
     model, device = workload.settings.model, workload.world.device
     generator = torch.Generator(device).manual_seed(0)  # The host would take seconds to draw a GPU's batch.
 
     def draw(layout: Layout) -> Tensor:
         whole = torch.randn(sum(layout.lengths), model.heads, model.head_dim, generator=generator, device=device)
-        return share.arrange(whole, layout).to(workload.dtype)
+        return implementation.arrange(whole, layout).to(workload.dtype)
 
     dout, *inputs = map(draw, (problem.queries, problem.queries, problem.keys, problem.keys))
     inputs = [each.requires_grad_() for each in inputs]
 
     def run() -> Sequence[Tensor]:
-        out = share.attend(*inputs)
+        out = implementation.attend(*inputs)
         return out.detach(), *torch.autograd.grad(out, inputs, dout)
 
     return run
 
 
-def _whole_results(workload: Workload, sharer: Sharer, problems: Sequence[Problem], alone: bool) -> dict[str, Tensor]:
+def _whole_results(
+    workload: Workload, implement: Implement, problems: Sequence[Problem], alone: bool
+) -> dict[str, Tensor]:
     results = {}
     for number, problem in enumerate(problems):
-        share, layouts = sharer(workload, problem), (problem.queries, problem.queries, problem.keys, problem.keys)
+        implementation, layouts = (
+            implement(workload, problem),
+            (problem.queries, problem.queries, problem.keys, problem.keys),
+        )
         takes_part = workload.world.is_main or not alone
-        parts = _one_pass(workload, share, problem)() if takes_part else ()
+        parts = _one_pass(workload, implementation, problem)() if takes_part else ()
         for kind, layout in enumerate(layouts):
             tokens, model = sum(layout.lengths), workload.settings.model
             whole = torch.zeros((1 + tokens) * model.heads, model.head_dim)  # Padding lands in the first token.
             if takes_part:
-                rows = share.arrange(torch.arange(model.heads, len(whole)).view(tokens, model.heads, 1), layout)
+                rows = implementation.arrange(
+                    torch.arange(model.heads, len(whole)).view(tokens, model.heads, 1), layout
+                )
                 whole[rows.flatten()] = parts[kind].float().cpu().flatten(0, -2)
             torch.distributed.all_reduce(whole, group=workload.world.control)
             results[f"{number}.{kind}"] = whole[model.heads :]
     return results
 
 
-def _ours(workload: Workload, problem: Problem) -> Share:
+def _ours(workload: Workload, problem: Problem) -> Implementation:
     attend = partial(ring_attention, queries=problem.queries, keys=problem.keys, causal=problem.causal)
-    return Share(attend, lambda whole, layout: whole[layout.indices(workload.world.rank)])
+    return Implementation(attend, lambda whole, layout: whole[layout.indices(workload.world.rank)])
 
 
-def _one_rank(workload: Workload, problem: Problem) -> Share:
+def _one_rank(workload: Workload, problem: Problem) -> Implementation:
     shape = problem.queries.lengths, problem.keys.lengths, problem.causal
     attend = (
         peers.torch_varlen(*shape, workload.world.device) if _has_varlen(workload) else peers.sdpa_by_sequence(*shape)
     )
-    return Share(attend, lambda whole, _: whole)
+    return Implementation(attend, lambda whole, _: whole)
 
 
-def _torch_ring(workload: Workload, problem: Problem) -> Share:
+def _torch_ring(workload: Workload, problem: Problem) -> Implementation:
     ring = peers.whole_world("contiguous")
 
     def padded(whole: Tensor, layout: Layout) -> Tensor:
@@ -193,10 +205,10 @@ def _torch_ring(workload: Workload, problem: Problem) -> Share:
     if not problem.causal:
         bias = (1 - padded(torch.ones(sum(problem.keys.lengths), dtype=workload.dtype), problem.keys)) * peers.MASKED
         masks = [bias.chunk(ring.ring_size, 1)[source][:, None, None] for source in peers.hop_sources(ring)]
-    return Share(lambda q, k, v: peers.TorchRing.apply(q, k, v, peers.CPU_FUSED, masks, ring.group), arrange)
+    return Implementation(lambda q, k, v: peers.TorchRing.apply(q, k, v, peers.CPU_FUSED, masks, ring.group), arrange)
 
 
-def _count_plans(workload: Workload, ring_size: int, count: int) -> Iterator[Figure]:
+def _count_plans(workload: Workload, ring_size: int, count: int) -> Iterator[Result]:
     lengths = [
         sorted(episode.lengths(workload.settings.model) for episode in episodes)
         for episodes in workload.batches(count, PLAN_BATCH_SIZE)

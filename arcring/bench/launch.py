@@ -31,11 +31,11 @@ def run_on_ranks(arguments: Sequence[str], ranks: int) -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    workload = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
-    workload["TORCHELASTIC_RUN_ID"] = "bench"  # A rank that sees this dies with its launcher.
+    environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    environment["TORCHELASTIC_RUN_ID"] = "bench"  # A rank that sees this dies with its launcher.
     processes = []
     for rank in range(ranks):
-        names = {name: str(value) for name, value in (workload | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+        names = {name: str(value) for name, value in (environment | {"RANK": rank, "LOCAL_RANK": rank}).items()}
         processes.append(subprocess.Popen([sys.executable, "-m", "arcring", *arguments], env=os.environ | names))
     try:
         while True:

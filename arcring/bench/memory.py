@@ -13,7 +13,7 @@ from torch import Tensor
 
 from arcring.attention.kernels import candidates
 from arcring.attention.kernels.segments import Gradients, Kernel, accumulation_dtype
-from arcring.bench.race import Figure, agreement
+from arcring.bench.results import Result, agreement
 from arcring.bench.steppers import packed_passes, trainer_step
 from arcring.bench.workload import CommonOptions, Workload, option_changes
 from arcring.config.settings import MAX_CONTEXT_PAIRS
@@ -34,7 +34,7 @@ class Options(CommonOptions):
     """Peak memory of the fullest rank."""
 
     repeats: int = 1
-    """Counts to take of each case, of which the largest stands."""
+    """Times to count each case. The largest count is reported."""
     parts: tuple[Literal["activations", "options"], ...] = ("activations", "options")
     """One long episode by ring size, in zigzag, and by length; and a training step under each memory option."""
     sides: tuple[int, ...] = (15, 30, 60)
@@ -46,7 +46,7 @@ class Options(CommonOptions):
             raise UserError("--parts needs at least one part, and --sides at least one side, each from 1.")
 
 
-def measure(options: Options, workload: Workload) -> Iterator[Figure]:
+def measure(options: Options, workload: Workload) -> Iterator[Result]:
     if "activations" in options.parts:
         yield from _by_ring_size(workload, min(options.sides), options.repeats)
         yield from _by_length(workload, sorted(options.sides), options.repeats)
@@ -69,32 +69,32 @@ def peak_bytes(work: Callable[[], Any], device: torch.device) -> int:
     return max(accumulate((event.nbytes() for event in sorted(events, key=lambda each: each.start_ns())), initial=0))
 
 
-def _by_ring_size(workload: Workload, side: int, repeats: int) -> Iterator[Figure]:
+def _by_ring_size(workload: Workload, side: int, repeats: int) -> Iterator[Result]:
     world, model = workload.world, workload.plain_model(workload.dtype, max_side=side)
     sizes = [size for size in range(1, world.size + 1) if world.size % size == 0]
-    with _counting_kernel(workload):
+    with _empty_kernel(workload):
         peaks = {
             size: _episode_peak(workload, model, side, Topology.connect(world, size, "zigzag"), repeats)
             for size in sizes
         }
     title = _title(model, side)
-    yield Figure(f"{title}: MiB on one rank", peaks[1] / MIB)
+    yield Result(f"{title}: MiB on one rank", peaks[1] / MIB)
     for size in sizes[1:]:
-        yield Figure(f"{title}: all of a ring of {size} against one rank", size * peaks[size] / peaks[1], at_most=1.15)
+        yield Result(f"{title}: all of a ring of {size} against one rank", size * peaks[size] / peaks[1], at_most=1.15)
 
 
-def _by_length(workload: Workload, sides: list[int], repeats: int) -> Iterator[Figure]:
+def _by_length(workload: Workload, sides: list[int], repeats: int) -> Iterator[Result]:
     """With one layer in each stack, since a deep model's longest episode would not fit one rank."""
     model = workload.plain_model(workload.dtype, max_side=sides[-1], encoder_layers=1, decoder_layers=1)
-    with _counting_kernel(workload):
+    with _empty_kernel(workload):
         peaks = {side: _episode_peak(workload, model, side, Topology(), repeats) for side in sides}
     per_token = {side: peak / sum(_long_episode(side).lengths(model.settings)) for side, peak in peaks.items()}
     for side in sides:
         title = f"one layer, {_title(model, side)}"
-        yield Figure(f"{title}: MiB on one rank", peaks[side] / MIB)
+        yield Result(f"{title}: MiB on one rank", peaks[side] / MIB)
         if side != sides[0]:
             growth = per_token[side] / per_token[sides[0]]
-            yield Figure(f"{title}: bytes a token against the shortest", growth, at_most=1.05)
+            yield Result(f"{title}: bytes a token against the shortest", growth, at_most=1.05)
     if workload.world.device.type == "cpu":
         gap = abs(_episode_peak(workload, model, sides[0], Topology(), repeats) - peaks[sides[0]]) / MIB
         room = torch.get_num_threads() * SCRATCH_PER_THREAD / MIB
@@ -123,15 +123,15 @@ def _long_episode(side: int) -> Episode:
     return Episode([Pair(grid, grid)] * MAX_CONTEXT_PAIRS, range(1, MAX_CONTEXT_PAIRS + 1), grid, grid)
 
 
-def _options(workload: Workload, repeats: int) -> Iterator[Figure]:
+def _options(workload: Workload, repeats: int) -> Iterator[Result]:
     [episodes] = workload.batches(1)
     for name, changes in {"the settings given": {}, **option_changes(workload.settings)}.items():
         trainer = workload.trainer(**changes)
         trainer_step(trainer, [_long_episode(1)])()
-        with _counting_kernel(workload):
+        with _empty_kernel(workload):
             step = max(peak_bytes(trainer_step(trainer, episodes), workload.world.device) for _ in range(repeats))
-        yield Figure(f"{name}: MiB at rest", max(workload.world.gather(_resting_bytes(trainer))) / MIB)
-        yield Figure(f"{name}: MiB more in a step", max(workload.world.gather(step)) / MIB)
+        yield Result(f"{name}: MiB at rest", max(workload.world.gather(_resting_bytes(trainer))) / MIB)
+        yield Result(f"{name}: MiB more in a step", max(workload.world.gather(step)) / MIB)
 
 
 @torch.no_grad()
@@ -141,7 +141,7 @@ def _resting_bytes(trainer: Trainer) -> int:
 
 
 @contextmanager
-def _counting_kernel(workload: Workload) -> Iterator[None]:
+def _empty_kernel(workload: Workload) -> Iterator[None]:
     """On the CPU, where a long episode takes many minutes, a kernel that allocates its results and computes nothing."""
 
     def forward(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:

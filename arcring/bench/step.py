@@ -7,8 +7,9 @@ from functools import partial
 from typing import ClassVar, Literal
 
 from arcring.bench.parity import tolerance_for
-from arcring.bench.race import OURS, Contender, Figure, agreement, mean, race, ratio
+from arcring.bench.results import Result, agreement, mean, ratio
 from arcring.bench.steppers import PlainStepper, dense_ring_passes, packed_passes, padded_passes, trainer_step
+from arcring.bench.timing import OURS, Variant, time_variants
 from arcring.bench.workload import CommonOptions, Workload, option_changes
 from arcring.config.values import Values
 from arcring.data.episodes import Episode
@@ -18,7 +19,7 @@ from arcring.telemetry.machine import matmul_peak
 from arcring.training.trainer import Trainer
 
 PEAK_TRIES = 5
-DRIFT = 30  # Each contender trains its own weights, so rounding grows from step to step.
+DRIFT = 30  # Each variant trains its own weights, so rounding grows from step to step.
 
 
 @dataclass(frozen=True)
@@ -36,26 +37,26 @@ class Options(CommonOptions):
     """Padded masked SDPA; a padded ring with dense masks; one rank; no FSDP; each memory option; --compile."""
 
 
-def measure(options: Options, workload: Workload) -> Iterator[Figure]:
+def measure(options: Options, workload: Workload) -> Iterator[Result]:
     world, model, batches = workload.world, workload.settings.model, workload.batches(options.repeats)
     peak = _peak(workload)
     changes = option_changes(workload.settings) if "options" in options.against else {}
     if "compile" in options.against:
         changes["--compile"] = {"compile": True}
     trainers = {OURS: workload.trainer()} | {name: workload.trainer(**values) for name, values in changes.items()}
-    contenders = {name: Contender(partial(trainer_step, trainer)) for name, trainer in trainers.items()}
-    laps = race(world, contenders | _baselines(options, workload), workload.shorter_half(batches[0]), batches)
+    variants = {name: Variant(partial(trainer_step, trainer)) for name, trainer in trainers.items()}
+    timings = time_variants(world, variants | _baselines(options, workload), workload.shorter_half(batches[0]), batches)
     peak = max(peak, _peak(workload))
 
-    ours, on_cpu = laps[OURS].seconds, world.device.type == "cpu"
+    ours, on_cpu = timings[OURS].seconds, world.device.type == "cpu"
     lengths = [[episode.lengths(model) for episode in episodes] for episodes in batches]
     yield mean("seconds a step", ours)
     yield ratio("tokens a second", [sum(map(sum, each)) for each in lengths], ours)
-    # Training prepares batches on a thread of its own, so near 1 or above, that thread sets the pace.
+    # Near 1 or above, one core cannot keep up with training, which then needs --data-workers.
     preparing = [_seconds_to_prepare(trainers[OURS], episodes) for episodes in batches]
     yield ratio("preparing a batch as a share of a step", preparing, ours)
-    yield Figure("final loss", laps[OURS].results[-1][0])
-    yield Figure("matrix-product peak of all ranks, GFLOP/s", peak / 1e9)
+    yield Result("final loss", timings[OURS].results[-1][0])
+    yield Result("matrix-product peak of all ranks, GFLOP/s", peak / 1e9)
     flops = [training_flops(model, each) for each in lengths]
     yield ratio("share of the peak", flops, ours, 1 / peak, at_least=0.5 if on_cpu else 0.4)
     for name, title, target in (
@@ -63,25 +64,25 @@ def measure(options: Options, workload: Workload) -> Iterator[Figure]:
         ("dense-ring", "speed against a padded ring with dense masks", 12),
         ("one-rank", "speed against one rank", 1.8),
     ):
-        if name in laps:
-            yield ratio(title, laps[name].seconds, ours, at_least=target if on_cpu and world.size == 2 else None)
-    if "no-fsdp" in laps:
+        if name in timings:
+            yield ratio(title, timings[name].seconds, ours, at_least=target if on_cpu and world.size == 2 else None)
+    if "no-fsdp" in timings:
         yield ratio(
-            "time against no FSDP and no offload", ours, laps["no-fsdp"].seconds, at_most=1.1 if on_cpu else None
+            "time against no FSDP and no offload", ours, timings["no-fsdp"].seconds, at_most=1.1 if on_cpu else None
         )
     for name in changes:
-        yield ratio(f"time with {name}", laps[name].seconds, ours)
+        yield ratio(f"time with {name}", timings[name].seconds, ours)
     errors = [
         abs(value / expected - 1)
-        for each in laps.values()
-        for step, our_step in zip(each.results, laps[OURS].results, strict=False)
+        for each in timings.values()
+        for step, our_step in zip(each.results, timings[OURS].results, strict=False)
         for value, expected in zip(step, our_step, strict=True)
     ]
     tolerance = min(0.1, DRIFT * tolerance_for(workload.settings, world.device))
     yield agreement(world, "largest difference in loss and gradient norm", errors, tolerance)
 
 
-def _baselines(options: Options, workload: Workload) -> dict[str, Contender[list[Episode]]]:
+def _baselines(options: Options, workload: Workload) -> dict[str, Variant[list[Episode]]]:
     ways = {
         "padded": (padded_passes, False),
         "dense-ring": (dense_ring_passes, True),
@@ -89,7 +90,7 @@ def _baselines(options: Options, workload: Workload) -> dict[str, Contender[list
         "no-fsdp": (partial(packed_passes, workload.topology), True),
     }
     return {
-        name: Contender(PlainStepper(workload, passes, together), alone=not together, all_cores=name == "padded")  # type: ignore[arg-type]
+        name: Variant(PlainStepper(workload, passes, together), alone=not together, all_cores=name == "padded")  # type: ignore[arg-type]
         for name, (passes, together) in ways.items()
         if name in options.against
     }

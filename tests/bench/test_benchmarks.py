@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from arcring.bench.memory import peak_bytes
-from arcring.bench.race import Contender, Figure, agreement, race, ratio
+from arcring.bench.results import Result, agreement, ratio
+from arcring.bench.timing import Variant, time_variants
 from arcring.errors import ArcringError
 from arcring.runtime.world import World
 from tests.bench.commands import run_all, toy_flags
@@ -120,10 +121,10 @@ def test_one_command_starts_its_own_ranks(flags):
 
 def test_a_race_warms_up_and_turns_the_order():
     calls = []
-    contenders = {name: Contender(lambda given, name=name: lambda: calls.append(f"{name}{given}")) for name in "ab"}
-    laps = race(ALONE, contenders, 0, [1, 2])
+    variants = {name: Variant(lambda given, name=name: lambda: calls.append(f"{name}{given}")) for name in "ab"}
+    timings = time_variants(ALONE, variants, 0, [1, 2])
     assert calls == ["a0", "b0", "a1", "b1", "b2", "a2"]
-    assert [len(each.seconds) for each in laps.values()] == [2, 2]
+    assert [len(each.seconds) for each in timings.values()] == [2, 2]
 
 
 @pytest.mark.parametrize("difference", [0.2, math.inf, math.nan])
@@ -136,7 +137,7 @@ def test_a_ratio_has_its_spread_and_its_verdict():
     figure = ratio("speed", [2, 10], [1, 2], at_least=5)
     assert (figure.value, figure.samples, figure.met) == (4, [2, 5], False)
     assert "(2 to 5)" in figure.describe(5)
-    assert json.loads(json.dumps(Figure("pause", 0.1, at_most=0.2).as_json()))["met"]
+    assert json.loads(json.dumps(Result("pause", 0.1, at_most=0.2).as_json()))["met"]
 
 
 def test_the_peak_counts_what_is_held_at_once():
