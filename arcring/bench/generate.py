@@ -19,7 +19,7 @@ from arcring.data.tokenizer import Column, Role, size_symbol
 from arcring.errors import ArcringError, UserError
 from arcring.inference.decoding import Generated, generate
 from arcring.inference.graphs import Repeater
-from arcring.inference.plan import Item, batches, default_tokens
+from arcring.inference.plan import Row, batches, default_tokens
 from arcring.inference.reference import generate_uncached
 from arcring.model.transformer import Transformer
 
@@ -60,7 +60,7 @@ def measure(options: Options, workload: Workload) -> Iterator[Figure]:
 
     def answer(repeater: Repeater, episodes: list[Episode]) -> list[Generated]:
         """In batches of like length, as in an evaluation."""
-        items = [Item(str(n), each, length(each) + SIZE_TOKENS + side**2) for n, each in enumerate(episodes)]
+        items = [Row(str(n), each, length(each) + SIZE_TOKENS + side**2) for n, each in enumerate(episodes)]
         found: dict[str, Generated] = {}
         for batch in batches(items, tokens):
             answers = generate(model, [item.episode for item in batch], tokens, repeater=repeater)

@@ -1,1 +1,1 @@
-"""Answers from a plain, unsharded model: generation under many views, voting and rescoring."""
+"""Answers from a plain, unsharded model: generation under many views, voting, rescoring and adaptation."""

@@ -2,18 +2,15 @@
 
 import logging
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from arcring.config.values import Values
 from arcring.errors import UserError
 from arcring.files import require_writable, user_path
-from arcring.inference.journal import Journal, Results, forget_journal
-from arcring.inference.loading import LoadedModel
+from arcring.inference.journal import forget_journal
+from arcring.inference.loading import changed, read_checkpoint
 from arcring.inference.options import Options
-from arcring.inference.plan import Answers
-from arcring.inference.solve_job import SolveJob
-from arcring.inference.work_queue import WorkQueue
+from arcring.inference.runner import Answers, Runner
 from arcring.runtime.precision import configure_arithmetic
 from arcring.runtime.program import is_main_process
 from arcring.runtime.stopping import SECONDS_TO_EXIT, Stopped, StopSignal
@@ -34,71 +31,58 @@ SECONDS_TO_COLLECT_A_RESULT = 5e-5
 def run(options: Options, changes: Values, stop_signal: StopSignal) -> None:
     configure_logging(is_main_process())
     stop_signal.time_limit = options.time_limit
+    path = user_path(options.submission)
     with join_world(options.device, options.timeout, options.threads, stop_signal) as world:
         tasks = world.on_all(lambda: _load_tasks(options))
-        trained = world.on_main(lambda: LoadedModel.load(user_path(options.checkpoint), changes))
-        world.on_main(lambda: require_writable(user_path(options.submission).parent, "--submission"))
-        configure_arithmetic(trained.settings.speed, world.device)
-        logger.info(
-            "Solving %s with %s: %s, %s, on %s (%s).",
-            *(count(len(tasks), "task"), trained.description, count(trained.settings.inference.views, "view")),
-            *(count(options.adaptation.adapt_steps, "adaptation step"), count(world.size, "rank"), world.device.type),
+        checkpoint, _, loaded = read_checkpoint(
+            user_path(options.checkpoint), world, lambda saved, _: changed(saved.settings, changes)
         )
-        work = SolveJob(trained, tasks, options.adaptation, world.device, may_stop=True)
-        stop_signal.reserve = SECONDS_TO_EXIT + SECONDS_TO_COLLECT_A_RESULT * work.total
-        answers = solve_into(user_path(options.submission), work, world, stop_signal)
+        world.on_main(lambda: require_writable(path.parent, "--submission"))
+        configure_arithmetic(loaded.settings.speed, world.device)
+        logger.info(
+            "Solving %s with %s, step %s: %s, %s, on %s (%s).",
+            *(count(len(tasks), "task"), checkpoint.path, f"{checkpoint.step:,}"),
+            *(count(loaded.settings.inference.views, "view"), count(options.adaptation.adapt_steps, "adaptation step")),
+            *(count(world.size, "rank"), world.device.type),
+        )
+        folder = path.with_name(f"{path.name}.progress")
+        runner = Runner(loaded, tasks, world, options.adaptation, stop_signal, folder, checkpoint.identity)
+        stop_signal.reserve = SECONDS_TO_EXIT + SECONDS_TO_COLLECT_A_RESULT * runner.total
+        _run_with_drafts(runner, path, world)
+        answers = runner.answers()
+        world.on_main(lambda: write_submission(path, answers.submission))
+        if runner.done == runner.total:
+            world.on_main(lambda: forget_journal(folder))
         if world.is_main:
-            _show_scores(answers, tasks)
+            _show_summary(answers, tasks, path)
 
 
-def solve_into(path: Path, work: SolveJob, world: World, stop_signal: StopSignal) -> Answers:
-    """Do as much of `work` as `watch` allows. From the start, `path` holds a complete submission."""
-    folder = path.with_name(f"{path.name}.progress")
-    journal = Journal(folder, work.identity)
-    draft = _now_and_then(lambda: write(journal.read()))
+def _run_with_drafts(runner: Runner, path: Path, world: World) -> None:
+    """Work until all is done or a stop comes. Meanwhile `path` holds a complete submission."""
+    due = time.monotonic() + SECONDS_BETWEEN_DRAFTS
 
-    def write(results: Results) -> None:
-        write_submission(path, work.answers(results).submission)
+    def write_draft() -> None:
+        assert runner.journal is not None
+        write_submission(path, runner.answers(runner.journal.read()).submission)
 
     def report(done: int) -> None:
+        nonlocal due
         progress.update(done)
-        if world.is_main:
-            draft()
+        if world.is_main and (start := time.monotonic()) >= due:
+            write_draft()
+            due = start + max(SECONDS_BETWEEN_DRAFTS, 20 * (time.monotonic() - start))  # At most 5% of the time.
 
-    queue = WorkQueue(world, stop_signal, journal, report)
-    world.on_main(lambda: write(queue.results))
-    if queue.results:
-        logger.info("Resuming after %s of %s episodes.", f"{len(queue.results):,}", f"{work.total:,}")
+    world.on_main(write_draft)
+    if runner.done:
+        logger.info("Resuming after %s of %s episodes.", f"{runner.done:,}", f"{runner.total:,}")
     try:
-        with Progress(work.total, len(queue.results), "solve", "episode") as progress:
-            work.run(queue)
+        with Progress(runner.total, runner.done, "solve", "episode") as progress:
+            runner.run(report)
     except Stopped as stop:
         logger.warning(
             "Stopped by %s after %s of %s episodes. The same command again does the rest.",
-            *(stop.reason, f"{len(queue.results):,}", f"{work.total:,}"),
+            *(stop.reason, f"{runner.done:,}", f"{runner.total:,}"),
         )
-    answers = work.answers(queue.results)
-    world.on_main(lambda: write_submission(path, answers.submission))
-    if len(queue.results) == work.total:
-        world.on_main(lambda: forget_journal(folder))
-    tests = [grids for task in answers.candidates.values() for grids in task]
-    answered = sum(map(bool, tests))
-    rest = "" if answered == len(tests) else ", and placeholders for the rest"
-    logger.info("Wrote %s with answers for %s of %s%s.", path, f"{answered:,}", count(len(tests), "test input"), rest)
-    return answers
-
-
-def _now_and_then(action: Callable[[], None]) -> Callable[[], None]:
-    """`action`, but not so often that it takes over a twentieth of the time."""
-    due = time.monotonic() + SECONDS_BETWEEN_DRAFTS
-
-    def perhaps() -> None:
-        nonlocal due
-        if (start := time.monotonic()) >= due:
-            action()
-            due = start + max(SECONDS_BETWEEN_DRAFTS, 20 * (time.monotonic() - start))
-
-    return perhaps
 
 
 def _load_tasks(options: Options) -> TaskSet:
@@ -112,7 +96,11 @@ def _load_tasks(options: Options) -> TaskSet:
     return tasks
 
 
-def _show_scores(answers: Answers, tasks: TaskSet) -> None:
+def _show_summary(answers: Answers, tasks: TaskSet, path: Path) -> None:
+    tests = [grids for task in answers.candidates.values() for grids in task]
+    answered = sum(map(bool, tests))
+    rest = "" if answered == len(tests) else ", and placeholders for the rest"
+    logger.info("Wrote %s with answers for %s of %s%s.", path, f"{answered:,}", count(len(tests), "test input"), rest)
     if any(task.tests and all(pair.output is not None for pair in task.tests) for task in tasks):
         scores = score_submission(answers.submission, tasks)
         logger.info(

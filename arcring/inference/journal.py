@@ -20,7 +20,7 @@ Results = dict[str, Any]
 
 class Journal:
     def __init__(self, folder: Path, identity: object) -> None:
-        """`identity` is any JSON value that names all on which the results depend. Other work's files are ignored."""
+        """`identity` is a JSON value with everything that the results depend on. Files of other work are ignored."""
         self._folder = folder
         self._prefix = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
         self._own = folder / f"{self._prefix}-{uuid.uuid4().hex[:12]}{SUFFIX}"
@@ -42,13 +42,12 @@ class Journal:
             raise
 
 
-def forget_journal(folder: Path | None) -> None:
-    """Remove a journal, once what came of it is safely written. One rank calls this."""
-    if folder is not None:
-        for path in folder.glob(f"*{SUFFIX}"):
-            path.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # It is absent, or holds files that are not ours.
-            folder.rmdir()
+def forget_journal(folder: Path) -> None:
+    """Remove a journal, once the answers are safely written. One rank calls this."""
+    for path in folder.glob(f"*{SUFFIX}"):
+        path.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # It is absent, or holds files that are not ours.
+        folder.rmdir()
 
 
 def _parse(line: bytes, path: Path) -> Results:

@@ -1,64 +1,72 @@
-"""What solving needs of a checkpoint or an export."""
+"""A trained model's settings and weights, from a checkpoint or an export."""
 
-import contextlib
 import logging
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from arcring.checkpoint import CheckpointVanished, open_checkpoint
+from arcring.checkpoint import Checkpoint, CheckpointVanished, open_checkpoint
 from arcring.checkpoint.record import RunRecord
 from arcring.config.settings import Settings
 from arcring.config.values import Values, build, flatten
 from arcring.model.transformer import Transformer
 from arcring.runtime.precision import compute_dtype
+from arcring.runtime.world import World
 
 logger = logging.getLogger(__name__)
 
-RETRIES = 3
+RETRIES = 4
 
 
 @dataclass(frozen=True)
 class LoadedModel:
     settings: Settings
-    weights: dict[str, Tensor]
-    task_rows: dict[str, int]
-    identity: str
-    description: str
-
-    @classmethod
-    def load(cls, path: Path | str, changes: Values) -> "LoadedModel":
-        """The run's settings with `changes`, and the weights that they call for."""
-        for _ in range(RETRIES):
-            with contextlib.suppress(CheckpointVanished):  # A live run has pruned it, and has a newer one.
-                return cls._load(path, changes)
-        return cls._load(path, changes)
-
-    @classmethod
-    def _load(cls, path: Path | str, changes: Values) -> "LoadedModel":
-        checkpoint = open_checkpoint(path)
-        record = RunRecord.from_checkpoint(checkpoint)
-        settings = build(flatten(record.settings) | changes)
-        if checkpoint.manifest.get("averaged") and not settings.inference.use_ema:
-            logger.warning("%s holds only averaged weights, so they are used in spite of --no-use-ema.", path)
-        weights = checkpoint.weights(settings.inference.use_ema)
-        description = f"{checkpoint.path}, step {checkpoint.step:,}"
-        return cls(settings, weights, record.task_rows, checkpoint.identity, description)
-
-    def changed(self, changes: Values) -> "LoadedModel":
-        return replace(self, settings=build(flatten(self.settings) | changes))
-
-    def dtype(self, device: torch.device) -> torch.dtype:
-        return compute_dtype(self.settings.speed.precision, device)
-
-    def model(self, device: torch.device, dtype: torch.dtype) -> Transformer:
-        """A plain model with a copy of the weights."""
-        settings = self.settings
-        model = Transformer(settings.model, self._rows, settings.training.dropout, settings.speed.recompute)
-        return model.with_weights(self.weights, device, dtype)
+    weights: Mapping[str, Tensor]
+    task_rows: Mapping[str, int]
+    """Each known `Task.key`'s row of the task embedding."""
+    device: torch.device
 
     @property
-    def _rows(self) -> int:
-        return len(self.weights["task_embedding"]) if self.settings.model.task_embedding else 1
+    def dtype(self) -> torch.dtype:
+        return compute_dtype(self.settings.speed.precision, self.device)
+
+    @cached_property
+    def model(self) -> Transformer:
+        return self.build(self.dtype)
+
+    def build(self, dtype: torch.dtype) -> Transformer:
+        """An unsharded model in evaluation mode, with its own copy of the weights."""
+        settings = self.settings
+        rows = len(self.weights["task_embedding"]) if settings.model.task_embedding else 1
+        model = Transformer(settings.model, rows, settings.training.dropout, settings.speed.recompute)
+        return model.with_weights(self.weights, self.device, dtype).eval()
+
+
+def read_checkpoint(
+    path: Path, world: World, choose_settings: Callable[[RunRecord, Checkpoint], Settings]
+) -> tuple[Checkpoint, RunRecord, LoadedModel]:
+    """Collective. Only rank 0 reads files. Each rank chooses its own settings, which may not be picklable."""
+
+    def read() -> tuple[Checkpoint, RunRecord, LoadedModel]:
+        checkpoint = world.on_main(lambda: open_checkpoint(path))
+        saved = RunRecord.from_checkpoint(checkpoint)
+        settings = world.on_all(lambda: choose_settings(saved, checkpoint))
+        if checkpoint.manifest.get("averaged") and not settings.inference.use_ema:
+            logger.warning("%s holds only averaged weights, so they are used in spite of --no-use-ema.", path)
+        weights = world.on_main(lambda: checkpoint.weights(settings.inference.use_ema))
+        return checkpoint, saved, LoadedModel(settings, weights, saved.task_rows, world.device)
+
+    for _ in range(RETRIES):
+        try:
+            return read()
+        except CheckpointVanished:
+            logger.info("the checkpoint was pruned while it was being read; taking the newest again")
+    return read()
+
+
+def changed(settings: Settings, changes: Values) -> Settings:
+    return build(flatten(settings) | changes)

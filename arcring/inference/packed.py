@@ -14,7 +14,7 @@ CancelCheck = Callable[[], None]
 
 
 def never_cancel() -> None:
-    """The beat of work that nothing interrupts."""
+    """No-op cancel check."""
 
 
 def pack(streams: Sequence[np.ndarray], device: torch.device) -> Tensor:

@@ -1,187 +1,168 @@
-"""The test inputs of a set of tasks as jobs, and the jobs' results as answers. Nothing here knows of ranks."""
+"""The test inputs of a set of tasks as batches of work, and the results as candidates. Nothing here knows of ranks."""
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from arcring.config.settings import EpisodeSettings, InferenceSettings
+from arcring.config.settings import InferenceSettings
 from arcring.data.episodes import NULL_TASK_ROW, SIZE_TOKENS, Episode, query_episodes
 from arcring.errors import ArcringError
 from arcring.inference.decoding import generate
 from arcring.inference.graphs import Repeater
 from arcring.inference.journal import Results
+from arcring.inference.loading import LoadedModel
 from arcring.inference.packed import CancelCheck
 from arcring.inference.rescoring import log_probabilities
-from arcring.inference.voting import Ballot, Ranking, as_grid, as_text, count_votes, merge, rank
+from arcring.inference.voting import Ranking, Vote, as_grid, as_text, count_votes, merge, rank
 from arcring.inference.work_queue import WorkItem
 from arcring.model.transformer import Transformer
-from arcring.tasks.submission import Submission
 from arcring.tasks.task import Grid, Task, TaskSet
 
-WAVES = (1, 8)
+ROUNDS = (1, 8)
 """Every test input gets this many views before any gets more, so that work cut short is spread evenly."""
 CPU_BATCH_BYTES = 256 << 20
 GPU_BATCH_SHARE = 1 / 8
 
-
-@dataclass(frozen=True)
-class Answers:
-    submission: Submission
-    """Two attempts for every test input. One without candidates has a placeholder."""
-    candidates: dict[str, list[list[Grid]]]
-    """For each task and test input, the distinct grids, best first."""
-    too_large: int
-    """Test inputs over the model's largest side."""
+Candidates = dict[str, list[list[Grid]]]
+"""For each task and test input, the distinct grids, best first."""
 
 
-class Question(NamedTuple):
-    """One test input under its views, by the keys of their results."""
+class Views(NamedTuple):
+    """One test input's episodes for one copy of its task, augmented or upright, by the keys of their results."""
 
-    views: dict[str, Episode]
-    rescoring_views: dict[str, Episode]
+    generation: dict[str, Episode]
+    rescoring: dict[str, Episode]
+
+    def votes(self, results: Results) -> list[Vote]:
+        return [Vote(*results[key]) for key in self.generation if key in results]
+
+    def ranking(self, results: Results) -> Ranking:
+        scores = [results[key] for key in self.rescoring if key in results]
+        shared = set.intersection(*map(set, scores)) if scores else set()
+        votes = self.votes(results)
+        grids = rank(votes, {grid: [view[grid] for view in scores] for grid in shared})
+        return Ranking(grids, sum(vote.grid == grids[0] for vote in votes) / max(1, len(votes)))
 
 
-class Item(NamedTuple):
-    """A row of a batch."""
+class Row(NamedTuple):
+    """An episode in a batch."""
 
     key: str
     episode: Episode
     tokens: int
     grids: Sequence[str] = ()
+    """The candidates to rescore."""
 
 
 class GenerationPlan:
-    def __init__(
-        self,
-        model: Transformer,
-        tasks: TaskSet,
-        task_rows: Mapping[str, int],
-        episodes: EpisodeSettings,
-        settings: InferenceSettings,
-        name: str = "",
-    ) -> None:
-        """`name` keeps apart the results of two exams of the same tasks."""
-        self.model, self._settings = model, settings
-        self._tokens = settings.generate_tokens or default_tokens(model)
-        self._repeater = Repeater(model.feature_embedding.device)
-        self._by_task: dict[str, list[list[Question]]] = {}
-        for task, key in zip(tasks, tasks.keys, strict=True):
-            row = task_rows.get(key, NULL_TASK_ROW)
-            self._by_task[task.id] = [
-                self._ask(task, pair.input, row, episodes, f"{task.id}/{index}/{name}")
+    def __init__(self, loaded: LoadedModel, tasks: TaskSet, settings: InferenceSettings, name: str = "") -> None:
+        """`name` keeps apart the results of two plans for the same tasks."""
+        self._loaded, self._settings = loaded, settings
+        self._tokens = settings.generate_tokens or default_tokens(loaded.model)
+        self._by_task = {
+            task.id: [
+                self._views(task, pair.input, loaded.task_rows.get(key, NULL_TASK_ROW), f"{task.id}/{index}/{name}")
                 for index, pair in enumerate(task.tests)
             ]
+            for task, key in zip(tasks, tasks.keys, strict=True)
+        }
         tests = [test for task in self._by_task.values() for test in task]
-        self._questions = [question for test in tests for question in test]
+        self._all_views = [views for test in tests for views in test]
         self.keys = [key for task in self._by_task for key in self.keys_of(task)]
         self.too_large = sum(not test for test in tests)
+        """Test inputs over the model's largest side."""
 
-    def _ask(self, task: Task, query: Grid, row: int, episodes: EpisodeSettings, name: str) -> list[Question]:
-        """A question for each copy of the task that gets a view, and none if the query is too large."""
-        model = self.model.settings
+    def _views(self, task: Task, query: Grid, row: int, name: str) -> list[Views]:
+        """The views of each copy of the task that gets any. A query that is too large gets none."""
+        model, episodes = self._loaded.settings.model, self._loaded.settings.episodes
         counts = np.array([self._settings.views, self._settings.rescore_views]) * (max(query.shape) <= model.max_side)
         upright_counts = np.minimum(np.ceil(counts * model.upright_share).astype(int), (counts - 1).clip(0))
-        questions = []
+        copies = []
         for upright, shares in enumerate([counts - upright_counts, upright_counts]):
-            views = [query_episodes(task, query, share, row, model, episodes, bool(upright)) for share in shares]
+            groups = [query_episodes(task, query, share, row, model, episodes, bool(upright)) for share in shares]
             named = [
                 {f"{name}{'u' * upright}{kind}{number}": episode for number, episode in enumerate(group)}
-                for kind, group in zip("gr", views, strict=True)
+                for kind, group in zip("gr", groups, strict=True)
             ]
-            questions.append(Question(*named))
-        return [question for question in questions if question.views]
+            copies.append(Views(*named))
+        return [views for views in copies if views.generation]
 
     def keys_of(self, task: str) -> list[str]:
-        questions = [question for test in self._by_task[task] for question in test]
-        return [key for question in questions for key in (*question.views, *question.rescoring_views)]
+        return [key for test in self._by_task[task] for views in test for key in (*views.generation, *views.rescoring)]
 
-    def generation_jobs(self) -> list[WorkItem]:
-        waves: list[list[Item]] = [[] for _ in range(len(WAVES) + 1)]
-        for question in self._questions:
-            for number, (key, episode) in enumerate(question.views.items()):
+    def generation_work(self) -> list[WorkItem[list[Row]]]:
+        rounds: list[list[Row]] = [[] for _ in range(len(ROUNDS) + 1)]
+        for views in self._all_views:
+            for number, (key, episode) in enumerate(views.generation.items()):
                 # Most answers are as large as their query.
-                tokens = sum(episode.lengths(self.model.settings)) + SIZE_TOKENS + episode.query.size
-                waves[bisect.bisect(WAVES, number)].append(Item(key, episode, tokens))
-        return [job for wave in waves for job in self._jobs(wave, self._generate)]
+                tokens = sum(episode.lengths(self._loaded.settings.model)) + SIZE_TOKENS + episode.query.size
+                rounds[bisect.bisect(ROUNDS, number)].append(Row(key, episode, tokens))
+        return [self._work_item(batch) for rows in rounds for batch in batches(rows, self._tokens)]
 
-    def rescoring_jobs(self, results: Results) -> list[WorkItem]:
-        """What is left to do once `results` has those of the generation jobs."""
-        items, settled = [], []
-        for question in self._questions:
-            leaders = self._leaders(question, results) if question.rescoring_views else []
-            for key, episode in question.rescoring_views.items():
-                read, prompt = episode.lengths(self.model.settings)
+    def rescoring_work(self, results: Results) -> list[WorkItem[list[Row]]]:
+        """`results` has those of generation. The first item is the views with nothing to decide, and costs nothing."""
+        rows, settled = [], []
+        for views in self._all_views:
+            leaders = list(count_votes(views.votes(results)))[: self._settings.rescore_candidates]
+            for key, episode in views.rescoring.items():
+                read, prompt = episode.lengths(self._loaded.settings.model)
                 if len(leaders) > 1:
-                    items.append(Item(key, episode, read + sum(prompt + len(grid) for grid in leaders), leaders))
+                    rows.append(Row(key, episode, read + sum(prompt + len(grid) for grid in leaders), leaders))
                 else:
-                    settled.append(key)
-        return [WorkItem(settled, 0, lambda _: {key: {} for key in settled}), *self._jobs(items, self._rescore)]
+                    settled.append(Row(key, episode, 0))
+        return [self._work_item(batch) for batch in (settled, *batches(rows, self._tokens)) if batch]
 
-    def answers(self, results: Results) -> Answers:
-        """The best answers that `results` allows, however few they are."""
-        candidates = {
-            task: [[as_grid(text) for text in merge([self._rank(each, results) for each in test])] for test in tests]
+    def _work_item(self, batch: list[Row]) -> WorkItem[list[Row]]:
+        width = self._loaded.settings.model.width
+        cost = sum(row.tokens * (row.tokens + 4 * width) for row in batch)  # Attention, and the matrices.
+        return WorkItem([row.key for row in batch], cost, batch)
+
+    def generate(self, work: Sequence[list[Row]], check_cancel: CancelCheck) -> Iterator[Results]:
+        repeater = Repeater(self._loaded.device)
+        with self._explaining_out_of_memory():
+            for batch in work:
+                episodes = [row.episode for row in batch]
+                answers = generate(self._loaded.model, episodes, self._tokens, check_cancel, repeater)
+                yield {
+                    row.key: Vote(as_text(grid), score, as_text(runner_up), margin)
+                    for row, (grid, score, runner_up, margin) in zip(batch, answers, strict=True)
+                }
+
+    def rescore(self, work: Sequence[list[Row]], check_cancel: CancelCheck) -> Iterator[Results]:
+        with self._explaining_out_of_memory():
+            for batch in work:
+                grids = [[as_grid(text) for text in row.grids] for row in batch]
+                episodes = [row.episode for row in batch]
+                if not any(grids):
+                    yield {row.key: {} for row in batch}
+                    continue
+                scores = log_probabilities(self._loaded.model, episodes, grids, check_cancel)
+                yield {
+                    row.key: dict(zip(row.grids, each, strict=True)) for row, each in zip(batch, scores, strict=True)
+                }
+
+    def candidates(self, results: Results) -> Candidates:
+        return {
+            task: [[as_grid(text) for text in merge([views.ranking(results) for views in test])] for test in tests]
             for task, tests in self._by_task.items()
         }
-        return Answers(submit(candidates), candidates, self.too_large)
 
-    def _rank(self, question: Question, results: Results) -> Ranking:
-        scores = [results[key] for key in question.rescoring_views if key in results]
-        shared = set.intersection(*map(set, scores)) if scores else set()
-        ballots = _ballots(question, results)
-        grids = rank(ballots, {grid: [view[grid] for view in scores] for grid in shared})
-        return Ranking(grids, sum(ballot.grid == grids[0] for ballot in ballots) / max(1, len(ballots)))
-
-    def _leaders(self, question: Question, results: Results) -> list[str]:
-        return list(count_votes(_ballots(question, results)))[: self._settings.rescore_candidates]
-
-    def _jobs(self, items: Sequence[Item], compute: Callable[[Sequence[Item], CancelCheck], list]) -> list[WorkItem]:
-        def cost(item: Item) -> float:
-            return item.tokens * (item.tokens + 4 * self.model.settings.width)  # Attention, and the matrices.
-
-        return [
-            WorkItem([item.key for item in batch], sum(map(cost, batch)), partial(self._run, compute, batch))
-            for batch in batches(items, self._tokens)
-        ]
-
-    def _run(
-        self, compute: Callable[[Sequence[Item], CancelCheck], list], batch: Sequence[Item], check_cancel: CancelCheck
-    ) -> Results:
-        training = self.model.training
+    @contextmanager
+    def _explaining_out_of_memory(self) -> Iterator[None]:
         try:
-            self.model.eval()
-            return {item.key: value for item, value in zip(batch, compute(batch, check_cancel), strict=True)}
+            yield
         except torch.OutOfMemoryError:
             raise ArcringError(f"generation ran out of memory. Set --generate-tokens below {self._tokens}.") from None
-        finally:
-            self.model.train(training)
-
-    def _generate(self, batch: Sequence[Item], check_cancel: CancelCheck) -> list[Ballot]:
-        answers = generate(self.model, [item.episode for item in batch], self._tokens, check_cancel, self._repeater)
-        return [Ballot(as_text(grid), score, as_text(other), margin) for grid, score, other, margin in answers]
-
-    def _rescore(self, batch: Sequence[Item], check_cancel: CancelCheck) -> list[dict[str, float]]:
-        grids = [[as_grid(text) for text in item.grids] for item in batch]
-        scores = log_probabilities(self.model, [item.episode for item in batch], grids, check_cancel)
-        return [dict(zip(item.grids, row, strict=True)) for item, row in zip(batch, scores, strict=True)]
 
 
-def submit(candidates: Mapping[str, Sequence[Sequence[Grid]]]) -> Submission:
-    def attempts(grids: Sequence[Grid]) -> tuple[Grid, Grid]:
-        return (grids[0], grids[1]) if grids else (np.zeros((2, 2), np.uint8), np.zeros((2, 2), np.uint8))
-
-    return {task: [attempts(grids) for grids in tests] for task, tests in candidates.items()}
-
-
-def batches(items: Sequence[Item], tokens: int) -> Iterator[list[Item]]:
-    """Items of like size together, largest first, so that no batch padded to its first has more than `tokens`."""
-    rest = iter(sorted(items, key=lambda item: -item.tokens))
+def batches(rows: Sequence[Row], tokens: int) -> Iterator[list[Row]]:
+    """Rows of similar length together, largest first, so that no batch padded to its first has more than `tokens`."""
+    rest = iter(sorted(rows, key=lambda row: -row.tokens))
     for first in rest:
         yield [first, *itertools.islice(rest, max(0, tokens // first.tokens - 1))]
 
@@ -194,7 +175,3 @@ def default_tokens(model: Transformer) -> int:
     if weight.is_cuda:  # Of all its memory: what is free varies, and the batches must not.
         room = int(GPU_BATCH_SHARE * torch.cuda.get_device_properties(weight.device).total_memory)
     return room // ((cached + passing) * weight.element_size())
-
-
-def _ballots(question: Question, results: Results) -> list[Ballot]:
-    return [Ballot(*results[key]) for key in question.views if key in results]

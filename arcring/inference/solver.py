@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -12,16 +12,15 @@ from arcring.config.settings import InferenceSettings
 from arcring.config.values import check_values
 from arcring.errors import UserError
 from arcring.files import user_path
-from arcring.inference.loading import LoadedModel
+from arcring.inference.loading import changed, read_checkpoint
 from arcring.inference.options import AdaptationSettings
-from arcring.inference.solve_job import SolveJob
-from arcring.inference.work_queue import WorkQueue
+from arcring.inference.runner import Runner
 from arcring.runtime.world import World, choose_device
 from arcring.tasks.sources import load_source, parse_tasks
 from arcring.tasks.submission import as_json
 
 ADAPTATION = [field.name for field in fields(AdaptationSettings)]
-OF_THE_RUN = [*(field.name for field in fields(InferenceSettings) if field.name != "use_ema"), "context_pairs"]
+RUN_SETTINGS = [*(field.name for field in fields(InferenceSettings) if field.name != "use_ema"), "context_pairs"]
 
 
 class Solver:
@@ -43,8 +42,10 @@ class Solver:
         changes = check_values([(name, value) for name, value in given.items() if value is not None], "Solver")
         wanted = changes.pop("device")
         gpu = torch.cuda.current_device() if wanted != "cpu" and torch.cuda.is_available() else 0
-        self._device = choose_device(wanted, gpu)
-        self._trained = LoadedModel.load(user_path(path), changes)
+        self._world = World(choose_device(wanted, gpu))
+        *_, self._loaded = read_checkpoint(
+            user_path(path), self._world, lambda saved, _: changed(saved.settings, changes)
+        )
 
     def solve(
         self, tasks: Mapping[str, Any] | str | os.PathLike[str], **settings: Any
@@ -55,22 +56,20 @@ class Solver:
         context_pairs, adapt_steps, adapt_lr, adapt_batch_size and adapt_tasks. No call affects a later one.
         """
         for name in settings:
-            if name not in OF_THE_RUN + ADAPTATION:
+            if name not in RUN_SETTINGS + ADAPTATION:
                 raise UserError(
-                    f"solve: there is no setting {name!r}. Choose from {', '.join(OF_THE_RUN + ADAPTATION)}."
+                    f"solve: there is no setting {name!r}. Choose from {', '.join(RUN_SETTINGS + ADAPTATION)}."
                 )
         given = {name: value for name, value in settings.items() if value is not None}
-        trained = self._trained.changed(
-            check_values([item for item in given.items() if item[0] in OF_THE_RUN], "solve")
-        )
+        changes = check_values([item for item in given.items() if item[0] in RUN_SETTINGS], "solve")
+        loaded = replace(self._loaded, settings=changed(self._loaded.settings, changes))
         adaptation = AdaptationSettings(**{name: _number(name, given[name]) for name in ADAPTATION if name in given})
         task_set = (
             load_source(os.fspath(tasks)) if isinstance(tasks, str | os.PathLike) else parse_tasks(tasks, "tasks")
         )
-        work = SolveJob(trained, task_set, adaptation, self._device, may_stop=False)
-        queue = WorkQueue(World(self._device), None, None, lambda _: None)
-        work.run(queue)
-        return as_json(work.answers(queue.results).submission)
+        runner = Runner(loaded, task_set, self._world, adaptation)
+        runner.run()
+        return as_json(runner.answers().submission)
 
 
 def _number(name: str, value: Any) -> Any:

@@ -9,12 +9,11 @@ import numpy as np
 
 from arcring.tasks.task import Grid
 
-VOTE_WEIGHT = 1.0
 TRUSTED_AGREEMENT = 0.6
 _ZERO = ord("0")
 
 
-class Ballot(NamedTuple):
+class Vote(NamedTuple):
     """One view's answer, as `Generated` describes it."""
 
     grid: str
@@ -38,35 +37,37 @@ def as_grid(text: str) -> Grid:
     return (np.frombuffer(cells.encode(), np.uint8) - np.uint8(_ZERO)).reshape(-1, int(width))
 
 
-def merit(votes: int, log_probabilities: Sequence[float]) -> float:
-    """How good a rescored grid is, from its votes and its log-probability under each view."""
-    return VOTE_WEIGHT * math.log(votes) + math.fsum(log_probabilities) / len(log_probabilities)
-
-
-def count_votes(ballots: Sequence[Ballot]) -> dict[str, int]:
-    """Each grid's votes, most first. Of equals, the one that its views found likelier comes first."""
+def count_votes(votes: Sequence[Vote]) -> dict[str, int]:
+    """Each grid's number of votes, most first. The total log-probability breaks a tie."""
     scores: dict[str, list[float]] = {}
-    for ballot in ballots:
-        scores.setdefault(ballot.grid, []).append(ballot.log_probability)
+    for vote in votes:
+        scores.setdefault(vote.grid, []).append(vote.log_probability)
     order = sorted(scores, key=lambda grid: (-len(scores[grid]), -sum(scores[grid])))
     return {grid: len(scores[grid]) for grid in order}
 
 
-def rank(ballots: Sequence[Ballot], rescored: Mapping[str, Sequence[float]]) -> list[str]:
-    """At least two distinct grids, best first, for any ballots at all. Rescored grids stay ahead of the rest."""
-    votes = count_votes(ballots)
-    if len(votes) == 1:
-        return [*votes, min(ballots, key=lambda ballot: ballot.margin).runner_up]
-    leaders = sorted((grid for grid in votes if grid in rescored), key=lambda grid: -merit(votes[grid], rescored[grid]))
-    return leaders + [grid for grid in votes if grid not in rescored]
+def rank(votes: Sequence[Vote], rescored: Mapping[str, Sequence[float]]) -> list[str]:
+    """Distinct grids, best first. `rescored` has some grids' log-probability under each view, and they stay ahead.
+
+    If all views agree, the second grid is the closest runner-up.
+    """
+    counts = count_votes(votes)
+    if len(counts) == 1:
+        return [*counts, min(votes, key=lambda vote: vote.margin).runner_up]
+
+    def score(grid: str) -> float:
+        return math.log(counts[grid]) + math.fsum(rescored[grid]) / len(rescored[grid])
+
+    leaders = sorted((grid for grid in counts if grid in rescored), key=score, reverse=True)
+    return leaders + [grid for grid in counts if grid not in rescored]
 
 
 def merge(rankings: Sequence[Ranking]) -> list[str]:
-    """The turned copy's grids and the upright copy's, if there is one, in turn. So each has one of the two attempts.
+    """Alternate between the augmented copy's grids and the upright copy's, if there is one, so each has an attempt.
 
-    Turned views that disagree are the sign of a rule that depends on direction, and then the upright copy leads.
+    Where rotated and reflected views disagree, the rule probably depends on direction, and the upright copy leads.
     """
     if rankings and rankings[0].agreement < TRUSTED_AGREEMENT:
         rankings = rankings[::-1]
-    in_turn = chain.from_iterable(zip_longest(*(ranking.grids for ranking in rankings)))
-    return [grid for grid in dict.fromkeys(in_turn) if grid is not None]
+    alternating = chain.from_iterable(zip_longest(*(ranking.grids for ranking in rankings)))
+    return [grid for grid in dict.fromkeys(alternating) if grid is not None]

@@ -1,8 +1,8 @@
-"""Independent jobs shared out over the ranks, with their results kept in a journal."""
+"""Independent pieces of work, shared among the ranks, whose results are kept in a journal."""
 
 import heapq
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 from arcring.inference.journal import Journal, Results
 from arcring.inference.packed import CancelCheck
@@ -10,16 +10,18 @@ from arcring.runtime.heartbeat import Heartbeat
 from arcring.runtime.stopping import Stopped, StopSignal
 from arcring.runtime.world import World
 
+T = TypeVar("T")
 
-class WorkItem(NamedTuple):
+
+class WorkItem(NamedTuple, Generic[T]):
     keys: Sequence[str]
+    """The names of its results."""
     cost: float
-    compute: Callable[[CancelCheck], Results]
-    """Gives a JSON value for each key."""
+    data: T
 
 
 def assign(costs: Sequence[float], ranks: int) -> list[int]:
-    """Each job's rank. In their order, jobs go to the rank with the least to do."""
+    """Each item's rank. In their order, items go to the rank with the least to do."""
     loads = [(0.0, rank) for rank in range(ranks)]
     owners = []
     for cost in costs:
@@ -30,35 +32,40 @@ def assign(costs: Sequence[float], ranks: int) -> list[int]:
 
 
 class WorkQueue:
-    """The ranks at work. Making one is collective, and so is `run`, after which all have the same `results`."""
+    """Making one is collective. So is `run`, after which all ranks have the same `results`."""
 
-    def __init__(
-        self, world: World, stop_signal: StopSignal | None, journal: Journal | None, report: Callable[[int], None]
-    ) -> None:
-        """`report` is told now and then how many results the ranks have in all."""
-        self._world, self._stop_signal, self._journal, self._report = world, stop_signal, journal, report
+    def __init__(self, world: World, stop_signal: StopSignal | None, journal: Journal | None) -> None:
+        self._world, self._stop_signal, self._journal = world, stop_signal, journal
         self.results: Results = world.on_main(journal.read) if journal else {}
 
-    def run(self, jobs: Sequence[WorkItem]) -> None:
-        """Do the jobs that lack a result. If that raises `Stopped`, `results` has all that was finished."""
-        jobs = [job for job in jobs if not all(key in self.results for key in job.keys)]
-        owners = assign([job.cost for job in jobs], self._world.size)
+    def run(
+        self,
+        items: Sequence[WorkItem[T]],
+        compute: Callable[[Sequence[T], CancelCheck], Iterator[Results]],
+        report: Callable[[int], None],
+    ) -> None:
+        """Do the items that lack a result. If that raises `Stopped`, `results` has all that was finished.
+
+        `compute` gets the data of all this rank's items, so that it can work ahead, and yields each item's results.
+        `report` is told now and then how many results the ranks have in all.
+        """
+        items = [item for item in items if not all(key in self.results for key in item.keys)]
+        owners = assign([item.cost for item in items], self._world.size)
+        own = [item.data for item, owner in zip(items, owners, strict=True) if owner == self._world.rank]
         before, fresh = len(self.results), {}
-        heartbeat = Heartbeat(self._world, self._stop_signal, lambda done: self._report(before + done))
+        heartbeat = Heartbeat(self._world, self._stop_signal, lambda done: report(before + done))
 
         def work() -> None:
-            for job, owner in zip(jobs, owners, strict=True):
-                if owner == self._world.rank:
+            if own:
+                heartbeat.check_cancel()
+            for number, computed in enumerate(compute(own, heartbeat.check_cancel), 1):
+                results = {key: value for key, value in computed.items() if key not in self.results}
+                if self._journal is not None:
+                    self._journal.append(results)
+                fresh.update(results)
+                heartbeat.done = len(fresh)
+                if number < len(own):  # A stop after the last item would put off the end of finished work.
                     heartbeat.check_cancel()
-                    results = {
-                        key: value
-                        for key, value in job.compute(heartbeat.check_cancel).items()
-                        if key not in self.results
-                    }
-                    if self._journal is not None:
-                        self._journal.append(results)
-                    fresh.update(results)
-                    heartbeat.done = len(fresh)
 
         try:
             heartbeat.run(work)

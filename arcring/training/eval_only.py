@@ -2,18 +2,16 @@
 
 import logging
 from dataclasses import replace
-from pathlib import Path
-
-from torch import Tensor
+from functools import partial
 
 from arcring.attention.check import check_kernels
-from arcring.checkpoint import Checkpoint, CheckpointVanished, open_checkpoint
 from arcring.checkpoint.record import RunRecord
 from arcring.config.request import Request
 from arcring.config.settings import Settings
 from arcring.errors import UserError
 from arcring.files import require_writable, user_path
-from arcring.runtime.precision import compute_dtype, configure_arithmetic
+from arcring.inference.loading import read_checkpoint
+from arcring.runtime.precision import configure_arithmetic
 from arcring.runtime.stopping import Stopped, StopSignal
 from arcring.runtime.topology import Topology
 from arcring.runtime.world import World
@@ -25,18 +23,19 @@ from arcring.training.setup import MODEL_SETTINGS, continued_settings, report_ch
 
 logger = logging.getLogger(__name__)
 
-ATTEMPTS = 5
-
 
 def evaluate_checkpoint(request: Request, world: World, topology: Topology, stop_signal: StopSignal) -> None:
     launch = request.fresh().launch
     with phase("load the checkpoint"):
         path = user_path(launch.checkpoint or run_folder(launch))
-        checkpoint, saved, settings, weights = _load(request, path, world)
+        checkpoint, saved, loaded = read_checkpoint(
+            path, world, partial(continued_settings, request, fixed=MODEL_SETTINGS)
+        )
+    settings = loaded.settings
     logger.info("evaluating %s (preset %s) at step %d", checkpoint.path, saved.config or "none", checkpoint.step)
     report_changes(saved.settings, settings)
     configure_arithmetic(settings.speed, world.device)
-    check_kernels(world.device, compute_dtype(settings.speed.precision, world.device), settings.model.head_dim)
+    check_kernels(world.device, loaded.dtype, settings.model.head_dim)
     stored_average = checkpoint.manifest.get("averaged", False)
     averaged = stored_average or (settings.inference.use_ema and any(n.startswith("ema.") for n in checkpoint.shapes))
     try:
@@ -46,31 +45,10 @@ def evaluate_checkpoint(request: Request, world: World, topology: Topology, stop
         evaluator = Evaluator(record, sets, corpus, world, topology, stop_signal)
         world.on_main(lambda: require_writable(evaluator.results_dir, "--results-dir"))
         wanted = [(kind, each.name) for each in sets for kind in ("validation", "evaluation")]
-        evaluator.measure(weights, averaged, checkpoint.step, wanted, lambda kind, **figures: None)
+        evaluator.measure(loaded.weights, averaged, checkpoint.step, wanted, lambda kind, **metrics: None)
         logger.info("the results are in %s", evaluator.results_dir)
     except Stopped as stop:
         logger.info("%s by %s; the same command goes on from here", stop.reason.state, stop.reason)
-
-
-def _load(request: Request, path: Path, world: World) -> tuple[Checkpoint, RunRecord, Settings, dict[str, Tensor]]:
-    def read(found: Path) -> tuple[Checkpoint, RunRecord, Settings, dict[str, Tensor]]:
-        if not found.exists():
-            raise CheckpointVanished(found)
-        checkpoint = open_checkpoint(found, verify=False)
-        saved = RunRecord.from_checkpoint(checkpoint)
-        settings = continued_settings(request, saved, checkpoint, MODEL_SETTINGS)
-        return checkpoint, saved, settings, checkpoint.weights(settings.inference.use_ema)
-
-    def attempt() -> tuple[Checkpoint, RunRecord, Settings, dict[str, Tensor]]:
-        found = world.on_main(lambda: open_checkpoint(path).path)
-        return world.on_all(lambda: read(found))
-
-    for _ in range(ATTEMPTS - 1):
-        try:
-            return attempt()
-        except CheckpointVanished:
-            logger.info("the checkpoint was pruned while it was being read; taking the newest again")
-    return attempt()
 
 
 def _load_data(saved: RunRecord, settings: Settings, with_corpus: bool) -> tuple[list[EvalSet], Corpus | None]:

@@ -13,9 +13,9 @@ from torch import Tensor
 from arcring.checkpoint.record import RunRecord
 from arcring.data.episodes import fits
 from arcring.files import write_json
-from arcring.inference.answers import Answers, answer_tasks, forget_journal
-from arcring.model.transformer import Transformer
-from arcring.runtime.precision import compute_dtype
+from arcring.inference.journal import forget_journal
+from arcring.inference.loading import LoadedModel
+from arcring.inference.runner import Answers, Runner
 from arcring.runtime.stopping import StopSignal
 from arcring.runtime.topology import Topology
 from arcring.runtime.world import World
@@ -58,49 +58,39 @@ class Evaluator:
         wanted: Sequence[tuple[str, str]],
         log: Callable[..., None],
     ) -> None:
-        """Do each of `wanted`, a kind (validation or evaluation) and a set's name, and give its figures to `log`."""
-        settings, device = self.settings, self.world.device
-        model = Transformer(settings.model, 1 + len(self.record.task_keys))
-        model.with_weights(weights, device, compute_dtype(settings.speed.precision, device)).eval()
+        """Do each of `wanted`, a kind (validation or evaluation) and a set's name, and give its metrics to `log`."""
+        settings = self.settings
+        loaded = LoadedModel(settings, weights, self.record.task_rows, self.world.device)
         validates = bool(settings.evaluation.eval_freq or settings.evaluation.eval_every_steps)
         for each in self.sets:
             validation = None
             if ("validation", each.name) in wanted or (("evaluation", each.name) in wanted and validates):
-                validation = self._validate(model, each, step)
+                validation = self._validate(loaded, each, step)
             if validation is not None and ("validation", each.name) in wanted:
                 log("validation", name=each.name, **validation)
             if ("evaluation", each.name) in wanted:
                 journal = self.results_dir / each.name / (".eval-only" if settings.launch.eval_only else ".partial")
-                answers = self._answer(model, each, journal, _identity(weights, settings.speed.precision))
+                answers = self._answer(loaded, each, journal)
                 scores = self.world.on_main(partial(self._write, each, answers, step, averaged, validation))
                 log("evaluation", name=each.name, **scores)
                 self.world.on_main(partial(forget_journal, journal))
 
-    def _validate(self, model: Transformer, eval_set: EvalSet, step: int) -> dict[str, float] | None:
+    def _validate(self, loaded: LoadedModel, eval_set: EvalSet, step: int) -> dict[str, float] | None:
         episodes = validation_episodes(eval_set.tasks, self.settings, self.record.task_rows)
         if not episodes:
             return None
-        figures = validate(model, episodes, self.settings, self.world, self.topology, self.stop_signal).figures()
+        metrics = validate(loaded, episodes, self.world, self.topology, self.stop_signal).figures()
         logger.info(
             "validation of %s at step %d: loss %.4f, top-1 %.4f, %d of %d examples solved when teacher-forced",
-            *(eval_set.name, step, figures["loss"], figures["top1"], figures["solved"], figures["examples"]),
+            *(eval_set.name, step, metrics["loss"], metrics["top1"], metrics["solved"], metrics["examples"]),
         )
-        return figures
+        return metrics
 
-    def _answer(self, model: Transformer, eval_set: EvalSet, journal: Path, identity: str) -> Answers:
-        with Progress(0, 0, f"evaluate {eval_set.name}", "answer") as bar:
-            return answer_tasks(
-                model,
-                eval_set.tasks.without_solutions(),
-                task_rows=self.record.task_rows,
-                episodes=self.settings.episodes,
-                settings=self.settings.inference,
-                world=self.world,
-                stop_signal=self.stop_signal,
-                journal=journal,
-                identity=identity,
-                progress=bar.report,
-            )
+    def _answer(self, loaded: LoadedModel, eval_set: EvalSet, journal: Path) -> Answers:
+        runner = Runner(loaded, eval_set.tasks, self.world, None, self.stop_signal, journal, _weights_id(loaded))
+        with Progress(runner.total, runner.done, f"evaluate {eval_set.name}", "answer") as progress:
+            runner.run(progress.update)
+        return runner.answers()
 
     def _write(
         self, eval_set: EvalSet, answers: Answers, step: int, averaged: bool, validation: dict[str, float] | None
@@ -143,12 +133,12 @@ class Evaluator:
         }
 
 
-def _identity(weights: Mapping[str, Tensor], precision: str) -> str:
-    """Names the weights by content: a step that is replayed on another topology gives slightly different ones."""
+def _weights_id(loaded: LoadedModel) -> str:
+    """A checksum and not the step, since a step that is repeated on another topology gives slightly other weights."""
     checksum = 0
-    for name in sorted(weights):
-        checksum = zlib.crc32(weights[name].detach().to("cpu", torch.float32).contiguous().numpy().data, checksum)
-    return f"{checksum:08x}-{precision}"
+    for _, weight in sorted(loaded.weights.items()):
+        checksum = zlib.crc32(weight.detach().to("cpu", torch.float32).contiguous().numpy().data, checksum)
+    return f"{checksum:08x}-{loaded.settings.speed.precision}"
 
 
 def _describe(scores: Mapping[str, Any], protocol: Mapping[str, Any]) -> str:

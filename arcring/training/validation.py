@@ -7,7 +7,7 @@ import torch
 from arcring.config.settings import Settings
 from arcring.data.batches import micro_batch
 from arcring.data.episodes import NULL_TASK_ROW, Episode, fits, query_episodes
-from arcring.model.transformer import Transformer
+from arcring.inference.loading import LoadedModel
 from arcring.runtime.stopping import StopSignal
 from arcring.runtime.topology import Topology
 from arcring.runtime.world import World
@@ -30,15 +30,15 @@ def validation_episodes(tasks: TaskSet, settings: Settings, task_rows: Mapping[s
 
 @torch.no_grad()
 def validate(
-    model: Transformer,
+    loaded: LoadedModel,
     episodes: list[Episode],
-    settings: Settings,
     world: World,
     topology: Topology,
     stop_signal: StopSignal,
 ) -> Metrics:
-    """Collective. `model` is a whole copy, so only the ring communicates."""
-    metrics, size = MetricsAccumulator(world), settings.training.batch_size
+    """Collective. Every rank has the whole model, so only the ring communicates."""
+    model, settings = loaded.model, loaded.settings
+    metrics, size = MetricsAccumulator(world, settings), settings.training.batch_size
     for start in range(0, len(episodes), size):
         world.stop_if_asked(stop_signal)
         micro = micro_batch(episodes[start : start + size], model.tokenizer, topology, settings.speed.token_budget)

@@ -9,6 +9,7 @@ import pytest
 
 from arcring import Solver, UserError
 from arcring.inference import command
+from arcring.inference.journal import Journal
 from arcring.inference.options import parse_options
 from arcring.runtime import heartbeat
 from arcring.runtime.stopping import StopSignal
@@ -45,7 +46,7 @@ def solve(argv, stop_after_lines=None):
     options, changes = parse_options(argv)
     stop_signal = StopSignal()
     if stop_after_lines is not None:
-        heartbeat.SECONDS_BETWEEN_ROUNDS, append = 0.0, command.Journal.append
+        heartbeat.SECONDS_BETWEEN_ROUNDS, append = 0.0, Journal.append
 
         def append_and_count(journal, results):
             append(journal, results)
@@ -53,7 +54,7 @@ def solve(argv, stop_after_lines=None):
                 stop_signal.time_limit = 0
 
         folder = options.submission.with_name("submission.json.progress")
-        command.Journal.append = append_and_count
+        Journal.append = append_and_count
     try:
         command.run(options, changes, stop_signal)
     except UserError as error:

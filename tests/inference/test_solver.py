@@ -8,8 +8,11 @@ import torch.distributed as dist
 
 from arcring import Solver, UserError
 from arcring.checkpoint import open_checkpoint, write_export
-from arcring.inference.loading import LoadedModel
+from arcring.config.settings import InferenceSettings
+from arcring.inference.loading import read_checkpoint
+from arcring.inference.packed import never_cancel
 from arcring.inference.plan import GenerationPlan
+from arcring.runtime.world import World
 from arcring.tasks.sources import parse_tasks
 from tests.inference.trained import swap_task
 
@@ -32,13 +35,11 @@ def test_known_tasks_are_solved_whatever_their_id(run, settings):
 
 
 def test_views_are_undone(run):
-
-    trained = LoadedModel.load(run, {"views": 8})
-    model, settings = trained.model(torch.device("cpu"), torch.float32), trained.settings
-    tasks = parse_tasks({"one": KNOWN["renamed"]}, "tasks").without_solutions()
-    exam = GenerationPlan(model, tasks, trained.task_rows, settings.episodes, settings.inference)
-    ballots = [ballot for job in exam.generation_jobs() for ballot in job.compute(lambda: None).values()]
-    assert len(ballots) == 16 and len({ballot.grid for ballot in ballots}) == 2
+    *_, loaded = read_checkpoint(run, World(torch.device("cpu")), lambda saved, _: saved.settings)
+    plan = GenerationPlan(loaded, parse_tasks({"one": KNOWN["renamed"]}, "tasks"), InferenceSettings(views=8))
+    batches = plan.generate([item.data for item in plan.generation_work()], never_cancel)
+    votes = [vote for batch in batches for vote in batch.values()]
+    assert len(votes) == 16 and len({vote.grid for vote in votes}) == 2
 
 
 @pytest.mark.parametrize("settings", [{}, {"adapt_tasks": 2, "adapt_steps": 80}])

@@ -1,20 +1,20 @@
 import numpy as np
 import pytest
 
-from arcring.inference.plan import Item, batches
-from arcring.inference.voting import Ballot, Ranking, as_grid, as_text, merge, rank
+from arcring.inference.plan import Row, batches
+from arcring.inference.voting import Ranking, Vote, as_grid, as_text, merge, rank
 from arcring.inference.work_queue import assign
 
 
-def ballots(*answers):
-    return [Ballot(grid, score, f"near {grid}", 1.0) for grid, score in answers]
+def votes(*answers):
+    return [Vote(grid, score, f"near {grid}", 1.0) for grid, score in answers]
 
 
 def test_votes_come_first_and_likelihood_breaks_ties():
-    assert rank(ballots(("a", -3), ("b", -1), ("c", -9), ("c", -9)), {}) == ["c", "b", "a"]
+    assert rank(votes(("a", -3), ("b", -1), ("c", -9), ("c", -9)), {}) == ["c", "b", "a"]
 
 
-def test_each_copy_of_a_task_has_an_attempt_and_the_upright_one_leads_where_turned_views_disagree():
+def test_each_copy_of_a_task_has_an_attempt_and_the_upright_one_leads_where_augmented_views_disagree():
     upright = Ranking(["u", "b"], 1.0)
     assert merge([Ranking(["a", "b", "c"], 0.9), upright]) == ["a", "u", "b", "c"]
     assert merge([Ranking(["a", "b", "c"], 0.3), upright]) == ["u", "a", "b", "c"]
@@ -23,13 +23,13 @@ def test_each_copy_of_a_task_has_an_attempt_and_the_upright_one_leads_where_turn
 
 
 def test_rescoring_can_overturn_votes_but_only_among_the_leaders():
-    cast = ballots(("a", -1), ("a", -1), ("a", -1), ("b", -1), ("b", -1), ("c", 0))
+    cast = votes(("a", -1), ("a", -1), ("a", -1), ("b", -1), ("b", -1), ("c", 0))
     assert rank(cast, {"a": [-1, -30], "b": [-5, -5]}) == ["b", "a", "c"]
     assert rank(cast, {"a": [-5, -5], "b": [-5, -4.9]}) == ["a", "b", "c"]
 
 
 def test_a_unanimous_answer_is_followed_by_the_closest_runner_up():
-    assert rank([Ballot("a", -1, "far", 5.0), Ballot("a", -1, "close", 0.5)], {}) == ["a", "close"]
+    assert rank([Vote("a", -1, "far", 5.0), Vote("a", -1, "close", 0.5)], {}) == ["a", "close"]
     assert rank([], {}) == []
 
 
@@ -40,6 +40,6 @@ def test_a_grid_survives_as_text(shape):
 
 
 def test_batches_keep_to_their_tokens_and_ranks_get_even_work():
-    items = [Item(str(tokens), None, tokens) for tokens in (10, 500, 30, 45, 50, 10, 10)]
+    items = [Row(str(tokens), None, tokens) for tokens in (10, 500, 30, 45, 50, 10, 10)]
     assert [[item.tokens for item in batch] for batch in batches(items, 100)] == [[500], [50, 45], [30, 10, 10], [10]]
     assert assign([6, 3, 2, 1, 1], 2) == [0, 1, 1, 1, 0]

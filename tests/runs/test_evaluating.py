@@ -66,7 +66,7 @@ def test_eval_only_beside_a_live_run_takes_the_next_checkpoint_if_its_own_is_pru
     ]
     with Job([*tiny, "--out-dir", run, "--steps", 3, "--save-every-steps", 1, "--keep-last", 1], hooks=gates) as live:
         wait_until((run / "latest").exists, "a save")
-        hook = Before("arcring.checkpoint.reading:Checkpoint.weights", 1, let_the_run_prune, (run, first), rank=1)
+        hook = Before("arcring.checkpoint.reading:Checkpoint.weights", 1, let_the_run_prune, (run, first))
         assert "was pruned" in launch("--eval-only", "--out-dir", run, ranks=2, hooks=[hook]).out
         assert read_json(run / "results/eval/scores.json")["step"] == 2 and ending(run)[0] == "running"
         second.touch()

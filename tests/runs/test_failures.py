@@ -135,6 +135,6 @@ def test_running_out_of_memory_in_start_up_is_a_failure_with_a_remedy(standard, 
 
 def test_a_failure_in_the_final_evaluation_does_not_cut_short_the_final_save(tiny, run):
     slow_disk = Before("arcring.checkpoint.writing:flush_file", 1, time.sleep, (1,))
-    hooks = [slow_disk, Before("arcring.training.evaluation:answer_tasks", 1, run_out_of_memory)]
+    hooks = [slow_disk, Before("arcring.inference.runner:Runner.run", 1, run_out_of_memory)]
     launch(*tiny, "--out-dir", run, "--steps", 2, "--test-epochs", 9, hooks=hooks, status=1)
     assert ending(run) == ("failed", 2) and saved_steps(run) == [2]

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 import torch
 
-from arcring.config.settings import EpisodeSettings, InferenceSettings
+from arcring.config.settings import InferenceSettings, Settings
 from arcring.errors import ArcringError, UserError
-from arcring.inference import plan as exam
-from arcring.inference.answers import answer_tasks, forget_journal
-from arcring.inference.journal import Journal
+from arcring.inference import plan
+from arcring.inference.journal import Journal, forget_journal
+from arcring.inference.loading import LoadedModel
+from arcring.inference.runner import Runner
 from arcring.runtime import heartbeat
 from arcring.runtime.stopping import Reason, Stopped, StopSignal
 from arcring.runtime.world import World, join_world
@@ -25,20 +26,17 @@ ALONE = World(torch.device("cpu"))
 SETTINGS = InferenceSettings(views=10, rescore_views=2, rescore_candidates=3, generate_tokens=400)
 
 
-def answer(world=ALONE, tasks=None, model=None, **changes):
-    arguments = {
-        "task_rows": {},
-        "episodes": EpisodeSettings(),
-        "settings": SETTINGS,
-        "stop_signal": None,
-        "journal": None,
-    }
-    return answer_tasks(
-        model or random_model(neighbours=True).train(),
-        tasks or random_tasks(),
-        world=world,
-        **arguments | {"identity": "weights"} | changes,
+def loaded_from(model=None, settings=SETTINGS, task_rows=None):
+    model = model or random_model(neighbours=True)
+    return LoadedModel(
+        Settings(model=model.settings, inference=settings), model.state_dict(), task_rows or {}, ALONE.device
     )
+
+
+def answer(world=ALONE, tasks=None, stop_signal=None, journal=None, identity="weights", progress=None, **model):
+    runner = Runner(loaded_from(**model), tasks or random_tasks(), world, None, stop_signal, journal, identity)
+    runner.run(lambda done: progress and progress(done, runner.total))
+    return runner.answers()
 
 
 def plain(answers):
@@ -96,15 +94,15 @@ def test_ranks_agree_on_answers_stops_and_failures(ranks, expected, tmp_path):
 
 def outlast_the_timeout():
     with join_world("cpu", timeout=2, threads=1) as world:
-        beating = heartbeat.Heartbeat(world, None)
+        ranks = heartbeat.Heartbeat(world, None)
 
         def work():
             for _ in range(300 * world.rank):
                 time.sleep(0.01)
-                beating.check_cancel()
+                ranks.check_cancel()
 
         started = time.monotonic()
-        beating.run(work)
+        ranks.run(work)
         return time.monotonic() - started
 
 
@@ -131,8 +129,9 @@ def test_a_journal_serves_only_the_same_work_and_survives_a_torn_line(expected, 
 def test_every_test_input_gets_two_attempts_and_too_large_ones_are_counted():
     large = Task("large", [], [Pair(np.ones((6, 2), np.uint8), None), Pair(np.ones((2, 2), np.uint8), None)])
     tasks = TaskSet.from_tasks([*random_tasks(2), large, Task("no tests", random_tasks(2)[1].demos, [])])
+    assert plan.GenerationPlan(loaded_from(), tasks, SETTINGS).too_large == 1
     answers = answer(tasks=tasks, settings=InferenceSettings(views=1))
-    assert answers.too_large == 1 and answers.candidates["large"][0] == []
+    assert answers.candidates["large"][0] == []
     assert {task: len(entries) for task, entries in answers.submission.items()} == {
         task.id: len(task.tests) for task in tasks
     }
@@ -143,7 +142,7 @@ def test_every_test_input_gets_two_attempts_and_too_large_ones_are_counted():
 
 def test_a_task_uses_its_row_and_an_unknown_one_the_null_row(monkeypatch):
     warnings = []
-    monkeypatch.setattr("arcring.inference.answers.logger.warning", lambda text, *parts: warnings.append(text % parts))
+    monkeypatch.setattr("arcring.inference.runner.logger.warning", lambda text, *parts: warnings.append(text % parts))
     tasks, model = random_tasks(3), random_model(task_embedding=True)
     null = plain(answer(tasks=tasks, model=model, task_rows=dict.fromkeys(tasks.keys, 0)))[1]
     mixed = plain(answer(tasks=tasks, model=model, task_rows={tasks.keys[1]: 2}))[1]
@@ -152,15 +151,15 @@ def test_a_task_uses_its_row_and_an_unknown_one_the_null_row(monkeypatch):
 
 
 def test_every_test_input_gets_one_view_before_any_gets_two():
-    jobs = exam.GenerationPlan(random_model(), random_tasks(), {}, EpisodeSettings(), SETTINGS).generation_jobs()
-    keys = [key for job in jobs for key in job.keys]
+    work = plan.GenerationPlan(loaded_from(), random_tasks(), SETTINGS).generation_work()
+    keys = [key for item in work for key in item.keys]
     assert [key.endswith("/g0") for key in keys] == [True] * 7 + [False] * 63
 
 
 @pytest.mark.parametrize(("views", "upright"), [(1, 0), (2, 1), (12, 3)])
 def test_the_upright_copy_gets_its_share_of_the_views(views, upright, monkeypatch):
-    seen, generate = [], exam.generate
-    monkeypatch.setattr(exam, "generate", lambda model, each, *rest: seen.extend(each) or generate(model, each, *rest))
+    seen, generate = [], plan.generate
+    monkeypatch.setattr(plan, "generate", lambda model, each, *rest: seen.extend(each) or generate(model, each, *rest))
     model, tasks = random_model(task_embedding=True, upright_share=0.25), random_tasks(3).select([2])
     answers = answer(tasks=tasks, model=model, settings=replace(SETTINGS, views=views))
     assert len(seen) == views and [each.view.turn for each in seen if each.upright] == [0] * upright
