@@ -12,7 +12,7 @@ from arcring.errors import UserError
 from arcring.files import require_writable, user_path
 from arcring.inference.loading import read_checkpoint
 from arcring.runtime.precision import configure_arithmetic
-from arcring.runtime.stopping import Stopped, StopSignal
+from arcring.runtime.stopping import Reason, Stopped, StopSignal
 from arcring.runtime.topology import Topology
 from arcring.runtime.world import World
 from arcring.tasks.corpus import Corpus
@@ -24,8 +24,11 @@ from arcring.training.setup import MODEL_SETTINGS, continued_settings, report_ch
 logger = logging.getLogger(__name__)
 
 
-def evaluate_checkpoint(request: Request, world: World, topology: Topology, stop_signal: StopSignal) -> None:
-    launch = request.fresh().launch
+def evaluate_checkpoint(
+    request: Request, world: World, topology: Topology, stop_signal: StopSignal
+) -> tuple[Reason, int]:
+    """Returns what stopped the work, or `Reason.NONE`, and the checkpoint's step."""
+    launch = request.launch
     with phase("load the checkpoint"):
         path = user_path(launch.checkpoint or run_folder(launch))
         checkpoint, saved, loaded = read_checkpoint(
@@ -49,6 +52,8 @@ def evaluate_checkpoint(request: Request, world: World, topology: Topology, stop
         logger.info("the results are in %s", evaluator.results_dir)
     except Stopped as stop:
         logger.info("%s by %s; the same command goes on from here", stop.reason.state, stop.reason)
+        return stop.reason, checkpoint.step
+    return Reason.NONE, checkpoint.step
 
 
 def _load_data(saved: RunRecord, settings: Settings, with_corpus: bool) -> tuple[list[EvalSet], Corpus | None]:

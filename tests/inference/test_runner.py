@@ -162,5 +162,5 @@ def test_the_upright_copy_gets_its_share_of_the_views(views, upright, monkeypatc
     monkeypatch.setattr(plan, "generate", lambda model, each, *rest: seen.extend(each) or generate(model, each, *rest))
     model, tasks = random_model(task_embedding=True, upright_share=0.25), random_tasks(3).select([2])
     answers = answer(tasks=tasks, model=model, settings=replace(SETTINGS, views=views))
-    assert len(seen) == views and [each.view.turn for each in seen if each.upright] == [0] * upright
+    assert len(seen) == views and [each.view.dihedral for each in seen if each.upright] == [0] * upright
     assert not np.array_equal(*answers.submission["t2"][0])
