@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 import uuid
 from pathlib import Path
@@ -10,8 +11,18 @@ from typing import Any
 from arcring.errors import UserError, is_wrong_path
 
 
+def refuse_url(text: str | os.PathLike[str]) -> None:
+    """As a path, gs://bucket/run would be a local folder named `gs:`. Path has by then dropped one of the slashes."""
+    if re.match(r"\s*[A-Za-z][A-Za-z0-9+.:_-]+:/", name := os.fspath(text)):
+        raise UserError(
+            f"{re.sub(':/+', '://', name, count=1)} is a URL, but arcring reads and writes only paths. "
+            "Give a path on a local or shared disk, and copy files to or from there."
+        )
+
+
 def user_path(text: str | os.PathLike[str]) -> Path:
     """The path with `~` expanded, since settings files and `--flag=~/x` pass no shell that would."""
+    refuse_url(text)
     try:
         path = Path(text).expanduser()
         os.fsencode(path)

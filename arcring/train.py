@@ -5,6 +5,7 @@ torchrun --nproc-per-node 8 -m arcring.train --eval-only
 python -m arcring.train --config demo
 """
 
+import logging
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -24,6 +25,10 @@ def _run(argv: Sequence[str], stop_signal: StopSignal) -> None:
 
     configure_logging(is_main_process())
     request = Request.parse(argv, quiet=not is_main_process())
+    if request.launch.json:  # Standard output holds the JSON alone.
+        logging.getLogger("arcring").setLevel(max(logging.WARNING, logging.getLogger("arcring").level))
+    if request.launch.dry_run:
+        stop_signal.stop_catching()
     with phase("import torch"):
         from arcring.training.job import run_job
     run_job(request, stop_signal)

@@ -4,10 +4,12 @@
 #   sbatch --nodes 2 --gpus-per-node 8 --time 4:00:00 launch/slurm.sbatch RUN_DIR [flags of arcring.train]
 #
 # N_PROC is the ranks on a node (default: one for each GPU). MASTER_PORT is chosen from the job's id unless set.
+# --mem=0 asks for all of a node's memory, which --exclusive alone does not grant.
 #
 #SBATCH --job-name=arcring
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --signal=B:USR1@180
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -25,8 +27,9 @@ trap 'ended_by_slurm=true' TERM
 head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-110}
 before=$(status)
+# With --wait, the other nodes get 45 seconds to end by themselves once one has.
 # shellcheck disable=SC2016  # Each node expands its own number.
-srun --kill-on-bad-exit=0 --cpus-per-task="${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}" \
+srun --kill-on-bad-exit=0 --wait=45 --cpus-per-task="${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}" \
     bash -c 'exec torchrun --node-rank "$SLURM_NODEID" "$@"' torchrun \
     --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${N_PROC:-gpu}" \
     --master-addr "$head" --master-port "${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}" \

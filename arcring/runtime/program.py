@@ -7,7 +7,8 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from arcring.errors import ArcringError, UserError, describe_os_error
+from arcring.errors import UserError
+from arcring.runtime.failures import explain
 from arcring.runtime.stopping import StopSignal, die_with_launcher
 
 SECONDS_FOR_MAIN_TO_REPORT = 4.0
@@ -18,21 +19,22 @@ def is_main_process() -> bool:
 
 
 def _leads_node() -> bool:
-    """A node's ranks all meet the same mistake of the user's, so one speaks for them."""
+    """A user's mistake hits all ranks of a node alike, so only the first prints it."""
     return int(os.environ.get("LOCAL_RANK", 0)) == 0
 
 
 def run_program(body: Callable[[StopSignal], None]) -> None:
-    """Run `body` with signals turned into a wish to stop, and report a known failure in one message for the job."""
-    stop_signal = StopSignal()
+    """Run `body` with signals turned into stop requests, and report a known failure in one message for the job."""
+    stop_signal = StopSignal(on_lost_rank=_exit_for_lost_rank)
     stop_signal.catch_signals()
     die_with_launcher()
     try:
         body(stop_signal)
-    except SystemExit as exit_:  # The flag parser has spoken, on rank 0.
+    except SystemExit as exit_:  # The flag parser has printed its message, on rank 0.
         if not exit_.code:
             raise
         _main_reports(stop_signal)
+        _tell_other_nodes("its flags cannot be read.")
         _exit(UserError.exit_status)
     except Exception as error:
         known = explain(error)
@@ -40,27 +42,24 @@ def run_program(body: Callable[[StopSignal], None]) -> None:
             traceback.print_exc()
         elif not _main_reports(stop_signal) and (_leads_node() or not isinstance(known, UserError)):
             print(f"arcring: error: {known}", file=sys.stderr)
+        _tell_other_nodes(str(known or repr(error)))
         _exit(known.exit_status if known else 1)
 
 
-def explain(error: BaseException) -> ArcringError | None:
-    """The error as a message for the user, unless it is a fault of the program."""
-    if isinstance(error, ArcringError):
-        return error
-    if isinstance(error, OSError):
-        return describe_os_error(error)
-    kinds = {kind.__name__ for kind in type(error).__mro__}
-    if kinds & {"OutOfMemoryError", "MemoryError"} or "DefaultCPUAllocator" in str(error):
-        return ArcringError(
-            f"out of memory ({error}). Set --token-budget or --recompute, or use more ranks or a smaller model."
-        )
-    if "DistError" in kinds or (isinstance(error, RuntimeError) and "gloo/transport" in str(error)):
-        detail = str(error).strip().partition("\n")[0]
-        return ArcringError(
-            f"another rank has died, or has not answered within --timeout ({detail}). "
-            "Run the same command again to resume."
-        )
-    return None
+def _tell_other_nodes(message: str) -> None:
+    """torchrun ends this node's other ranks, but those of other nodes would wait for this one to start."""
+    if os.environ.get("LOCAL_WORLD_SIZE") not in (None, os.environ.get("WORLD_SIZE")):
+        from arcring.runtime.rendezvous import has_tried_to_meet, report_failure
+
+        if not has_tried_to_meet():
+            report_failure(message)
+
+
+def _exit_for_lost_rank(cause: str) -> None:
+    """Called from another thread, while the main one is stuck in an exchange."""
+    if _leads_node():
+        print(f"arcring: error: lost another rank: {cause}. See its log; the same command resumes.", file=sys.stderr)
+    _exit(1)
 
 
 def _main_reports(stop_signal: StopSignal) -> bool:

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from enum import IntEnum
 from pathlib import Path
 from types import FrameType
@@ -50,13 +51,15 @@ class Stopped(Exception):
 
 
 class StopSignal:
-    """This rank's own wish to stop."""
+    """Whether this rank has been asked to stop: by a signal, the time limit or the STOP file."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_lost_rank: Callable[[str], None] | None = None) -> None:
+        self.on_lost_rank = on_lost_rank
+        """Ends the process when another node is lost. Without it, this rank waits until its exchange times out."""
         self.started = time.monotonic() - _age_of_torchrun()
         self.time_limit: float | None = None
         self.reserve = 0.0
-        """Seconds that winding up will take. The time limit is brought forward by as much."""
+        """Seconds that stopping will take. The time limit is brought forward by as much."""
         self.stop_file: Path | None = None
         self.signalled = Reason.NONE
 
@@ -64,6 +67,14 @@ class StopSignal:
         for number in SIGNALS:
             if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):  # As under nohup.
                 signal.signal(number, self._on_signal)
+
+    def stop_catching(self) -> None:
+        """For work that has nothing to save: from now on a signal ends the process, as does one already caught."""
+        for number in SIGNALS:
+            if signal.getsignal(number) == self._on_signal:
+                signal.signal(number, signal.SIG_DFL)
+        if self.signalled:
+            signal.raise_signal(signal.SIGTERM)
 
     def _on_signal(self, number: int, _frame: FrameType | None) -> None:
         self.signalled = max(self.signalled, SIGNALS[signal.Signals(number)])

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from arcring.attention.ring import warm_up
 from arcring.errors import UserError
+from arcring.runtime.failures import first_contact
 from arcring.runtime.world import World
 
 
@@ -37,8 +38,9 @@ class Topology:
         group = None
         if ring_size > 1:
             # A group of its own, so that a ring's sends do not queue behind FSDP's collectives.
-            group, _ = dist.new_subgroups(ring_size, timeout=world.timeout)
-            warm_up(group, world.device)
+            with first_contact():
+                group, _ = dist.new_subgroups(ring_size, timeout=world.timeout)
+                warm_up(group, world.device)
         return cls(world.size // ring_size, ring_size, world.rank, layout, group)
 
 

@@ -1,12 +1,11 @@
 """The ranks of a job, and the small things that they tell each other."""
 
+import logging
 import os
 import threading
-import time
-import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -16,15 +15,22 @@ import torch
 import torch.distributed as dist
 
 from arcring.errors import ArcringError, UserError, describe_os_error
+from arcring.runtime.device import choose_device
+from arcring.runtime.failures import first_contact, small_shared_memory
+from arcring.runtime.network import Route, choose_gloo_interface, require_interfaces
+from arcring.runtime.rendezvous import meet, report_failure, require_agreement
 from arcring.runtime.stopping import Reason, Stopped, StopSignal
+from arcring.runtime.watchdog import Watchdog
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
 LONGEST_TIMEOUT = 2e6
 """Seconds. torch counts milliseconds in 32 bits, and hangs on more."""
-SECONDS_FOR_LATE_RANKS = 8.0
-"""How long a rank that has been told to stop still waits for the others to start."""
+SECONDS_TO_NOTICE_A_LOSS = 20.0
+"""How long a rank gets to fail by itself, with its own message, once another node is lost."""
 
 
 @dataclass(frozen=True)
@@ -115,18 +121,25 @@ def _attempt(action: Callable[[], Any]) -> tuple[Any, ArcringError | None]:
 def join_world(
     device: str = "auto", timeout: float = 600, threads: int | None = None, stop_signal: StopSignal | None = None
 ) -> Iterator[World]:
-    """Join the ranks that torchrun started, or make a world of one."""
-    size = int(os.environ.get("WORLD_SIZE", 1))
-    node_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
-    chosen = choose_device(device, int(os.environ.get("LOCAL_RANK", 0)), node_size)
+    """Use the caller's process group, or join the ranks that torchrun started, or make a world of one."""
+    size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    node_size = min(size, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
     torch.set_num_threads(threads or default_threads(node_size))
-    patience = timedelta(seconds=min(timeout, LONGEST_TIMEOUT))
-    ours = not dist.is_initialized()
-    if ours:
-        _init_process_group(chosen, size, patience, stop_signal)
-    yield World(chosen, dist.get_rank(), size, node_size, patience, dist.new_group(backend="gloo", timeout=patience))
-    if ours:  # Not after an error: a peer may be gone, and NCCL would wait for it.
-        dist.destroy_process_group()
+    limit = timedelta(seconds=min(timeout, LONGEST_TIMEOUT))
+    cleanup = ExitStack()
+    with first_contact():
+        if dist.is_initialized():
+            chosen = _device_in_callers_group(device, size)
+        else:
+            chosen = _init_process_group(device, size, node_size, limit, stop_signal, cleanup)
+        control = dist.new_group(backend="gloo", timeout=limit)
+        if chosen.type == "cuda" and size > 1:
+            if node_size > 1 and (warning := small_shared_memory()):
+                logger.warning("%s", warning)
+            dist.all_reduce(torch.zeros(1, device=chosen))  # NCCL connects at its first exchange.
+            torch.cuda.synchronize(chosen)
+    yield World(chosen, dist.get_rank(), size, node_size, limit, control)
+    cleanup.close()  # Not after an error: a peer may be gone, and NCCL would wait for it.
 
 
 def default_threads(node_size: int) -> int:
@@ -147,59 +160,44 @@ def cores_per_rank(node_size: int) -> int:
     return max(1, cores // node_size)
 
 
-def choose_device(wanted: str, local_rank: int = 0, node_size: int = 1) -> torch.device:
-    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise UserError("--device is cuda, but torch finds no GPU. Use --device cpu, or install a CUDA build of torch.")
-    if (gpus := torch.cuda.device_count()) < node_size:
-        raise UserError(
-            f"this node runs {node_size} ranks on {gpus} GPUs, but each rank needs its own. "
-            f"Use --nproc-per-node {gpus}, or --device cpu."
-        )
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
-
-
-def _init_process_group(device: torch.device, size: int, timeout: timedelta, stop_signal: StopSignal | None) -> None:
+def _init_process_group(
+    wanted: str, size: int, node_size: int, timeout: timedelta, stop_signal: StopSignal | None, stack: ExitStack
+) -> torch.device:
+    try:
+        device = choose_device(wanted, int(os.environ.get("LOCAL_RANK", 0)), node_size)
+        require_interfaces(nccl=device.type == "cuda" and size > 1)
+    except UserError as error:
+        if size > 1:
+            report_failure(str(error))
+        raise
     store: dist.Store = dist.HashStore()
     rank = 0
     if size > 1:
-        if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
-            raise UserError(f"WORLD_SIZE is {size}, but {missing[0]} is not set. Use torchrun, or unset WORLD_SIZE.")
-        store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
-        store = dist.PrefixStore(
-            _roll_call(dist.PrefixStore("arcring", store), rank, size, timeout, stop_signal), store
-        )
+        store, members = meet(device.type, timeout, stop_signal)
+        rank = int(os.environ["RANK"])
+        require_agreement(members)
+        if size > node_size and stop_signal is not None and stop_signal.on_lost_rank is not None:
+            watchdog = Watchdog(stop_signal.on_lost_rank, SECONDS_TO_NOTICE_A_LOSS)
+            if rank == 0:
+                watchdog.serve(store, size)
+            else:
+                watchdog.connect(store, os.environ["MASTER_ADDR"])
+            stack.callback(watchdog.close)
+        choose_gloo_interface([Route(*member.route) for member in members], rank)
     # Offloaded gradients are CPU tensors, so a CUDA job needs gloo too.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    stack.callback(dist.destroy_process_group)
+    return device
 
 
-def _roll_call(store: dist.Store, rank: int, size: int, timeout: timedelta, stop_signal: StopSignal | None) -> str:
-    """Wait for all ranks, and agree on a name for this attempt.
-
-    After an elastic restart the launcher's store still holds the addresses of the attempt before, and nodes count
-    restarts differently. So each rank leaves a new name, under which rank 0 answers with its own.
-    """
-    name, attempt, present = uuid.uuid4().hex, None, 0
-    answered: set[str] = set()
-    store.append("callers", f"{name} ")  # type: ignore[attr-defined]  # torch's stubs lack it.
-    deadline = time.monotonic() + timeout.total_seconds()
-    while True:
-        for caller in set(store.get("callers").decode().split()) - answered if rank == 0 else ():
-            store.set(f"answer/{caller}", name)
-            answered.add(caller)
-        if attempt is not None:
-            present = store.add(f"present/{attempt}", 0)
-        elif store.check([f"answer/{name}"]):
-            attempt = store.get(f"answer/{name}").decode()
-            present = store.add(f"present/{attempt}", 1)
-        if attempt is not None and present == size:
-            return attempt
-        if stop_signal is not None and stop_signal.signalled:
-            deadline = min(deadline, time.monotonic() + SECONDS_FOR_LATE_RANKS)
-        if time.monotonic() > deadline:
-            limit = "before a signal came" if stop_signal is not None and stop_signal.signalled else "within --timeout"
-            raise ArcringError(f"not all {size} ranks started {limit}. Nothing was lost; run the same command again.")
-        time.sleep(0.02)
+def _device_in_callers_group(wanted: str, size: int) -> torch.device:
+    current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    device = choose_device(wanted, int(os.environ.get("LOCAL_RANK", current)))
+    backends = dist.get_backend_config()
+    if size > 1 and (f"{device.type}:" not in backends or (device.type == "cuda" and "cuda:gloo" in backends)):
+        raise UserError(
+            f"the process group has the backends {backends}, which cannot train on {device.type}. "
+            'Make it with "cpu:gloo,cuda:nccl", or leave that to arcring.'
+        )
+    return device

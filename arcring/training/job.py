@@ -9,12 +9,13 @@ from arcring.checkpoint import Lease, recover
 from arcring.config.request import Request
 from arcring.errors import ArcringError, UserError
 from arcring.files import require_writable
-from arcring.runtime.program import explain
+from arcring.runtime.failures import explain
 from arcring.runtime.stopping import SECONDS_TO_EXIT, Reason, Stopped, StopSignal
 from arcring.runtime.topology import Topology
 from arcring.runtime.world import World, join_world
 from arcring.telemetry.console import phase
 from arcring.telemetry.records import METRICS_FILE, log_event, read_status, write_status
+from arcring.training import preflight
 from arcring.training.dry_run import print_plan
 from arcring.training.eval_only import evaluate_checkpoint
 from arcring.training.loop import train
@@ -25,17 +26,21 @@ logger = logging.getLogger(__name__)
 
 
 def run_job(request: Request, stop_signal: StopSignal) -> None:
-    launch = request.fresh().launch
+    launch = request.launch
     if launch.checkpoint is not None and not launch.eval_only:
         raise UserError("--checkpoint goes with --eval-only. To train from its weights use --init-from.")
     if launch.eval_only and (launch.init_from is not None or launch.dry_run):
         raise UserError("--eval-only goes with neither --init-from nor --dry-run. Name the weights with --checkpoint.")
+    preflight.refuse_urls(request)
     stop_signal.time_limit, stop_signal.reserve = launch.time_limit, SECONDS_TO_EXIT
     with ExitStack() as stack:
         with phase("join the ranks"):
             world = stack.enter_context(join_world(launch.device, launch.timeout, launch.threads, stop_signal))
             topology = Topology.connect(world, launch.ring_size, launch.layout)
+        preflight.warn_of_gpu_preset(launch, world.device)
         if launch.dry_run:
+            if (request.config_values | request.flags).get("compile"):
+                world.on_all(lambda: preflight.require_compiler(world.device))
             print_plan(request, world, topology)
         elif launch.eval_only:
             evaluate_checkpoint(request, world, topology, stop_signal)
@@ -71,6 +76,8 @@ class TrainingJob:
             leaving.set()
 
     def _run_locked(self, request: Request) -> None:
+        self.world.on_main(lambda: preflight.require_symlinks(self.run_dir))
+        preflight.require_shared(self.run_dir, self.world)
         with phase("find a checkpoint"):
             path, step = self.world.on_main(self._newest_checkpoint)
             parent = self.world.on_main(lambda: find_parent(request, resuming=path is not None))
@@ -81,6 +88,8 @@ class TrainingJob:
                 return
             if (launch := setup.record.settings.launch).results_dir:
                 self.world.on_main(lambda: require_writable(results_folder(launch), "--results-dir"))
+            if setup.record.settings.speed.compile:
+                self.world.on_all(lambda: preflight.require_compiler(self.world.device))
             self.world.stop_if_asked(self.stop_signal)
         except Stopped as stop:
             self._end_early(stop.reason, step)
@@ -114,7 +123,7 @@ class TrainingJob:
         if step < setup.total_steps or (status.get("state"), status.get("step")) != ("finished", step):
             return False
         logger.info(
-            "the run in %s has finished, at step %d. Raise --steps or --epochs to extend it, "
+            "the run in %s has finished, at step %d. Raise --steps, --epochs or --train-minutes to extend it, "
             "score it again with --eval-only, or give another --out-dir to begin anew.",
             *(self.run_dir, step),
         )

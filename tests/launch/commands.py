@@ -26,9 +26,9 @@ def free_port():
 
 @contextmanager
 def started(command, log, **env):
-    """A command in a process group of its own, which does not outlive the block."""
+    """A command in a process group of its own, which does not outlive the block. None unsets a variable."""
     with log.open("a") as file:
-        env = ENV | {name: str(value) for name, value in env.items()}
+        env = {name: str(value) for name, value in (ENV | env).items() if value is not None}
         process = subprocess.Popen(list(map(str, command)), env=env, stdout=file, stderr=file, start_new_session=True)
     try:
         yield process

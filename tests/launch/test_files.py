@@ -1,6 +1,8 @@
 """The launch files, against their checkers and against our own flags."""
 
 import os
+import re
+import shutil
 import subprocess
 import tomllib
 
@@ -9,7 +11,7 @@ import yaml
 from kubernetes_validate import validate
 
 from arcring.config.request import Request
-from tests.launch.commands import ENV, ROOT
+from tests.launch.commands import ENV, ROOT, free_port
 
 
 def test_every_shell_script_passes_shellcheck():
@@ -20,6 +22,45 @@ def test_every_shell_script_passes_shellcheck():
     }
     result = subprocess.run(["shellcheck", "-x", *scripts], env=ENV, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize(
+    ("driver", "capability", "index_works", "build", "warning"),
+    [
+        (None, None, True, None, ""),
+        ("580.65.06", "9.0", True, None, ""),
+        ("535.104.05", "8.0", True, "+cu126", ""),
+        ("580.65.06", "7.0", True, "+cu126", ""),
+        ("535.104.05", "8.0", False, "+cu126", "TORCH_INDEX_URL"),
+        ("470.82.01", "Field compute_cap is not a valid field to query.", True, None, "driver 525 or later"),
+        ("570.86.10", "10.0", True, None, "driver 580 or later"),
+    ],
+)
+def test_the_installer_picks_a_torch_for_the_driver(tmp_path, driver, capability, index_works, build, warning):
+    (tmp_path / "launch").mkdir()
+    for name in ("pyproject.toml", "launch/install.sh", "launch/constraints.txt"):
+        shutil.copy(ROOT / name, tmp_path / name)
+    answer = f'case "$1" in *driver_version) echo {driver};; *) echo {capability};; esac' if driver else "exit 9"
+    python = 'echo "$*" >> calls; mkdir -p .venv/bin; ln -s "$0" .venv/bin/ 2>&-; [[ $* != *index-url* ]] || '
+    for name, body in {"nvidia-smi": answer, "python": python + str(index_works).lower()}.items():
+        (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    env = ENV | {"PATH": f"{tmp_path}:{ENV['PATH']}", "PYTHON": str(tmp_path / "python"), "TORCH_INDEX_URL": ""}
+
+    def install():
+        (tmp_path / "calls").write_text("")
+        result = subprocess.run([tmp_path / "launch/install.sh"], env=env, capture_output=True, text=True, check=True)
+        return (tmp_path / "calls").read_text(), result.stderr
+
+    calls, warnings = install()
+    assert re.findall(r"--index-url \S+/(\w+) torch==[\d.]+(\S+)", calls) == ([(build[1:], build)] if build else [])
+    assert "--editable" in calls and warning in warnings and bool(warnings) == bool(warning)
+    assert bool(install()[0]) != index_works
+
+
+def test_the_slurm_script_asks_for_all_of_a_nodes_memory():
+    header = (ROOT / "launch/slurm.sbatch").read_text().partition("\nset -u")[0]
+    assert "#SBATCH --mem=0" in header.splitlines()
 
 
 def test_the_manifest_fits_its_schema_and_names_real_things():
@@ -75,8 +116,9 @@ def test_the_scripts_go_by_the_status_that_this_launch_wrote(
     for name, body in (stubs | {"scontrol": f'touch "{tmp_path}/$1"'}).items():
         (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
         (tmp_path / name).chmod(0o755)
-    names = "SLURM_JOB_ID SLURM_JOB_NODELIST SLURM_JOB_NUM_NODES SLURM_CPUS_ON_NODE NNODES NODE_RANK MASTER_ADDR"
+    names = "SLURM_JOB_ID SLURM_JOB_NODELIST SLURM_JOB_NUM_NODES SLURM_CPUS_ON_NODE NNODES NODE_RANK"
     env = ENV | dict.fromkeys(names.split(), "1") | {"PATH": f"{tmp_path}:{ENV['PATH']}"}
+    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     for script, status in [("slurm.sbatch", slurm_status), ("multinode.sh", node_status)]:
         (run / "status.json").write_text(f'{{"state": "{before}", "time": 1}}' if before else "")
         assert subprocess.run([ROOT / "launch" / script, run], env=env, timeout=60).returncode == status

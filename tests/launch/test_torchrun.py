@@ -43,7 +43,7 @@ def test_a_mistake_under_torchrun_is_one_message_and_no_traceback_of_ours():
 
 
 def test_the_time_limit_counts_from_the_start_of_torchrun(tmp_path):
-    worker = [sys.executable, "-c", "from arcring.runtime.stopping import StopWatch; print(StopWatch().elapsed)"]
+    worker = [sys.executable, "-c", "from arcring.runtime.stopping import StopSignal; print(StopSignal().elapsed)"]
     for name, counts in [("torchrun", True), ("notebook", False)]:
         (tmp_path / name).write_text('sleep 1; "$@"; exit')
         assert (float(subprocess.check_output(["bash", tmp_path / name, *worker])) > 0.9) == counts

@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from arcring.runtime import heartbeat, stopping, world
+from arcring.runtime import heartbeat, rendezvous, stopping
 from tests.runs.jobs import (
     MICRO_BATCH,
     Before,
@@ -100,7 +100,7 @@ def test_a_stop_in_start_up_does_not_wait_for_the_data(standard, run):
 
 
 def be_impatient(_rank):
-    world.SECONDS_FOR_LATE_RANKS = 0.1
+    rendezvous.SECONDS_FOR_LATE_RANKS = 0.1
 
 
 def test_a_rank_that_never_starts_holds_the_others_only_until_a_signal_or_the_timeout(standard, run):

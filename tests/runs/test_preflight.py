@@ -1,0 +1,126 @@
+"""A job that could not run, or could not keep its work, is refused before step 1."""
+
+import errno
+import os
+import shutil
+import sysconfig
+import threading
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+from arcring.errors import UserError
+from arcring.files import user_path
+from arcring.training import preflight
+from tests.runs.jobs import ending, launch, refused
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("url", ["gs://bucket/run", "s3://b", "git+ssh://host/x", "simplecache::s3://b", "FILE:///x"])
+def test_a_url_is_no_path(url):
+    for given in (url, Path(url)):
+        with pytest.raises(UserError, match="is a URL"):
+            user_path(given)
+
+
+@pytest.mark.parametrize("path", ["runs/12:30/a", "/data/gs://x", "./gs:/bucket", "arc1:train", "c:/x"])
+def test_a_colon_alone_makes_no_url(path):
+    assert user_path(path) == Path(path)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        *("--out-dir", "--dry-run --out-dir", "--results-dir", "--init-from", "--eval-only --checkpoint"),
+        *("--config", "--train-data", "--eval-data", ""),
+    ],
+)
+def test_a_url_is_refused_before_anything_is_created(tmp_path, flags):
+    url = "held=gs://bucket/run" if flags == "--eval-data" else "gs://bucket/run"
+    words, env = ([*flags.split(), url], {}) if flags else ([], {"CHECKPOINT_ARTIFACT_PATH": url})
+    assert "gs://bucket/run is a URL" in refused(*words, env=env, hooks=[partial(work_in, [tmp_path])])
+    assert not list(tmp_path.iterdir())
+
+
+def work_in(folders, rank):
+    os.chdir(folders[rank])
+
+
+def forbid_symlinks(_rank):
+    def symlink(*args, **kwargs):
+        raise OSError(errno.EPERM, os.strerror(errno.EPERM))
+
+    os.symlink = symlink
+
+
+def test_a_file_system_without_symbolic_links_is_refused(tiny, run):
+    assert "has no symbolic links" in refused(*tiny, "--out-dir", run, ranks=2, hooks=[forbid_symlinks])
+    assert not list(run.iterdir())
+
+
+def allow_little_lag(_rank):
+    preflight.LAG_SECONDS = 0.3
+
+
+def show_late(run, rank):
+    """Rank 1's view of the run folder appears a second after its first look."""
+
+    def is_visible(original, path):
+        if timer.ident is None:
+            timer.start()
+        return original(path)
+
+    if rank == 1:
+        timer = threading.Timer(1, os.symlink, (run, "run"))
+        preflight._is_visible = partial(is_visible, preflight._is_visible)
+
+
+def test_ranks_must_see_one_run_folder_if_only_after_a_while(tiny, tmp_path):
+    folders = [tmp_path / "first", tmp_path / "second"]
+    for folder in folders:
+        folder.mkdir()
+    flags, apart = [*tiny, "--steps", 1, "--out-dir", "run"], partial(work_in, folders)
+    message = refused(*flags, ranks=2, hooks=[apart, allow_little_lag])
+    assert "do not share the run folder" in message and f"rank 1 in {folders[1] / 'run'}" in message
+    assert not list((folders[0] / "run").iterdir()) and not list(folders[1].iterdir())
+    launch(*flags, ranks=2, hooks=[apart, partial(show_late, folders[0] / "run")])
+    assert ending(folders[0] / "run") == ("finished", 1)
+
+
+@pytest.mark.parametrize("more", [[], ["--dry-run"]])
+def test_compiling_without_a_compiler_is_refused(tiny, run, more):
+    message = refused(*tiny, "--out-dir", run, "--compile", *more, env={"CXX": "no-such-compiler"})
+    assert "C++ compiler" in message and "no-such-compiler" in message and not (run / "status.json").exists()
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="g++ is absent")
+def test_compiling_needs_pythons_headers(monkeypatch, tmp_path):
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setattr(sysconfig, "get_path", lambda name: str(tmp_path))
+    with pytest.raises(UserError, match=r"no Python\.h"):
+        preflight.require_compiler(CPU)
+    (tmp_path / "Python.h").touch()
+    preflight.require_compiler(CPU)
+
+
+def test_a_gpu_needs_triton_and_a_c_compiler(monkeypatch):
+    monkeypatch.setenv("CC", "false")
+    for found, named in [(None, "needs Triton"), (object(), "needs a C compiler, but false")]:
+        monkeypatch.setattr(preflight.importlib.util, "find_spec", lambda name, found=found: found)
+        with pytest.raises(UserError, match=named):
+            preflight.require_compiler(torch.device("cuda"))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+def test_a_gpu_preset_without_a_gpu_warns_and_goes_on(tiny, run):
+    toy = "--steps 1 --encoder-layers 1 --decoder-layers 1 --width 16 --heads 1 --feed-forward-width 16 --no-compile"
+    job = launch(*tiny, *toy.split(), "--data-workers", 0, "--config", "gpu-20", "--device", "auto", "--out-dir", run)
+    assert "warning: the preset gpu-20 is sized for a GPU" in job.err and ending(run) == ("finished", 1)
+
+
+def test_a_wrong_interface_is_named(tiny, run):
+    message = refused(*tiny, "--out-dir", run, ranks=2, env={"GLOO_SOCKET_IFNAME": "no-such-0"})
+    assert "GLOO_SOCKET_IFNAME is no-such-0" in message and " lo" in message
