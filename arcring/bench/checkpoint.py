@@ -14,6 +14,7 @@ from torch import Tensor
 from arcring.bench.race import OURS, Contender, Figure, agreement, mean, race, ratio
 from arcring.bench.workload import CommonOptions, Workload
 from arcring.checkpoint import Saver, open_checkpoint
+from arcring.files import user_path
 from arcring.runtime.shards import local
 from arcring.training.position import Position
 
@@ -29,7 +30,8 @@ class Options(CommonOptions):
 
 
 def measure(options: Options, workload: Workload) -> Iterator[Figure]:
-    folder = Path(workload.world.on_main(lambda: tempfile.mkdtemp(prefix="arcring-bench-", dir=options.folder)))
+    parent = options.folder and user_path(options.folder)
+    folder = Path(workload.world.on_main(lambda: tempfile.mkdtemp(prefix="arcring-bench-", dir=parent)))
     try:
         yield from _measure_in(folder, options.repeats, workload)
     finally:

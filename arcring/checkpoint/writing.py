@@ -44,6 +44,7 @@ class Snapshot(dcp.DefaultSavePlanner):
         for device in self._devices:
             torch.cuda.current_stream(device).synchronize()
 
+    @torch.no_grad()
     def create_local_plan(self) -> dcp.SavePlan:
         """Empty after the first save."""
         tensors, self._unplanned = self._unplanned, {}

@@ -10,6 +10,7 @@ import tyro
 from arcring.checkpoint.listing import Entry, list_checkpoints
 from arcring.config.request import parse_flags
 from arcring.errors import ArcringError
+from arcring.files import user_path
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Options:
 
 def main(argv: Sequence[str]) -> None:
     options = parse_flags(Options, "checkpoints", argv)
-    entries = list_checkpoints(options.dir, options.verify)
+    entries = list_checkpoints(user_path(options.dir), options.verify)
     if options.json:
         print(json.dumps({"checkpoints": [asdict(entry) for entry in entries]}, indent=2))
     else:

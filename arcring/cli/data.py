@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from arcring.config.request import parse_flags
 from arcring.errors import UserError
+from arcring.files import user_path
 from arcring.tasks.drawing import draw_task
 from arcring.tasks.overlap import found_in
 from arcring.tasks.pack import open_pack, write_pack
@@ -56,15 +57,16 @@ def main(argv: Sequence[str]) -> None:
     if options.show is not None:
         _show(options, options.show)
         return
+    pack = None if options.pack is None else user_path(options.pack)
     other = None if options.overlap is None else load_source(options.overlap)
-    if options.pack is not None:
+    if pack is not None:
         progress = tqdm(stream_source(options.source), "packing", unit=" tasks", disable=None, delay=1, leave=False)
-        write_pack(options.pack, progress)
-    tasks = load_source(options.source) if options.pack is None else open_pack(options.pack)
+        write_pack(pack, progress)
+    tasks = load_source(options.source) if pack is None else open_pack(pack)
     tasks.verify()
     report = {"source": options.source, **summarise(tasks)}
-    if options.pack is not None:
-        report["pack"] = {"path": str(options.pack), "bytes": options.pack.stat().st_size}
+    if pack is not None:
+        report["pack"] = {"path": str(pack), "bytes": pack.stat().st_size}
     if other is not None:
         report["overlap"] = {
             "other": options.overlap,

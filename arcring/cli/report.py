@@ -8,7 +8,7 @@ import tyro
 
 from arcring.config.request import parse_flags
 from arcring.errors import UserError
-from arcring.files import write_atomically
+from arcring.files import user_path, write_atomically
 from arcring.report.page import gather, render
 from arcring.telemetry.console import configure_logging
 
@@ -28,10 +28,11 @@ def main(argv: Sequence[str]) -> None:
     configure_logging(is_main=True)
     if not options.runs:
         raise UserError("name at least one run folder, as in: arcring report checkpoints/demo")
-    out = options.out or options.runs[0] / "report.html"
+    runs = [user_path(run) for run in options.runs]
+    out = user_path(options.out or runs[0] / "report.html")
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out {out}: the report is a web page. Give a file name that ends in .html.")
-    page = render(gather(options.runs))
+    page = render(gather(runs))
     try:
         write_atomically(out, page)
     except OSError as error:

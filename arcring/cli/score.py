@@ -11,6 +11,7 @@ import tyro
 
 from arcring.config.request import parse_flags
 from arcring.errors import UserError
+from arcring.files import user_path
 from arcring.tasks.scoring import score_submission
 from arcring.tasks.sources import load_source
 from arcring.tasks.submission import read_submission
@@ -32,7 +33,7 @@ class Options:
 def main(argv: Sequence[str]) -> None:
     options = parse_flags(Options, "score", argv)
     logging.basicConfig(level=logging.INFO, format="%(message)s")
-    submission, tasks = read_submission(options.submission), load_source(options.tasks)
+    submission, tasks = read_submission(user_path(options.submission)), load_source(options.tasks)
     try:
         scores = score_submission(submission, tasks)
     except UserError as error:
