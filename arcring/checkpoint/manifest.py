@@ -4,7 +4,7 @@ import errno
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -104,21 +104,13 @@ def check_sizes(folder: Path, manifest: Manifest) -> None:
             raise CheckpointDamaged(folder, f"{name} has {size} bytes, not {entry['size']}")
 
 
-def check_contents(folder: Path, manifest: Manifest) -> None:
-    for name, entry in manifest["files"].items():
+def check_contents(folder: Path, manifest: Manifest, names: Iterable[str]) -> None:
+    for name in names:
+        if name not in manifest["files"]:
+            raise CheckpointDamaged(folder, f"its manifest does not list {name}")
         with reading(folder), (folder / name).open("rb") as file:
-            if _label(hashlib.file_digest(file, "sha256")) != entry["checksum"]:
+            if _label(hashlib.file_digest(file, "sha256")) != manifest["files"][name]["checksum"]:
                 raise CheckpointDamaged(folder, f"{name} does not match its checksum")
-
-
-def read_checked(folder: Path, manifest: Manifest, name: str) -> bytes:
-    if name not in manifest["files"]:
-        raise CheckpointDamaged(folder, f"its manifest does not list {name}")
-    with reading(folder):
-        content = (folder / name).read_bytes()
-    if _label(hashlib.sha256(content)) != manifest["files"][name]["checksum"]:
-        raise CheckpointDamaged(folder, f"{name} does not match its checksum")
-    return content
 
 
 def _label(digest: Any) -> str:

@@ -25,7 +25,6 @@ from arcring.checkpoint.manifest import (
     Manifest,
     check_contents,
     check_sizes,
-    read_checked,
     read_manifest,
     reading,
 )
@@ -58,7 +57,7 @@ class Checkpoint(ABC):
     def __init__(self, path: Path, manifest: Manifest, verify: bool) -> None:
         check_sizes(path, manifest)
         if verify:
-            check_contents(path, manifest)
+            check_contents(path, manifest, manifest["files"])
         self.path = path
         self.manifest = manifest
         self.step: int = manifest["step"]
@@ -106,7 +105,9 @@ class Sharded(Checkpoint):
 
     def __init__(self, path: Path, verify: bool = True) -> None:
         super().__init__(path, read_manifest(path), verify)
-        state, metadata = (read_checked(path, self.manifest, name) for name in (STATE, METADATA))
+        check_contents(path, self.manifest, (STATE, METADATA))
+        with reading(path):
+            state, metadata = (path / STATE).read_bytes(), (path / METADATA).read_bytes()
         try:
             self.state = dict(json.loads(state))
             self._metadata = _parse_metadata(metadata, self.manifest["files"])

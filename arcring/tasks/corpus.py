@@ -95,6 +95,4 @@ def among(hashes: NDArray[np.uint64], wanted: Sequence[int]) -> NDArray[np.bool_
 
 
 def any_per_task(pair_flags: NDArray[np.bool_], tasks: TaskSet) -> NDArray[np.bool_]:
-    return np.logical_or.reduceat(np.append(pair_flags, False), tasks.pair_starts[:-1]) & (
-        np.diff(tasks.pair_starts) > 0
-    )
+    return np.logical_or.reduceat(pair_flags, tasks.pair_starts[:-1])

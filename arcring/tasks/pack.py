@@ -17,7 +17,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from arcring.errors import ArcringError, UserError
+from arcring.errors import ArcringError, UserError, is_wrong_path
 from arcring.files import sync_path
 from arcring.tasks.columns import ALL_COLUMNS
 from arcring.tasks.documents import reading
@@ -49,10 +49,9 @@ def write_pack(path: Path, tasks: Iterable[Task]) -> None:
             sync_path(path.parent)
         finally:
             temporary.unlink(missing_ok=True)
-    except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
-        raise UserError(f"{path}: cannot be written ({error.strerror}). Name a file in a writable folder.") from None
     except OSError as error:
-        raise ArcringError(f"{path}: writing failed ({error.strerror}). Check the disk, or choose another.") from None
+        kind = UserError if is_wrong_path(error) else ArcringError
+        raise kind(f"{path}: cannot be written ({error.strerror}). Choose another folder, or check its disk.") from None
 
 
 def _write(file: BinaryIO, tasks: Iterable[Task]) -> None:
