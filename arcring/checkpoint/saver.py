@@ -87,9 +87,8 @@ class Saver:
 
     def _run(self, request: SaveRequest) -> None:
         try:
-            writer = Writer(
-                self._run_dir / self._broadcast(request.partial.name), partial(self._publisher.publish, request)
-            )
+            name = self._broadcast(request.partial.name)
+            writer = Writer(self._run_dir / name, partial(self._publisher.publish, request))
             dcp.save({}, storage_writer=writer, planner=self._snapshot, process_group=self._group)
             cause = self._broadcast(writer.failure)
         except dcp.CheckpointException as error:  # Planning failed. This is not an `Exception`.

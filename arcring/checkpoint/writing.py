@@ -52,6 +52,8 @@ class Snapshot(dcp.DefaultSavePlanner):
         return replace(plan, planner_data={name: (name,) for name in tensors})
 
     def create_global_plan(self, all_plans: list[dcp.SavePlan]) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
+        if any(plan.planner_data != all_plans[0].planner_data for plan in all_plans):
+            raise ValueError("the ranks are saving different tensors")
         if self._metadata is None:
             all_plans, self._metadata = super().create_global_plan(all_plans)
         return all_plans, replace(self._metadata)

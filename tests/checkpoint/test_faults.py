@@ -160,6 +160,20 @@ def test_a_write_that_fails_part_way_names_its_cause(tmp_path):
     assert_holds(recover(tmp_path), 2)
 
 
+def save_a_tensor_on_one_rank_only(run_dir):
+    saver = make_saver(run_dir, background=False)
+    save(saver, 1)
+    with pytest.raises(ArcringError, match="different tensors"):
+        save(saver, 2, tensors=sharded_state(2) | ({"extra": torch.ones(1)} if dist.get_rank() else {}))
+    save(saver, 3)
+
+
+def test_ranks_that_save_different_tensors_get_an_error(tmp_path):
+    run_ranks(save_a_tensor_on_one_rank_only, 2, tmp_path)
+    assert numbers(tmp_path) == ["0", "1"]
+    assert_holds(recover(tmp_path), 3)
+
+
 def test_a_job_that_lost_its_lease_neither_publishes_nor_prunes(tmp_path):
     save_steps(tmp_path, [0, 1])
     lease, successor = Lease(tmp_path), Lease(tmp_path)
