@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from arcring.errors import ArcringError, UserError
+from arcring.files import refuse_url
 from arcring.tasks import formats
 from arcring.tasks.pack import is_pack, open_pack
 from arcring.tasks.reader import read_tasks
@@ -67,6 +68,8 @@ def _option_value(text: str, name: str, value: str) -> float:
 def absolute_source(text: str) -> str:
     """The same source, named so that it means the same from any working folder."""
     location = parse_source(text).location
+    if not _exists(location):
+        refuse_url(location)
     return text if location in BUILT_IN else f"{_path(location).absolute()}{text[len(location) :]}"
 
 
@@ -158,6 +161,7 @@ def _exists(location: str) -> bool:
 def _existing(location: str) -> Path:
     if _exists(location):
         return _path(location)
+    refuse_url(location)
     close = difflib.get_close_matches(location.lower(), BUILT_IN, n=1, cutoff=0.7)
     remedy = f"Did you mean {close[0]}?" if close else f"Give a path, or one of {', '.join(BUILT_IN)}."
     raise UserError(f"{location or repr(location)}: there is no such file or folder. {remedy}")

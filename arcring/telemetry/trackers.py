@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from arcring.errors import UserError
-from arcring.files import user_path, write_json
+from arcring.files import refuse_url, user_path, write_json
 from arcring.telemetry.records import AXES, METRICS_FILE, Record, iterate_records, plain
 
 logger = logging.getLogger(__name__)
@@ -35,14 +35,14 @@ Send = Callable[[list[Record]], None]
 
 
 def require_trackers(*, tensorboard: bool, wandb_project: str | None) -> None:
-    """Refuse a tracker that is not installed."""
+    """Refuse a tracker that is not installed, or that could not write its files."""
     for name in [name for name, wanted in {"tensorboard": tensorboard, "wandb": wandb_project}.items() if wanted]:
         found = importlib.util.find_spec(name)
         # A folder of logs with the package's name is found too, but has no origin.
         if found is None or found.origin is None:
             raise UserError(f"logging to {name} needs that package. Install the extra: pip install 'arcring[{name}]'.")
     if tensorboard:
-        user_path(os.environ.get("LOSSY_ARTIFACT_PATH", ""))
+        refuse_url(os.environ.get("LOSSY_ARTIFACT_PATH", ""))
 
 
 class Trackers:
