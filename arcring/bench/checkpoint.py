@@ -11,7 +11,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from arcring.bench.race import OURS, Contender, Figure, agreement, mean, race, ratio
+from arcring.bench.results import Result, agreement, mean, ratio
+from arcring.bench.timing import OURS, Variant, time_variants
 from arcring.bench.workload import CommonOptions, Workload
 from arcring.checkpoint import Saver, open_checkpoint
 from arcring.files import user_path
@@ -29,7 +30,7 @@ class Options(CommonOptions):
     """Write to a temporary folder in this one, which all ranks must share. The default is the system's."""
 
 
-def measure(options: Options, workload: Workload) -> Iterator[Figure]:
+def measure(options: Options, workload: Workload) -> Iterator[Result]:
     parent = options.folder and user_path(options.folder)
     folder = Path(workload.world.on_main(lambda: tempfile.mkdtemp(prefix="arcring-bench-", dir=parent)))
     try:
@@ -39,7 +40,7 @@ def measure(options: Options, workload: Workload) -> Iterator[Figure]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _measure_in(folder: Path, repeats: int, workload: Workload) -> Iterator[Figure]:
+def _measure_in(folder: Path, repeats: int, workload: Workload) -> Iterator[Result]:
     world, trainer = workload.world, workload.trainer()
     with torch.no_grad():
         for moment in trainer.optimizer.state.values():
@@ -58,20 +59,20 @@ def _measure_in(folder: Path, repeats: int, workload: Workload) -> Iterator[Figu
         world.on_main(lambda: shutil.rmtree(folder / "plain", ignore_errors=True))
         return lambda: dcp.save(trainer.tensors(), checkpoint_id=folder / "plain")
 
-    contenders = {
-        OURS: Contender(partial(ours, False), settle=saver.wait),
-        WHOLE: Contender(partial(ours, True)),
-        PLAIN: Contender(plain),
+    variants = {
+        OURS: Variant(partial(ours, False), settle=saver.wait),
+        WHOLE: Variant(partial(ours, True)),
+        PLAIN: Variant(plain),
     }
-    laps = race(world, contenders, 0, range(1, repeats + 1))
+    timings = time_variants(world, variants, 0, range(1, repeats + 1))
     saver.close()
 
     tensors = trainer.tensors()
-    yield Figure("MiB of state", sum(each.numel() * each.element_size() for each in tensors.values()) / (1 << 20))
-    yield mean("seconds that training pauses", laps[OURS].seconds)
-    yield mean("seconds until the checkpoint is published", laps[WHOLE].seconds)
-    yield mean("seconds of dcp.save", laps[PLAIN].seconds)
-    yield ratio("pause against dcp.save", laps[OURS].seconds, laps[PLAIN].seconds, at_most=0.2)
+    yield Result("MiB of state", sum(each.numel() * each.element_size() for each in tensors.values()) / (1 << 20))
+    yield mean("seconds that training pauses", timings[OURS].seconds)
+    yield mean("seconds until the checkpoint is published", timings[WHOLE].seconds)
+    yield mean("seconds of dcp.save", timings[PLAIN].seconds)
+    yield ratio("pause against dcp.save", timings[OURS].seconds, timings[PLAIN].seconds, at_most=0.2)
     loaders = open_checkpoint(folder / "ours").load, partial(dcp.load, checkpoint_id=folder / "plain")
     yield agreement(world, "tensors that differ once loaded", [_differing(tensors, load) for load in loaders], 0)
 
