@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from statistics import median
 
-from arcring.bench.race import Figure
+from arcring.bench.results import Result
 from arcring.bench.workload import CommonOptions, Workload
 from arcring.data.batches import micro_batch
 from arcring.data.sampler import Sampler
@@ -23,12 +23,12 @@ class Options(CommonOptions):
     ranks: int | None = 1
     """Ranks to start where torchrun has not. Each prepares whole batches, and rank 0's speed is shown."""
     repeats: int = 3
-    """Rounds to measure. Each starts with nothing cached, and the figure is their median."""
+    """Rounds to measure. Each starts with nothing cached, and the result is their median."""
 
 
-def measure(options: Options, workload: Workload) -> Iterator[Figure]:
+def measure(options: Options, workload: Workload) -> Iterator[Result]:
     speeds = [_tokens_per_second(workload) for _ in range(options.repeats)]
-    yield Figure("tokens a second on one core", median(speeds), speeds)
+    yield Result("tokens a second on one core", median(speeds), speeds)
 
 
 def _tokens_per_second(workload: Workload) -> float:

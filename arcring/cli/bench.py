@@ -17,7 +17,7 @@ import tyro
 from arcring.attention.check import check_kernels
 from arcring.bench import attention, checkpoint, data, generate, memory, step
 from arcring.bench.launch import refuse_flags_of_runs, restore_signals, run_on_ranks
-from arcring.bench.race import Figure
+from arcring.bench.results import Result
 from arcring.bench.workload import CommonOptions, Workload
 from arcring.config.request import Request
 from arcring.errors import UserError
@@ -88,15 +88,15 @@ def _measure(name: str, benchmark: ModuleType, options: CommonOptions, request: 
         workload = Workload(request, world, Topology.connect(world, launch.ring_size, launch.layout))
         configure_arithmetic(workload.settings.speed, world.device)
         check_kernels(world.device, workload.dtype, workload.settings.model.head_dim)
-        figures: list[Figure] = list(benchmark.measure(options, workload))
+        results: list[Result] = list(benchmark.measure(options, workload))
     if not world.is_main:
         return
     about = workload.describe() | {"repeats": options.repeats}
     if benchmark is data:
-        about["tokens_per_s"] = round(figures[0].value)
+        about["tokens_per_s"] = round(results[0].value)
     if options.json:
-        print(json.dumps({"format": FORMAT, "benchmark": name, **about, "figures": [f.as_json() for f in figures]}))
+        print(json.dumps({"format": FORMAT, "benchmark": name, **about, "figures": [f.as_json() for f in results]}))
     else:
         print(", ".join(f"{key.replace('_', ' ')} {value}" for key, value in about.items()))
-        width = max(len(figure.name) for figure in figures)
-        print("\n".join(figure.describe(width) for figure in figures))
+        width = max(len(figure.name) for figure in results)
+        print("\n".join(figure.describe(width) for figure in results))

@@ -29,12 +29,12 @@ class MachineMonitor:
         self._gauges = _GpuGauges(self._device) if self._device.type == "cuda" else None
 
     def sample(self) -> dict[str, float]:
-        figures = _process_memory()
+        readings = _process_memory()
         if self._gauges is not None:
             statistics = torch.cuda.memory_stats(self._device)
-            figures |= {name: statistics.get(key, 0) for name, key in _CUDA_MEMORY.items()}
-            figures |= self._gauges.read()
-        return figures
+            readings |= {name: statistics.get(key, 0) for name, key in _CUDA_MEMORY.items()}
+            readings |= self._gauges.read()
+        return readings
 
 
 def _process_memory() -> dict[str, float]:
@@ -43,11 +43,11 @@ def _process_memory() -> dict[str, float]:
     except OSError:
         lines = []
     names = {"VmRSS": "memory_resident", "VmHWM": "memory_peak"}
-    figures: dict[str, float] = {names[line[:5]]: int(line.split()[1]) * 1024 for line in lines if line[:5] in names}
-    if "memory_peak" not in figures:
+    readings: dict[str, float] = {names[line[:5]]: int(line.split()[1]) * 1024 for line in lines if line[:5] in names}
+    if "memory_peak" not in readings:
         unit = 1 if sys.platform == "darwin" else 1024
-        figures["memory_peak"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    return figures
+        readings["memory_peak"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    return readings
 
 
 class _GpuGauges:
@@ -55,7 +55,7 @@ class _GpuGauges:
 
     def __init__(self, device: torch.device) -> None:
         self._handle = None
-        self._figures: dict[str, float] = {}
+        self._readings: dict[str, float] = {}
         self._read_at = -float("inf")
         try:
             import pynvml
@@ -71,13 +71,13 @@ class _GpuGauges:
 
     def read(self) -> dict[str, float]:
         if self._handle is not None and time.monotonic() - self._read_at >= 1.0:
-            self._figures, self._read_at = {}, time.monotonic()
+            self._readings, self._read_at = {}, time.monotonic()
             # Some GPUs have only one of the two gauges.
             with contextlib.suppress(self._nvml.NVMLError):
-                self._figures["gpu_use"] = self._nvml.nvmlDeviceGetUtilizationRates(self._handle).gpu / 100
+                self._readings["gpu_use"] = self._nvml.nvmlDeviceGetUtilizationRates(self._handle).gpu / 100
             with contextlib.suppress(self._nvml.NVMLError):
-                self._figures["gpu_power_w"] = self._nvml.nvmlDeviceGetPowerUsage(self._handle) / 1000
-        return self._figures
+                self._readings["gpu_power_w"] = self._nvml.nvmlDeviceGetPowerUsage(self._handle) / 1000
+        return self._readings
 
 
 def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
