@@ -4,10 +4,17 @@ import importlib
 from typing import Any
 
 __version__ = "0.1.0"
-__all__ = ["ArcringError", "Solver", "UserError", "__version__"]
+__all__ = ["ArcringError", "Solver", "Tokenizer", "Transformer", "UserError", "__version__", "fit"]
 
 # Imported on use: the commands must catch signals, or finish, before torch is loaded. Their types are in the stub.
-_MODULES = {"ArcringError": "arcring.errors", "UserError": "arcring.errors", "Solver": "arcring.inference.solver"}
+_MODULES = {
+    "ArcringError": "arcring.errors",
+    "UserError": "arcring.errors",
+    "Solver": "arcring.inference.solver",
+    "Tokenizer": "arcring.data.tokenizer",
+    "Transformer": "arcring.model.transformer",
+    "fit": "arcring.training.fit",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -28,7 +28,7 @@ class Reason(IntEnum):
     @property
     def state(self) -> str:
         """A preempted run should be started again. A stopped one was ended by its user."""
-        return "stopped" if self >= Reason.INTERRUPT else "preempted"
+        return "stopped" if self >= Reason.INTERRUPT else "preempted" if self else "finished"
 
     def __str__(self) -> str:
         return ("no reason", "the time limit", "a signal", "an interrupt", "the STOP file")[self]

@@ -4,12 +4,12 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -31,6 +31,25 @@ LONGEST_TIMEOUT = 2e6
 """Seconds. torch counts milliseconds in 32 bits, and hangs on more."""
 SECONDS_TO_NOTICE_A_LOSS = 20.0
 """How long a rank gets to fail by itself, with its own message, once another node is lost."""
+
+
+class Background(threading.Thread, Generic[T]):
+    """Runs `action` in a thread that, unlike an executor's, does not keep the process from exiting."""
+
+    def __init__(self, action: Callable[[], T]) -> None:
+        super().__init__(daemon=True)
+        self._action = action
+        self._outcome: Future[T] = Future()
+        self.start()
+
+    def run(self) -> None:
+        try:
+            self._outcome.set_result(self._action())
+        except BaseException as error:
+            self._outcome.set_exception(error)
+
+    def result(self) -> T:
+        return self._outcome.result()
 
 
 @dataclass(frozen=True)
@@ -80,20 +99,12 @@ class World:
 
     def on_all_unless_stopped(self, action: Callable[[], T], stop_signal: StopSignal) -> T:
         """As `on_all`, for a long action that changes nothing and so can be abandoned when the ranks agree to stop."""
-        outcome: Future[T] = Future()
-
-        def work() -> None:
-            try:
-                outcome.set_result(action())
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=work, daemon=True).start()
+        work = Background(action)
         while True:
-            wait([outcome], timeout=1)
-            busy, reason = self.largest(not outcome.done(), stop_signal.reason())
+            work.join(1)
+            busy, reason = self.largest(work.is_alive(), stop_signal.reason())
             if not busy:
-                return self.on_all(outcome.result)
+                return self.on_all(work.result)
             if reason:
                 raise Stopped(Reason(reason))
 

@@ -1,9 +1,14 @@
 """The three jobs of `arcring.train`, and a training job's life from taking the run folder to its last status."""
 
+import json
 import logging
 import threading
 from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from arcring.checkpoint import Lease, recover
 from arcring.config.request import Request
@@ -25,27 +30,51 @@ from arcring.training.setup import Setup, find_parent, prepare, results_folder, 
 logger = logging.getLogger(__name__)
 
 
-def run_job(request: Request, stop_signal: StopSignal) -> None:
+@dataclass(frozen=True)
+class Result:
+    """How a job ended."""
+
+    state: str
+    """As in status.json: "finished", "preempted" or "stopped". A dry run is "planned"."""
+    step: int
+    run_dir: Path
+    scores: dict[str, dict[str, Any]]
+    """Each evaluation set's latest scores.json, by the set's name."""
+
+
+def run_job(request: Request, stop_signal: StopSignal) -> Result:
     launch = request.launch
     if launch.checkpoint is not None and not launch.eval_only:
         raise UserError("--checkpoint goes with --eval-only. To train from its weights use --init-from.")
     if launch.eval_only and (launch.init_from is not None or launch.dry_run):
         raise UserError("--eval-only goes with neither --init-from nor --dry-run. Name the weights with --checkpoint.")
     preflight.refuse_urls(request)
+    run_dir = run_folder(launch)
     stop_signal.time_limit, stop_signal.reserve = launch.time_limit, SECONDS_TO_EXIT
     with ExitStack() as stack:
         with phase("join the ranks"):
             world = stack.enter_context(join_world(launch.device, launch.timeout, launch.threads, stop_signal))
             topology = Topology.connect(world, launch.ring_size, launch.layout)
+        stack.enter_context(torch.random.fork_rng([world.device] if world.device.type == "cuda" else []))
         preflight.warn_of_gpu_preset(launch, world.device)
         if launch.dry_run:
             if (request.config_values | request.flags).get("compile"):
                 world.on_all(lambda: preflight.require_compiler(world.device))
             print_plan(request, world, topology)
-        elif launch.eval_only:
-            evaluate_checkpoint(request, world, topology, stop_signal)
+            return Result("planned", 0, run_dir, {})
+        if launch.eval_only:
+            reason, step = evaluate_checkpoint(request, world, topology, stop_signal)
         else:
-            TrainingJob(run_folder(launch), world, topology, stop_signal).run(request)
+            reason, step = TrainingJob(run_dir, world, topology, stop_signal).run(request)
+        return Result(reason.state, step, run_dir, world.on_main(lambda: _read_scores(results_folder(launch))))
+
+
+def _read_scores(folder: Path) -> dict[str, dict[str, Any]]:
+    scores = {}
+    for path in sorted(folder.glob("*/scores.json")):
+        with suppress(OSError, ValueError):  # A damaged file of an earlier launch must not fail this one.
+            scores[path.parent.name] = json.loads(path.read_bytes())
+    return scores
 
 
 class TrainingJob:
@@ -53,29 +82,30 @@ class TrainingJob:
         self.run_dir, self.world, self.topology, self.stop_signal = run_dir, world, topology, stop_signal
         self.lease = Lease(run_dir) if world.is_main else None
 
-    def run(self, request: Request) -> None:
-        try:
-            if self._take_folder():
-                self.stop_signal.stop_file = self.run_dir / "STOP" if self.world.is_main else None
-                self._run_locked(request)
-        finally:
-            if self.lease is not None:
-                self.lease.release()
+    def run(self, request: Request) -> tuple[Reason, int]:
+        """Returns what stopped the run, or `Reason.NONE`, and its step."""
+        leaving, acquiring = threading.Event(), threading.Lock()
 
-    def _take_folder(self) -> bool:
-        """The ranks stay in touch meanwhile, since a dead job's lock may outlast --timeout."""
-        lease, leaving = self.lease, threading.Event()
+        def acquire() -> None:
+            with acquiring:
+                if self.lease is not None and not leaving.is_set():
+                    self.lease.acquire(leaving.is_set)
+
         try:
-            return self.world.on_all_unless_stopped(
-                lambda: lease is None or lease.acquire(leaving.is_set), self.stop_signal
-            )
+            # The ranks stay in touch meanwhile, since a dead job's lock may outlast --timeout.
+            self.world.on_all_unless_stopped(acquire, self.stop_signal)
+            self.stop_signal.stop_file = self.run_dir / "STOP" if self.world.is_main else None
+            return self._run_locked(request)
         except Stopped as stop:
             logger.info("%s by %s while waiting for the lock on %s", stop.reason.state, stop.reason, self.run_dir)
-            return False
+            return stop.reason, 0
         finally:
             leaving.set()
+            with acquiring:  # An abandoned attempt must not take the lock after this.
+                if self.lease is not None:
+                    self.lease.release()
 
-    def _run_locked(self, request: Request) -> None:
+    def _run_locked(self, request: Request) -> tuple[Reason, int]:
         self.world.on_main(lambda: preflight.require_symlinks(self.run_dir))
         preflight.require_shared(self.run_dir, self.world)
         with phase("find a checkpoint"):
@@ -85,20 +115,15 @@ class TrainingJob:
             with phase("load the data"):
                 setup = self.world.on_all_unless_stopped(lambda: prepare(request, path, parent), self.stop_signal)
             if self.world.on_main(lambda: self._has_finished(setup)):
-                return
+                return Reason.NONE, setup.position.step
             if (launch := setup.record.settings.launch).results_dir:
                 self.world.on_main(lambda: require_writable(results_folder(launch), "--results-dir"))
             if setup.record.settings.speed.compile:
                 self.world.on_all(lambda: preflight.require_compiler(self.world.device))
             self.world.stop_if_asked(self.stop_signal)
         except Stopped as stop:
-            self._end_early(stop.reason, step)
-            return
-        if reason := self._train(setup):
-            self._end_early(reason, setup.position.step)
-        else:
-            self._end("finished", setup.position.step)
-            logger.info("finished at step %d; the run is in %s", setup.position.step, self.run_dir)
+            return self._end(stop.reason, step)
+        return self._end(self._train(setup), setup.position.step)
 
     def _train(self, setup: Setup) -> Reason:
         position, event = setup.position, "resume" if setup.resumed else "start"
@@ -129,15 +154,16 @@ class TrainingJob:
         )
         return True
 
-    def _end_early(self, reason: Reason, step: int) -> None:
-        self._end(reason.state, step, reason=str(reason))
-        logger.info("%s by %s at step %d; the same command resumes", reason.state, reason, step)
-
-    def _end(self, state: str, step: int, **details: object) -> None:
-        self._record(state, state, step, **details)
+    def _end(self, reason: Reason, step: int) -> tuple[Reason, int]:
+        self._record(reason.state, reason.state, step, **({"reason": str(reason)} if reason else {}))
         # A preempted run starts again by itself, so a STOP that came too late for this launch must stay for that one.
-        if state != "preempted" and self.stop_signal.stop_file is not None:
+        if reason.state != "preempted" and self.stop_signal.stop_file is not None:
             self.stop_signal.stop_file.unlink(missing_ok=True)
+        if reason:
+            logger.info("%s by %s at step %d; the same command resumes", reason.state, reason, step)
+        else:
+            logger.info("finished at step %d; the run is in %s", step, self.run_dir)
+        return reason, step
 
     def _record(self, state: str, event: str, step: int, **details: object) -> None:
         if self.lease is not None:

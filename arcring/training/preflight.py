@@ -22,7 +22,6 @@ from arcring.config.settings import LaunchSettings
 from arcring.errors import UserError
 from arcring.files import refuse_url
 from arcring.runtime.world import World
-from arcring.training.setup import run_folder
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +33,6 @@ LAG_SECONDS = 20.0
 def refuse_urls(request: Request) -> None:
     """Before the run folder is made. Each path is checked again where it is used."""
     launch, values = request.launch, request.config_values | request.flags
-    run_folder(launch)
     sources = [re.sub(r"^[^/:=]+=", "", each) for name in ("train_data", "eval_data") for each in values.get(name, ())]
     for path in filter(None, [launch.results_dir, launch.checkpoint, launch.init_from, *sources]):
         refuse_url(path)
