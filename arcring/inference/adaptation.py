@@ -1,22 +1,28 @@
 """Test-time training: a copy of the model learns from a group of tasks' demonstrations, on one rank."""
 
 import math
+from contextlib import closing
 from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from arcring.data.batches import local_batch
+from arcring.config.settings import Settings
+from arcring.data.batches import Batch, micro_batch
 from arcring.data.episodes import NULL_TASK_ROW, fits
+from arcring.data.loader import prefetch
 from arcring.data.sampler import Sampler
-from arcring.data.tokenizer import NO_TARGET
+from arcring.data.tokenizer import NO_TARGET, Tokenizer
 from arcring.errors import ArcringError, UserError
 from arcring.inference.loading import LoadedModel
 from arcring.inference.options import AdaptationSettings
 from arcring.inference.packed import CancelCheck
-from arcring.model.transformer import with_task_rows
+from arcring.model.building import run_model, with_task_rows
+from arcring.model.loss import loss_terms
 from arcring.optim.optimizer import Optimizer
 from arcring.optim.schedule import learning_rate
+from arcring.runtime.topology import Topology
 from arcring.runtime.world import World
 from arcring.tasks.corpus import Corpus
 from arcring.tasks.draws import derive_seed
@@ -46,9 +52,11 @@ def adapt(loaded: LoadedModel, tasks: TaskSet, settings: AdaptationSettings, che
 
 def _with_own_rows(loaded: LoadedModel, tasks: TaskSet) -> LoadedModel:
     """A task embedding of just these tasks. Each starts from its trained row, or else from the null row."""
+    if not loaded.settings.model.task_embedding:
+        return replace(loaded)
     keys = list(dict.fromkeys(tasks.keys))
     rows = [NULL_TASK_ROW, *(loaded.task_rows.get(key, NULL_TASK_ROW) for key in keys)]
-    weights = with_task_rows(loaded.weights, rows)
+    weights = with_task_rows(loaded.settings, loaded.weights, rows)
     return replace(loaded, weights=weights, task_rows={key: row for row, key in enumerate(keys, 1)})
 
 
@@ -71,17 +79,28 @@ def _train(
     master = model if loaded.dtype == torch.float32 else loaded.build(torch.float32)
     copies = [] if master is model else list(zip(model.parameters(), master.parameters(), strict=True))
     optimizer = Optimizer(master, optim, World(device), run.speed.precision)
-    for step in range(settings.adapt_steps):
-        check_cancel()
-        batch = local_batch(sampler.episodes(step * size, (step + 1) * size), model.tokenizer, device)
-        logits = model(batch.encoder, batch.decoder, batch.attention())
-        check_cancel()
-        F.cross_entropy(logits, batch.targets, ignore_index=NO_TARGET).backward()
-        for rounded, weight in copies:
-            assert rounded.grad is not None
-            weight.grad, rounded.grad = rounded.grad.float(), None
-        if not math.isfinite(optimizer.step(learning_rate(optim, step + 1, settings.adapt_steps, 0))):
-            raise UserError(f"adaptation to {some(tasks.ids)} diverged. Set --adapt-lr below {optim.lr:g}.")
-        for rounded, weight in copies:
-            rounded.detach().copy_(weight.detach())
+    tokenizer = Tokenizer(run.model)
+
+    def prepare(step: int) -> Batch:
+        return micro_batch(sampler.episodes(step * size, (step + 1) * size), tokenizer, Topology()).passes[0]
+
+    with closing(prefetch(prepare, range(settings.adapt_steps))) as batches:
+        for step, on_host in enumerate(batches, 1):
+            check_cancel()
+            batch = on_host.to(device)
+            logits = run_model(model, batch.encoder, batch.decoder, batch.attention())
+            check_cancel()
+            _mean_loss(run, logits, batch).backward()
+            for rounded, weight in copies:  # A frozen or unused parameter has no gradient.
+                weight.grad, rounded.grad = None if rounded.grad is None else rounded.grad.float(), None
+            if not math.isfinite(optimizer.step(learning_rate(optim, step, settings.adapt_steps, 0))):
+                raise UserError(f"adaptation to {some(list(tasks.ids))} diverged. Set --adapt-lr below {optim.lr:g}.")
+            for rounded, weight in copies:
+                rounded.detach().copy_(weight.detach())
     model.eval()
+
+
+def _mean_loss(settings: Settings, logits: Tensor, batch: Batch) -> Tensor:
+    if settings.training.loss is None:  # `loss_terms` rounds differently, which would change a stored model's answers.
+        return F.cross_entropy(logits, batch.targets, ignore_index=NO_TARGET)
+    return torch.stack(list(loss_terms(settings, logits, batch).values())).sum() / len(batch.target_rows)

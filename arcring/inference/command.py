@@ -8,7 +8,7 @@ from arcring.config.values import Values
 from arcring.errors import UserError
 from arcring.files import require_writable, user_path
 from arcring.inference.journal import forget_journal
-from arcring.inference.loading import changed, read_checkpoint
+from arcring.inference.loading import read_checkpoint, solving_settings
 from arcring.inference.options import Options
 from arcring.inference.runner import Answers, Runner
 from arcring.runtime.precision import configure_arithmetic
@@ -31,11 +31,11 @@ SECONDS_TO_COLLECT_A_RESULT = 5e-5
 def run(options: Options, changes: Values, stop_signal: StopSignal) -> None:
     configure_logging(is_main_process())
     stop_signal.time_limit = options.time_limit
-    path = user_path(options.submission)
+    path, adapts = user_path(options.submission), options.adaptation.adapt_steps > 0
     with join_world(options.device, options.timeout, options.threads, stop_signal) as world:
         tasks = world.on_all(lambda: _load_tasks(options))
         checkpoint, _, loaded = read_checkpoint(
-            user_path(options.checkpoint), world, lambda saved, _: changed(saved.settings, changes)
+            user_path(options.checkpoint), world, lambda saved, _: solving_settings(saved.settings, changes, adapts)
         )
         world.on_main(lambda: require_writable(path.parent, "--submission"))
         configure_arithmetic(loaded.settings.speed, world.device)

@@ -1,174 +1,160 @@
 """Greedy decoding of many episodes at once. Only sizes can stand first and only colours after, so answers are valid."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import cached_property, partial
+from itertools import accumulate, chain, groupby, pairwise
+from typing import NamedTuple, cast
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from arcring.config.settings import ModelSettings
 from arcring.data.augmentation import COLOURS
 from arcring.data.episodes import SIZE_TOKENS, Episode
-from arcring.data.features import INPUT_NEIGHBOURS, OUTPUT_NEIGHBOURS, OUTSIDE
-from arcring.data.tokenizer import Column, Stream, Tokenizer, size_symbol
-from arcring.inference.cache import Cache
-from arcring.inference.graphs import Repeater
-from arcring.inference.packed import CancelCheck, never_cancel
+from arcring.data.loader import prefetch
+from arcring.data.tokenizer import Column, Tokenizer
+from arcring.inference.buckets import Buckets, Shape, step_shapes
+from arcring.inference.cache import Cache, KeyValueBuffer
+from arcring.inference.decode_state import Choices, DecodeState
+from arcring.inference.graphs import StepGraphs
+from arcring.inference.packed import CancelCheck, never_cancel, to_device
+from arcring.inference.prompts import BlankCells, Prompts, tokenize_cells, tokenize_prompts
+from arcring.inference.uncached import Prefixes
+from arcring.model.building import autocast_for, supports_cache
 from arcring.model.transformer import Transformer
 from arcring.tasks.task import Grid
 
-LONGEST_STRETCH = 256
 # Not cuDNN's, which builds a plan for every new length.
 KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Generated(NamedTuple):
-    """An answer with its view undone."""
+    """An answer with its view undone. A grid is None if --augment cannot be undone on it."""
 
-    grid: Grid
+    grid: Grid | None
     log_probability: float
-    runner_up: Grid
-    """The same grid with its least sure cell in that cell's second colour."""
+    runner_up: Grid | None
+    """The same grid with its least certain cell in that cell's second colour."""
     margin: float
     """By how much log-probability that second colour lost."""
 
 
-@torch.no_grad()
-def generate(
-    model: Transformer,
-    episodes: Sequence[Episode],
-    tokens: int,
-    check_cancel: CancelCheck = never_cancel,
-    repeater: Repeater | None = None,
-) -> list[Generated]:
-    """Answer one batch. Answers that turn out too large for a cache of `tokens` are written in several groups."""
-    repeater = repeater or Repeater(model.feature_embedding.device)
-    answers: dict[int, Generated] = {}
-    with sdpa_kernel(KERNELS):
-        cache, shapes, size_scores = _choose_sizes(model, episodes, check_cancel)
+class Group(NamedTuple):
+    """Rows of a batch whose sizes are chosen, and whose answers fit one cache. The longest answers come first."""
+
+    prompts: Prompts
+    cache: Cache | Prefixes
+    rows: list[int]
+    shapes: list[tuple[int, int]]
+    size_scores: list[float]
+
+
+class GreedyDecoder:
+    def __init__(self, model: nn.Module, settings: ModelSettings, buckets: Buckets, capture: bool = True) -> None:
+        """`model` is in evaluation mode. `buckets` may have shapes only if it supports the cache."""
+        self._model, self._tokenizer, self._buckets = model, Tokenizer(settings), buckets
+        self._device = next(model.parameters()).device
+        self.graphs = StepGraphs(self._device, capture and bool(buckets.shapes))
+
+    def generate(
+        self, batches: Iterable[Sequence[Episode]], check_cancel: CancelCheck = never_cancel
+    ) -> Iterator[list[Generated]]:
+        """Each batch's answers.
+
+        The tokens of an answer's cells depend on its size. So that a thread can prepare them while a GPU decodes,
+        sizes are chosen two groups ahead. A CPU would gain nothing for the memory that this takes.
+        """
+        answers: dict[int, Generated] = {}
+        with closing(prefetch(partial(tokenize_prompts, self._tokenizer, check_cancel), batches)) as prompts:
+            groups = chain.from_iterable(self._choose_sizes(batch, check_cancel) for batch in prompts)
+            for group, cells in (prefetch if self._buckets.shapes else map)(self._tokenize_cells, groups):
+                answers.update(zip(group.rows, self._decode(group, cells, check_cancel), strict=True))
+                rows = len(group.prompts.episodes)
+                del group, cells  # Free the cache before the next is filled.
+                if len(answers) == rows:
+                    yield [answers.pop(row) for row in range(rows)]
+
+    @contextmanager
+    def _inference(self) -> Iterator[None]:
+        with torch.no_grad(), sdpa_kernel(KERNELS), autocast_for(self._model):
+            yield
+
+    def _choose_sizes(self, prompts: Prompts, check_cancel: CancelCheck) -> list[Group]:
+        read, prompt = max(1, *prompts.encoder_lengths), max(prompts.decoder_lengths)
+        tokens = to_device(prompts.sizes, self._device).int()
+
+        def choose(size: int) -> tuple[Tensor, Tensor]:
+            position = torch.full((1,), prompt + size, device=self._device)
+            logits = cache.step(tokens[size], position, Shape(len(prompts.episodes), read, prompt + size + 1))
+            return logits[:, COLOURS:].float().log_softmax(1).max(1)
+
+        with self._inference():
+            cache: Cache | Prefixes
+            if supports_cache(self._model):
+                cache = Cache.prefill(cast(Transformer, self._model), prompts)
+            else:
+                cache = Prefixes.prefill(self._model, prompts, check_cancel)
+            height_scores, heights = choose(0)
+            tokens[1, :, Column.SYMBOL] += heights
+            width_scores, widths = choose(1)
+        shapes = list(zip(*(torch.stack([heights, widths]) + 1).tolist(), strict=True))
+        scores = (height_scores + width_scores).tolist()
         cells = [height * width for height, width in shapes]
-        for rows in _groups(cells, max(cache.memory_lengths) + cache.prompt + SIZE_TOKENS, tokens):
-            sheet = DecodeState(model, [episodes[row] for row in rows], [shapes[row] for row in rows])
-            _write(sheet, cache.select(rows, cells[rows[0]]), repeater, check_cancel)
-            for row, scores in zip(rows, sheet.log_probabilities(), strict=True):
-                answers[row] = read_answer(episodes[row], shapes[row], size_scores[row], scores)
-    return [answers[row] for row in range(len(episodes))]
+        return [
+            Group(prompts, cache, rows, [shapes[row] for row in rows], [scores[row] for row in rows])
+            for rows in self._buckets.groups(cells, max(prompts.encoder_lengths), prompt + SIZE_TOKENS)
+        ]
+
+    def _tokenize_cells(self, group: Group) -> tuple[Group, BlankCells]:
+        episodes = [group.prompts.episodes[row] for row in group.rows]
+        return group, tokenize_cells(self._tokenizer, episodes, group.shapes)
+
+    def _decode(self, group: Group, cells: BlankCells, check_cancel: CancelCheck) -> list[Generated]:
+        counts = [height * width for height, width in group.shapes]
+        start = max(group.prompts.decoder_lengths) + SIZE_TOKENS
+        steps = step_shapes(counts, [group.prompts.encoder_lengths[row] for row in group.rows], start)
+        whole = steps[0]._replace(decoder=steps[-1].decoder)
+        with self._inference():
+            if self._buckets.smallest(whole):
+                state, *buffers = self._static
+                state.load(cells, counts, start)
+                cache, rows = group.cache, group.rows
+                for bucket, same in groupby(steps, self._buckets.smallest):
+                    assert bucket is not None
+                    first, *others = same
+                    cache = cache.select(rows[: first.rows], first._replace(decoder=first.decoder - 1), bucket, buffers)
+                    rows = list(range(first.rows))
+                    self.graphs.repeat(bucket, partial(state.step, cache, bucket), 1 + len(others), check_cancel)
+            else:
+                state = DecodeState(self._tokenizer, len(counts), sum(counts), self._device)
+                state.load(cells, counts, start)
+                cache = group.cache.select(group.rows, whole._replace(decoder=start), whole)
+                for shape in steps:
+                    state.step(cache, shape)
+                    check_cancel()
+            choices = state.choices(sum(counts))
+        spans = pairwise(accumulate(counts, initial=0))
+        return [
+            _read_answer(group.prompts.episodes[row], shape, size_score, choices, slice(*span))
+            for row, shape, size_score, span in zip(group.rows, group.shapes, group.size_scores, spans, strict=True)
+        ]
+
+    @cached_property
+    def _static(self) -> tuple[DecodeState, KeyValueBuffer, KeyValueBuffer]:
+        """All tensors that the graphs read and write. Every bucket is a view of them."""
+        shapes, model = self._buckets.shapes, cast(Transformer, self._model)
+        encoder, decoder = (max(shape.rows * shape[side] for shape in shapes) for side in (1, 2))
+        state = DecodeState(self._tokenizer, max(shape.rows for shape in shapes), decoder, self._device)
+        return state, KeyValueBuffer(model, encoder), KeyValueBuffer(model, decoder)
 
 
-def read_answer(episode: Episode, shape: tuple[int, int], size_score: float, scores: np.ndarray) -> Generated:
-    """The greedy answer of these (cells, colours) log-probabilities."""
-    cells, every = scores.argmax(1).astype(np.uint8), np.arange(len(scores))
-    best, others = scores[every, cells], scores.copy()
-    others[every, cells] = -np.inf
-    margins = best - others.max(1)
-    doubt, changed = margins.argmin(), cells.copy()
-    changed[doubt] = others[doubt].argmax()
-    grid, runner_up = (episode.view.undo(flat.reshape(shape)) for flat in (cells, changed))
-    return Generated(grid, size_score + float(best.sum()), runner_up, float(margins[doubt]))
-
-
-def _choose_sizes(
-    model: Transformer, episodes: Sequence[Episode], check_cancel: CancelCheck
-) -> tuple[Cache, list[tuple[int, int]], list[float]]:
-    """The cache up to the size tokens, each answer's shape under its view, and that shape's log-probability."""
-    device = model.feature_embedding.device
-    streams = [model.tokenizer(episode._replace(answer=np.zeros((1, 1), np.uint8))) for episode in episodes]
-    prompts = [stream.decoder[: -SIZE_TOKENS - 1] for stream in streams]
-    cache = Cache.prefill(model, [stream.encoder for stream in streams], prompts, check_cancel)
-    tokens = torch.from_numpy(np.stack([stream.decoder[-SIZE_TOKENS - 1 : -1] for stream in streams], 1)).to(device)
-
-    def choose(position: int) -> tuple[Tensor, Tensor]:
-        logits = cache.step(tokens[position], torch.tensor([position], device=device), position + 1)
-        score, index = logits[:, COLOURS:].log_softmax(1).max(1)
-        return score, index + 1
-
-    height_score, heights = choose(0)
-    tokens[1, :, Column.SYMBOL] = heights + (size_symbol(0) + int(model.tokenizer.offsets[Column.SYMBOL]))
-    width_score, widths = choose(1)
-    return cache, list(zip(heights.tolist(), widths.tolist(), strict=True)), (height_score + width_score).tolist()
-
-
-def _groups(cells: Sequence[int], read: int, tokens: int) -> Iterator[list[int]]:
-    """Rows with the longest answers first, so that finished rows drop off the end and nothing has to move."""
-    rows = sorted(range(len(cells)), key=lambda row: -cells[row])
-    while rows:
-        count = max(1, tokens // (read + cells[rows[0]]))
-        yield rows[:count]
-        rows = rows[count:]
-
-
-class DecodeState:
-    """Answers of known shapes, longest first, as they are written on the device.
-
-    What a token holds apart from earlier cells comes from the tokenizer. Each step gathers the rest from `symbols`.
-    """
-
-    def __init__(self, model: Transformer, episodes: Sequence[Episode], shapes: Sequence[tuple[int, int]]) -> None:
-        tokenizer, device = model.tokenizer, model.feature_embedding.device
-        self.cells = [height * width for height, width in shapes]
-        rows, steps = len(shapes), self.cells[0]
-        blanks = np.empty((steps, rows, len(tokenizer.offsets)), np.int32)
-        for row, (episode, shape) in enumerate(zip(episodes, shapes, strict=True)):
-            stream = _blank_cells(tokenizer, episode, shape)
-            blanks[: len(stream), row], blanks[len(stream) :, row] = stream, stream[-1]
-        self._blanks = torch.from_numpy(blanks).to(device)
-        neighbours = OUTPUT_NEIGHBOURS if model.settings.neighbours else ()
-        first = Column.CUES + len(INPUT_NEIGHBOURS)
-        columns = [int(Column.SYMBOL), *range(first, first + len(neighbours))]
-        self._columns = torch.tensor(columns, device=device)
-        self._offsets = torch.from_numpy(tokenizer.offsets[columns]).to(device)
-        widths = torch.tensor([width for _, width in shapes], device=device)
-        self._sources = _sources(widths, steps, neighbours)
-        # For each row: what lies beyond the edge, the width, and the cells. A cell's index is thus its position.
-        self.symbols = torch.full((rows, SIZE_TOKENS + steps), OUTSIDE, dtype=torch.int32, device=device)
-        self.symbols[:, 1] = widths + size_symbol(0)
-        self._scores = torch.zeros(steps, rows, COLOURS, device=device)
-        self.cell = torch.zeros(1, dtype=torch.int64, device=device)
-
-    def tokens(self, rows: int) -> Tensor:
-        """The tokens from which the first `rows` predict their next cell."""
-        earlier = self.symbols[:rows].gather(1, self._sources[:, :rows].index_select(0, self.cell)[0])
-        return (
-            self._blanks[:, :rows].index_select(0, self.cell)[0].index_copy_(1, self._columns, earlier + self._offsets)
-        )
-
-    def step(self, cache: Cache, rows: int, window: int) -> None:
-        position = self.cell + SIZE_TOKENS
-        scores = cache.step(self.tokens(rows), position, SIZE_TOKENS + window)[:, :COLOURS].float().log_softmax(1)
-        self._scores[:, :rows].index_copy_(0, self.cell, scores[None])
-        self.symbols[:rows].index_copy_(1, position, scores.argmax(1, keepdim=True).int())
-        self.cell += 1
-
-    def log_probabilities(self) -> list[np.ndarray]:
-        scores = self._scores.cpu().numpy()
-        return [scores[:cells, row] for row, cells in enumerate(self.cells)]
-
-
-def _blank_cells(tokenizer: Tokenizer, episode: Episode, shape: tuple[int, int]) -> Stream:
-    blank = episode.view.undo(np.zeros(shape, np.uint8))
-    return tokenizer(episode._replace(context=(), slots=(), answer=blank)).decoder[-blank.size :]
-
-
-def _sources(widths: Tensor, steps: int, neighbours: Sequence[tuple[int, int]]) -> Tensor:
-    """(steps, rows, 1 + neighbours): where `DecodeState.symbols` holds each cell's predecessor and neighbours."""
-    cell = torch.arange(steps, device=widths.device)[:, None]
-    row, column = cell // widths, cell % widths
-    sources = [(cell + SIZE_TOKENS - 1).expand_as(row)]
-    for down, right in neighbours:
-        inside = (row + down >= 0) & (column + right >= 0) & (column + right < widths)
-        sources.append((SIZE_TOKENS + cell + down * widths + right) * inside)
-    return torch.stack(sources, dim=-1)
-
-
-def _write(sheet: DecodeState, cache: Cache, repeater: Repeater, check_cancel: CancelCheck) -> None:
-    """Write every cell, in stretches of steps that have the same shapes."""
-    written, rows = 0, len(sheet.cells)
-    while written < sheet.cells[0]:
-        while sheet.cells[rows - 1] <= written:
-            rows -= 1
-        # A static stretch carries its finished rows along until they are half of all.
-        end = min(sheet.cells[(rows - 1) // 2], written + LONGEST_STRETCH) if repeater.static else written + 1
-        repeater.repeat(partial(sheet.step, cache, rows, end), end - written, check_cancel)
-        written = end
+def _read_answer(
+    episode: Episode, shape: tuple[int, int], size_score: float, choices: Choices, span: slice
+) -> Generated:
+    colours, margins = choices.colours[span], choices.margins[span]
+    closest, changed = margins.argmin(), colours.copy()
+    changed[closest] = choices.second_colours[span][closest]
+    grid, runner_up = (episode.view.undo(cells.reshape(shape)) for cells in (colours, changed))
+    return Generated(grid, size_score + float(choices.scores[span].sum()), runner_up, float(margins[closest]))

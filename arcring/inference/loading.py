@@ -7,13 +7,14 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from arcring.checkpoint import Checkpoint, CheckpointVanished, open_checkpoint
 from arcring.checkpoint.record import RunRecord
+from arcring.config.plugins import require_plugins
 from arcring.config.settings import Settings
 from arcring.config.values import Values, build, flatten
-from arcring.model.transformer import Transformer
+from arcring.model.building import load_model
 from arcring.runtime.precision import compute_dtype
 from arcring.runtime.world import World
 
@@ -35,15 +36,12 @@ class LoadedModel:
         return compute_dtype(self.settings.speed.precision, self.device)
 
     @cached_property
-    def model(self) -> Transformer:
+    def model(self) -> nn.Module:
         return self.build(self.dtype)
 
-    def build(self, dtype: torch.dtype) -> Transformer:
+    def build(self, dtype: torch.dtype) -> nn.Module:
         """An unsharded model in evaluation mode, with its own copy of the weights."""
-        settings = self.settings
-        rows = len(self.weights["task_embedding"]) if settings.model.task_embedding else 1
-        model = Transformer(settings.model, rows, settings.training.dropout, settings.speed.recompute)
-        return model.with_weights(self.weights, self.device, dtype).eval()
+        return load_model(self.settings, 1 + len(self.task_rows), self.weights, self.device, dtype).eval()
 
 
 def read_checkpoint(
@@ -68,5 +66,8 @@ def read_checkpoint(
     return read()
 
 
-def changed(settings: Settings, changes: Values) -> Settings:
-    return build(flatten(settings) | changes)
+def solving_settings(saved: Settings, changes: Values, adapts: bool = False) -> Settings:
+    """The run's settings with `changes`, which must name the user's code that the work needs."""
+    settings = build(flatten(saved) | changes)
+    require_plugins(saved, settings, ["model_class", "augment", *["loss"] * adapts])
+    return settings

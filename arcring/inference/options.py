@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 import tyro
 
+from arcring.config.plugins import PLUGIN_GROUPS, as_given
 from arcring.config.request import only_named, parse_flags
 from arcring.config.settings import EpisodeSettings, InferenceSettings, LaunchSettings, require
 from arcring.config.values import Values
@@ -49,6 +50,12 @@ class Options:
     """Pairs that the encoder reads. `all` is at most 10."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """The blocks' number format. `auto` is bfloat16 on a GPU that is fast at it."""
+    model_class: Annotated[str | None, tyro.conf.arg(metavar="MODULE:NAME")] = None
+    """The run's own model class. A checkpoint never imports code, so it must be named again."""
+    augment: Annotated[str | None, tyro.conf.arg(metavar="MODULE:NAME")] = None
+    """The run's own augmentation, which must be named again. `none` answers without it."""
+    loss: Annotated[str | None, tyro.conf.arg(metavar="MODULE:NAME")] = None
+    """The run's own loss, which adaptation needs. `none` adapts with cross-entropy."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` is CUDA where there is a GPU."""
     time_limit: float | None = None
@@ -68,5 +75,7 @@ class Options:
 def parse_options(argv: Sequence[str], quiet: bool = False) -> tuple[Options, Values]:
     """The options, and those of the run's settings that the command names."""
     options = parse_flags(Options, "solve", argv, quiet)
-    values = asdict(options.inference) | {"context_pairs": options.context_pairs, "precision": options.precision}
-    return options, only_named(values, argv)
+    values = asdict(options.inference) | {
+        name: getattr(options, name) for name in ("context_pairs", "precision", *PLUGIN_GROUPS)
+    }
+    return options, as_given(only_named(values, argv))

@@ -6,8 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from arcring.attention import Layout, ring_attention
-from arcring.data.batches import Attend
+from arcring.attention import Layout
+from arcring.attention.plan import plan_attention
+from arcring.attention.ring import planned_attention
+from arcring.data.batches import Attend, Attention
 
 CancelCheck = Callable[[], None]
 """Called between small pieces of work. It raises when the work must be given up."""
@@ -17,18 +19,28 @@ def never_cancel() -> None:
     """No-op cancel check."""
 
 
-def pack(streams: Sequence[np.ndarray], device: torch.device) -> Tensor:
-    return torch.from_numpy(np.concatenate(streams)).to(device)
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """A copy that the host does not wait for."""
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def packed_attention(
-    queries: Sequence[int], keys: Sequence[int], check_cancel: CancelCheck, causal: bool = False
-) -> Attend:
-    """Attention between packed sequences of these lengths."""
-    layouts = Layout(queries, ring_size=1, kind="contiguous"), Layout(keys, ring_size=1, kind="contiguous")
+    encoder: Sequence[int], decoder: Sequence[int], check_cancel: CancelCheck, readers: Sequence[int] | None = None
+) -> Attention:
+    """Attention for packed sequences of these lengths. Making it needs no device.
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        check_cancel()
-        return ring_attention(q, k, v, *layouts, causal=causal)
+    `readers` has the decoder tokens that read each encoder sequence, where several decoder sequences share one.
+    """
 
-    return attend
+    def between(queries: Sequence[int], keys: Sequence[int], causal: bool = False) -> Attend:
+        layouts = (Layout(lengths, ring_size=1, kind="contiguous") for lengths in (queries, keys))
+        plan = plan_attention(*layouts, causal=causal, rank=0)
+
+        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            check_cancel()
+            return planned_attention(q, k, v, plan, None)
+
+        return attend
+
+    return Attention(between(encoder, encoder), between(decoder, decoder, True), between(readers or decoder, encoder))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from arcring.attention.check import check_kernels
 from arcring.inference.adaptation import adapt, can_adapt_to
 from arcring.inference.journal import Journal, Results
 from arcring.inference.loading import LoadedModel
@@ -60,12 +61,18 @@ class Runner:
         self.total = len(self._plan.keys) + (len(self._unadapted.keys) if self._unadapted else 0)
         """The number of results when all is done."""
         self._warn()
+        check_kernels(loaded.device, loaded.dtype, loaded.settings.model.head_dim)
         self.journal = None if journal_folder is None else Journal(journal_folder, self._identity(weights_id))
         self._queue = WorkQueue(world, stop_signal, self.journal)
 
     @property
     def done(self) -> int:
         return len(self._queue.results)
+
+    @property
+    def captures(self) -> int:
+        """This rank's CUDA graphs, apart from those of adapted models."""
+        return self._plan.captures
 
     def run(self, report: Callable[[int], None] = lambda done: None) -> None:
         """Collective. Raises `Stopped` on all ranks if one is told to stop. `report` gets the progress of all ranks."""
@@ -98,8 +105,12 @@ class Runner:
         if episodes["augment"] is None:
             del episodes["augment"]
         inference = asdict(replace(settings.inference, generate_tokens=None))  # A user may have to lower it half-way.
-        adaptation = [] if self._adaptation is None else [asdict(self._adaptation)]
-        return [weights_id, str(self._loaded.dtype), self._tasks.fingerprint, episodes, inference, *adaptation]
+        identity: list[object] = [weights_id, str(self._loaded.dtype), self._tasks.fingerprint, episodes, inference]
+        if self._adaptation is not None:
+            identity.append(asdict(self._adaptation))
+        if self._adapts and settings.training.loss is not None:
+            identity.append(settings.training.loss)
+        return identity
 
     def _adaptation_work(self) -> list[WorkItem[TaskSet]]:
         assert self._adaptation is not None

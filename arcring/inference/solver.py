@@ -1,25 +1,24 @@
 """Solving from Python, in one process and with no process group."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
-from numbers import Integral, Real
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
 
 from arcring.config.settings import InferenceSettings
-from arcring.config.values import check_values
+from arcring.config.values import check_values, typed
 from arcring.errors import UserError
 from arcring.files import user_path
-from arcring.inference.loading import changed, read_checkpoint
+from arcring.inference.loading import read_checkpoint, solving_settings
 from arcring.inference.options import AdaptationSettings
 from arcring.inference.runner import Runner
 from arcring.runtime.world import World, choose_device
 from arcring.tasks.sources import load_source, parse_tasks
 from arcring.tasks.submission import as_json
 
-ADAPTATION = [field.name for field in fields(AdaptationSettings)]
+ADAPTATION = get_type_hints(AdaptationSettings)
 RUN_SETTINGS = [*(field.name for field in fields(InferenceSettings) if field.name != "use_ema"), "context_pairs"]
 
 
@@ -27,7 +26,8 @@ class Solver:
     """A trained model, from a run folder, a checkpoint or an export.
 
     `device` is "auto", "cpu" or "cuda". `precision` and `use_ema` are as the flags, and by default the run's.
-    Anything that cannot be used raises `arcring.UserError`.
+    A run that was trained with `model_class` or `augment` needs them again, and `loss` in order to adapt. Each is a
+    `MODULE:NAME`, or the class or function itself. Anything that cannot be used raises `arcring.UserError`.
     """
 
     def __init__(
@@ -37,14 +37,18 @@ class Solver:
         device: str = "auto",
         precision: str | None = None,
         use_ema: bool | None = None,
+        model_class: str | Callable[..., Any] | None = None,
+        loss: str | Callable[..., Any] | None = None,
+        augment: str | Callable[..., Any] | None = None,
     ) -> None:
-        given = {"device": str(device), "precision": precision, "use_ema": use_ema}
+        given: dict[str, Any] = {"device": str(device), "precision": precision, "use_ema": use_ema}
+        given |= {"model_class": model_class, "loss": loss, "augment": augment}
         changes = check_values([(name, value) for name, value in given.items() if value is not None], "Solver")
         wanted = changes.pop("device")
         gpu = torch.cuda.current_device() if wanted != "cpu" and torch.cuda.is_available() else 0
         self._world = World(choose_device(wanted, gpu))
         *_, self._loaded = read_checkpoint(
-            user_path(path), self._world, lambda saved, _: changed(saved.settings, changes)
+            user_path(path), self._world, lambda saved, _: solving_settings(saved.settings, changes)
         )
 
     def solve(
@@ -56,24 +60,19 @@ class Solver:
         context_pairs, adapt_steps, adapt_lr, adapt_batch_size and adapt_tasks. No call affects a later one.
         """
         for name in settings:
-            if name not in RUN_SETTINGS + ADAPTATION:
+            if name not in [*RUN_SETTINGS, *ADAPTATION]:
                 raise UserError(
-                    f"solve: there is no setting {name!r}. Choose from {', '.join(RUN_SETTINGS + ADAPTATION)}."
+                    f"solve: there is no setting {name!r}. Choose from {', '.join([*RUN_SETTINGS, *ADAPTATION])}."
                 )
         given = {name: value for name, value in settings.items() if value is not None}
         changes = check_values([item for item in given.items() if item[0] in RUN_SETTINGS], "solve")
-        loaded = replace(self._loaded, settings=changed(self._loaded.settings, changes))
-        adaptation = AdaptationSettings(**{name: _number(name, given[name]) for name in ADAPTATION if name in given})
+        adaptation = AdaptationSettings(
+            **{name: typed(given[name], ADAPTATION[name], "solve", name) for name in ADAPTATION if name in given}
+        )
+        run_settings = solving_settings(self._loaded.settings, changes, adaptation.adapt_steps > 0)
         task_set = (
             load_source(os.fspath(tasks)) if isinstance(tasks, str | os.PathLike) else parse_tasks(tasks, "tasks")
         )
-        runner = Runner(loaded, task_set, self._world, adaptation)
+        runner = Runner(replace(self._loaded, settings=run_settings), task_set, self._world, adaptation)
         runner.run()
         return as_json(runner.answers().submission)
-
-
-def _number(name: str, value: Any) -> Any:
-    kind, expected = (Real, "a number") if name == "adapt_lr" else (Integral, "a whole number")
-    if isinstance(value, bool) or not isinstance(value, kind):
-        raise UserError(f"solve: {name} is {value!r}, but must be {expected}.")
-    return int(value) if isinstance(value, Integral) else float(value)

@@ -14,7 +14,7 @@ _ZERO = ord("0")
 
 
 class Vote(NamedTuple):
-    """One view's answer, as `Generated` describes it."""
+    """One view's answer, as `Generated` describes it. Without a runner-up, the grid stands in for it."""
 
     grid: str
     log_probability: float
@@ -53,7 +53,8 @@ def rank(votes: Sequence[Vote], rescored: Mapping[str, Sequence[float]]) -> list
     """
     counts = count_votes(votes)
     if len(counts) == 1:
-        return [*counts, min(votes, key=lambda vote: vote.margin).runner_up]
+        by_margin = sorted(votes, key=lambda vote: vote.margin)
+        return [*counts, *[vote.runner_up for vote in by_margin if vote.runner_up not in counts][:1]]
 
     def score(grid: str) -> float:
         return math.log(counts[grid]) + math.fsum(rescored[grid]) / len(rescored[grid])

@@ -15,7 +15,7 @@ from arcring.data.episodes import fits
 from arcring.files import write_json
 from arcring.inference.journal import forget_journal
 from arcring.inference.loading import LoadedModel
-from arcring.inference.runner import Answers, Runner
+from arcring.inference.runner import Runner
 from arcring.runtime.stopping import StopSignal
 from arcring.runtime.topology import Topology
 from arcring.runtime.world import World
@@ -70,9 +70,9 @@ class Evaluator:
                 log("validation", name=each.name, **validation)
             if ("evaluation", each.name) in wanted:
                 journal = self.results_dir / each.name / (".eval-only" if settings.launch.eval_only else ".partial")
-                answers = self._answer(loaded, each, journal)
-                scores = self.world.on_main(partial(self._write, each, answers, step, averaged, validation))
-                log("evaluation", name=each.name, **scores)
+                runner = self._run(loaded, each, journal)
+                scores = self.world.on_main(partial(self._write, each, runner, step, averaged, validation))
+                log("evaluation", name=each.name, **scores, cuda_graphs=runner.captures)
                 self.world.on_main(partial(forget_journal, journal))
 
     def _validate(self, loaded: LoadedModel, eval_set: EvalSet, step: int) -> dict[str, float] | None:
@@ -86,16 +86,17 @@ class Evaluator:
         )
         return metrics
 
-    def _answer(self, loaded: LoadedModel, eval_set: EvalSet, journal: Path) -> Answers:
-        runner = Runner(loaded, eval_set.tasks, self.world, None, self.stop_signal, journal, _weights_id(loaded))
+    def _run(self, loaded: LoadedModel, eval_set: EvalSet, journal: Path) -> Runner:
+        weights_id = self.world.on_main(partial(_weights_id, loaded))
+        runner = Runner(loaded, eval_set.tasks, self.world, None, self.stop_signal, journal, weights_id)
         with Progress(runner.total, runner.done, f"evaluate {eval_set.name}", "answer") as progress:
             runner.run(progress.update)
-        return runner.answers()
+        return runner
 
     def _write(
-        self, eval_set: EvalSet, answers: Answers, step: int, averaged: bool, validation: dict[str, float] | None
+        self, eval_set: EvalSet, runner: Runner, step: int, averaged: bool, validation: dict[str, float] | None
     ) -> dict[str, Any]:
-        folder, tasks = self.results_dir / eval_set.name, eval_set.tasks
+        folder, tasks, answers = self.results_dir / eval_set.name, eval_set.tasks, runner.answers()
         protocol = self._protocols[eval_set.name] | {"weights": "ema" if averaged else "raw"}
         about = {"format": FORMAT, "name": eval_set.name, "step": step, "source": eval_set.source, "protocol": protocol}
         write_submission(folder / "submission.json", answers.submission)

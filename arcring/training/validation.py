@@ -1,13 +1,17 @@
 """Teacher-forced validation through the ring."""
 
 from collections.abc import Mapping
+from contextlib import closing
 
 import torch
 
 from arcring.config.settings import Settings
-from arcring.data.batches import micro_batch
+from arcring.data.batches import MicroBatch, micro_batch
 from arcring.data.episodes import NULL_TASK_ROW, Episode, fits, query_episodes
+from arcring.data.loader import prefetch
+from arcring.data.tokenizer import Tokenizer
 from arcring.inference.loading import LoadedModel
+from arcring.model.building import run_model
 from arcring.runtime.stopping import StopSignal
 from arcring.runtime.topology import Topology
 from arcring.runtime.world import World
@@ -37,13 +41,17 @@ def validate(
     stop_signal: StopSignal,
 ) -> Metrics:
     """Collective. Every rank has the whole model, so only the ring communicates."""
-    model, settings = loaded.model, loaded.settings
+    settings, tokenizer = loaded.settings, Tokenizer(loaded.settings.model)
     metrics, size = MetricsAccumulator(world, settings), settings.training.batch_size
-    for start in range(0, len(episodes), size):
-        world.stop_if_asked(stop_signal)
-        micro = micro_batch(episodes[start : start + size], model.tokenizer, topology, settings.speed.token_budget)
-        metrics.begin(micro)
-        for batch in micro.passes:
-            batch = batch.to(world.device)
-            metrics.summed_loss(model(batch.encoder, batch.decoder, batch.attention()), batch)
+
+    def prepare(start: int) -> MicroBatch:
+        return micro_batch(episodes[start : start + size], tokenizer, topology, settings.speed.token_budget)
+
+    with closing(prefetch(prepare, range(0, len(episodes), size))) as micro_batches:
+        for micro in micro_batches:
+            world.stop_if_asked(stop_signal)
+            metrics.begin(micro)
+            for batch in micro.passes:
+                batch = batch.to(world.device)
+                metrics.summed_loss(run_model(loaded.model, batch.encoder, batch.decoder, batch.attention()), batch)
     return metrics.take()

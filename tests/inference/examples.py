@@ -3,8 +3,9 @@
 import numpy as np
 import torch
 
-from arcring.config.settings import ModelSettings
-from arcring.model.transformer import Transformer
+from arcring.config.values import build, check_values
+from arcring.inference.loading import LoadedModel
+from arcring.model.building import build_model, saved_buffers
 from arcring.tasks.task import Pair, Task, TaskSet
 
 
@@ -21,10 +22,20 @@ def random_tasks(count=5, side=4, seed=0):
     )
 
 
-def random_model(dtype=torch.float32, **options):
-    """Its weights are large, so that every feature of a token changes the answer."""
+def model_settings(**options):
     shape = {"encoder_layers": 1, "decoder_layers": 2, "width": 16, "heads": 2, "head_dim": 8, "max_side": 5}
-    model = Transformer(ModelSettings(**shape | {"feed_forward_width": 16} | options), task_rows=3, dropout=0.5)
-    generator = torch.Generator().manual_seed(0)
+    return build(
+        check_values(
+            (shape | {"feed_forward_width": 16, "dropout": 0.5, "precision": "float32"} | options).items(), "test"
+        )
+    )
+
+
+def random_model(device="cpu", task_rows=None, **options):
+    """A `LoadedModel` for three rows of tasks. Its weights are large, so that every feature changes the answer."""
+    settings, generator = model_settings(**options), torch.Generator().manual_seed(0)
+    model = build_model(settings, 3)
     weights = {name: 0.4 * torch.randn(weight.shape, generator=generator) for name, weight in model.named_parameters()}
-    return model.with_weights(weights, dtype=dtype).eval()
+    return LoadedModel(
+        settings, weights | saved_buffers(model), task_rows or {"one": 1, "two": 2}, torch.device(device)
+    )

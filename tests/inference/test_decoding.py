@@ -1,28 +1,77 @@
+import threading
+
 import numpy as np
 import pytest
 import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
 
-from arcring.config.settings import EpisodeSettings
-from arcring.data.batches import Attention
+from arcring.data.batches import local_batch
 from arcring.data.episodes import query_episodes
-from arcring.inference.cache import Cache, Store
-from arcring.inference.decoding import DecodeState, generate
-from arcring.inference.graphs import Repeater
-from arcring.inference.reference import _attend, generate_uncached
+from arcring.data.tokenizer import NO_TARGET, Tokenizer
+from arcring.inference.batching import Row, buckets_for
+from arcring.inference.buckets import Buckets
+from arcring.inference.decoding import GreedyDecoder
 from arcring.inference.rescoring import log_probabilities
 from arcring.inference.voting import as_text
+from tests import own_code
 from tests.inference.examples import random_model, random_tasks
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICES = ["cpu", pytest.param("cuda:0", marks=needs_gpu)]
+FEATURES = dict.fromkeys(["neighbours", "reflections", "objects", "copy_head", "task_embedding", "task_gates"], True)
 
 
-def episodes_of(model, context_pairs="all"):
-    settings = EpisodeSettings(context_pairs=context_pairs)
+class HidesItsCache(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs):
+        return self.model(*inputs)
+
+
+def episodes_of(loaded):
+    settings = loaded.settings
     return [
         episode
         for row, task in enumerate(random_tasks(4))
-        for episode in query_episodes(task, task.tests[0].input, 16, row % 3, model.settings, settings)[row::5]
+        for episode in query_episodes(task, task.tests[0].input, 16, row % 3, settings.model, settings.episodes)[row::5]
     ]
+
+
+def buckets_of(loaded, episodes, tokens):
+    lengths = [episode._replace(answer=episode.query).lengths(loaded.settings.model) for episode in episodes]
+    rows = [Row("", episode, *pair) for episode, pair in zip(episodes, lengths, strict=True)]
+    return buckets_for(rows, loaded.settings.model, tokens)
+
+
+def generate(loaded, episodes, buckets=None, model=None):
+    decoder = GreedyDecoder(model or loaded.model, loaded.settings.model, buckets or Buckets(10_000))
+    return [answer for batch in decoder.generate([episodes[:3], episodes[3:4], episodes[4:]]) for answer in batch]
+
+
+@torch.no_grad()
+def teacher_forced(loaded, episode, answer):
+    """The logits of an answer's tokens, and those tokens, as in training."""
+    batch = local_batch([episode._replace(answer=answer)], Tokenizer(loaded.settings.model), loaded.device)
+    logits = loaded.model(batch.encoder, batch.decoder, batch.attention())
+    return logits[batch.targets != NO_TARGET], batch.targets[batch.targets != NO_TARGET]
+
+
+def assert_greedy(loaded, episodes, answers):
+    for episode, answer in zip(episodes, answers, strict=True):
+        logits, targets = teacher_forced(loaded, episode, answer.grid)
+        logits[:2, :10] = logits[2:, 10:] = -torch.inf
+        scores = logits.log_softmax(1).topk(2).values
+        assert logits.argmax(1).tolist() == targets.tolist()
+        assert answer.log_probability == pytest.approx(scores[:, 0].sum().item(), abs=1e-3)
+        assert answer.margin == pytest.approx((scores[2:, 0] - scores[2:, 1]).min().item(), abs=1e-3)
+        assert (answer.grid != answer.runner_up).sum() == 1
+
+
+def texts(answers):
+    return [(as_text(answer.grid), as_text(answer.runner_up)) for answer in answers]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -32,72 +81,114 @@ def episodes_of(model, context_pairs="all"):
     "options",
     [
         {"encoder_layers": 0},
-        dict.fromkeys(["neighbours", "reflections", "objects", "copy_head", "task_embedding", "task_gates"], True),
+        FEATURES,
         dict.fromkeys(["neighbours", "reflections", "task_embedding", "task_modulation", "view_embedding"], True),
     ],
 )
-def test_cached_generation_equals_uncached(options, query_in, context_pairs, device):
-    model = random_model(query_in=query_in, **options).to(device)
-    episodes = episodes_of(model, context_pairs)
-    expected = [generate_uncached(model, episode) for episode in episodes]
+def test_cached_bucketed_and_uncached_generation_are_greedy(options, query_in, context_pairs, device):
+    loaded = random_model(device, query_in=query_in, context_pairs=context_pairs, **options)
+    episodes = episodes_of(loaded)
+    expected = generate(loaded, episodes, model=HidesItsCache(loaded.model))
+    assert_greedy(loaded, episodes, expected)
     assert len({answer.grid.shape for answer in expected}) > 1
-    for tokens, static in [(10_000, False), (10_000, True), (150, False)]:
-        answers = generate(model, episodes, tokens, repeater=Repeater(torch.device(device), static))
-        for answer, reference in zip(answers, expected, strict=True):
-            assert as_text(answer.grid) == as_text(reference.grid)
-            assert as_text(answer.runner_up) == as_text(reference.runner_up)
-            assert answer.log_probability == pytest.approx(reference.log_probability, abs=1e-3)
-            assert (answer.grid != answer.runner_up).sum() == 1
+    # With 60 tokens, only some groups have a bucket.
+    for buckets in (Buckets(10_000), Buckets(150), *(buckets_of(loaded, episodes, size) for size in (2000, 400, 60))):
+        answers = generate(loaded, episodes, buckets)
+        assert texts(answers) == texts(expected)
+        scores = [answer.log_probability for answer in expected]
+        assert [answer.log_probability for answer in answers] == pytest.approx(scores, abs=1e-3)
+
+
+def test_long_answers_move_from_bucket_to_bucket(monkeypatch):
+    loaded, used = random_model(max_side=9, query_in="encoder", context_pairs=0, **FEATURES), []
+    episodes = [
+        episode
+        for task in random_tasks(8, side=9)
+        for episode in query_episodes(task, task.tests[0].input, 4, 1, loaded.settings.model, loaded.settings.episodes)
+    ]
+    decoder = GreedyDecoder(loaded.model, loaded.settings.model, buckets_of(loaded, episodes, 2000))
+    repeat = decoder.graphs.repeat
+    monkeypatch.setattr(decoder.graphs, "repeat", lambda key, *rest: used.append(key) or repeat(key, *rest))
+    first, second = decoder.generate([episodes, episodes[::-1]])
+    assert len(used) > len(set(used)) > 2
+    assert_greedy(loaded, episodes * 2, first + second[::-1])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("model_class", [own_code.Everything, own_code.ForwardOnly])
+def test_a_users_model_answers_greedily(model_class, device):
+    loaded = random_model(device, model_class=model_class, neighbours=True, task_embedding=True)
+    assert_greedy(loaded, episodes_of(loaded), generate(loaded, episodes_of(loaded)))
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_bfloat16_mostly_agrees_with_float32(device):
-    exact, rounded = (random_model(dtype, neighbours=True).to(device) for dtype in (torch.float32, torch.bfloat16))
-    answers = [generate(model, episodes_of(model), 10_000) for model in (exact, rounded)]
-    same = [as_text(one.grid) == as_text(other.grid) for one, other in zip(*answers, strict=True)]
-    assert sum(same) > len(same) / 2
+    exact, rounded = (random_model(device, precision=each, neighbours=True) for each in ("float32", "bfloat16"))
+    episodes = episodes_of(exact)
+    for buckets in (Buckets(10_000), buckets_of(exact, episodes, 2000)):
+        answers = zip(generate(exact, episodes), generate(rounded, episodes, buckets), strict=True)
+        assert np.mean([as_text(one.grid) == as_text(other.grid) for one, other in answers]) > 0.5
 
 
-@pytest.mark.parametrize("neighbours", [False, True])
-def test_tokens_built_on_the_device_equal_the_tokenizers(neighbours):
-    model = random_model(neighbours=neighbours, view_embedding=True)
-    shapes = [(5, 5), (4, 5), (5, 3), (2, 4), (5, 1), (1, 4), (1, 1)]
-    episodes = episodes_of(model)[-len(shapes) :]
-    answers = [np.random.default_rng(0).integers(0, 10, shape, dtype=np.uint8) for shape in shapes]
-    expected = [
-        model.tokenizer(episode._replace(answer=episode.view.undo(answer))).decoder[-answer.size :]
-        for episode, answer in zip(episodes, answers, strict=True)
+@pytest.mark.parametrize(
+    "options", [{"query_in": "decoder"}, {"query_in": "encoder"}, {"model_class": own_code.ForwardOnly}]
+)
+def test_rescoring_together_equals_each_grid_alone(options):
+    loaded = random_model(neighbours=True, **options)
+    queries = [
+        (episode, [episode.query, episode.query.T, episode.query[:1]][: number % 4])
+        for number, episode in enumerate(episodes_of(loaded))
     ]
-    sheet = DecodeState(model, episodes, shapes)
-    for cell in range(25):
-        rows = sum(answer.size > cell for answer in answers)
-        assert sheet.tokens(rows).tolist() == [stream[cell].tolist() for stream in expected[:rows]]
-        sheet.symbols[:rows, 2 + cell] = torch.tensor([int(answer.flat[cell]) for answer in answers[:rows]])
-        sheet.cell += 1
+    nothing, together = log_probabilities(loaded.model, Tokenizer(loaded.settings.model), [queries[:1], queries])
+    assert nothing == [[]]
+    for (episode, grids), scores in zip(queries, together, strict=True):
+        losses = [
+            nn.functional.cross_entropy(*teacher_forced(loaded, episode, grid), reduction="sum") for grid in grids
+        ]
+        assert scores == pytest.approx([-loss.item() for loss in losses], rel=1e-4)
 
 
-@pytest.mark.parametrize("query_in", ["decoder", "encoder"])
-def test_rescoring_together_equals_each_grid_alone(query_in):
+class Reads(TorchFunctionMode):
+    """Records every call that would make the host wait for a GPU."""
 
-    model = random_model(query_in=query_in, neighbours=True)
-    episodes = episodes_of(model)[::2]
-    grids = [[episode.query, episode.query.T, episode.query[:1]][: 1 + n % 3] for n, episode in enumerate(episodes)]
-    attention = Attention(_attend, lambda q, k, v: _attend(q, k, v, causal=True), _attend)
-    for episode, answers, scores in zip(episodes, grids, log_probabilities(model, episodes, grids), strict=True):
-        for answer, score in zip(answers, scores, strict=True):
-            encoder, decoder, targets = map(torch.from_numpy, model.tokenizer(episode._replace(answer=answer)))
-            loss = torch.nn.functional.cross_entropy(
-                model(encoder, decoder, attention), targets.long(), reduction="sum"
-            )
-            assert score == pytest.approx(-loss.item(), rel=1e-4)
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in {"cpu", "item", "tolist", "nonzero", "__bool__", "__int__", "__float__", "__index__"}:
+            self.names.append(function.__name__)
+        return function(*args, **kwargs or {})
 
 
-def test_a_step_never_reads_a_value_back_from_the_device():
-    """A CUDA graph could not capture that. Meta tensors have no values, so any such read raises."""
-    model = random_model(torch.bfloat16, neighbours=True, task_embedding=True)
-    episodes = episodes_of(model)[:2]
-    model.to("meta")
-    sheet = DecodeState(model, episodes, [(2, 3), (1, 2)])
-    cache = Cache(model, Store.empty(model, 2, 20), [20, 3], Store.empty(model, 2, 12), prompt=4)
-    sheet.step(cache, rows=2, window=6)
-    assert sheet.symbols.is_meta
+def test_the_host_reads_only_sizes_and_finished_answers_and_tokenises_in_other_threads(monkeypatch):
+    loaded, threads, packed = random_model(**FEATURES), [], Tokenizer.packed
+    monkeypatch.setattr(Tokenizer, "packed", lambda *args: threads.append(threading.current_thread()) or packed(*args))
+    episodes, model = episodes_of(loaded), loaded.model
+    buckets = buckets_of(loaded, episodes, 10_000)
+    with Reads() as reads:
+        generate(loaded, episodes, buckets, model)
+    # The sizes of all three batches are chosen before the first is decoded.
+    assert reads.names == ["tolist", "tolist"] * 3 + ["cpu"] * 3
+    assert len(threads) == 2 * 3 and threading.current_thread() not in threads
+
+
+@pytest.mark.parametrize("model_class", [None, own_code.ForwardOnly])
+def test_a_cancel_check_comes_after_every_step(model_class):
+    loaded, checks = random_model(model_class=model_class), []
+    decoder = GreedyDecoder(loaded.model, loaded.settings.model, Buckets(10_000))
+    [answers] = decoder.generate([episodes_of(loaded)], lambda: checks.append(threading.current_thread()))
+    assert len(checks) >= max(answer.grid.size for answer in answers) and set(checks) == {threading.current_thread()}
+
+
+@needs_gpu
+def test_dropout_works_after_a_failed_capture(monkeypatch):
+    monkeypatch.setattr("arcring.inference.graphs.StepGraphs.capture_failed", False)
+    loaded, ones = random_model("cuda:0", model_class=own_code.Everything), torch.ones(99, device="cuda:0")
+    episodes = episodes_of(loaded)
+    decoder = GreedyDecoder(loaded.model, loaded.settings.model, buckets_of(loaded, episodes, 2000))
+    torch.cuda.manual_seed(0)
+    expected = nn.functional.dropout(ones)
+    torch.cuda.manual_seed(0)
+    assert_greedy(loaded, episodes, next(decoder.generate([episodes])))  # Its experts make the host wait.
+    assert decoder.graphs.capture_failed and torch.equal(nn.functional.dropout(ones), expected)

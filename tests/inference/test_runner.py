@@ -1,4 +1,5 @@
 import errno
+import json
 import os
 import signal
 import time
@@ -7,18 +8,21 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
-from arcring.config.settings import InferenceSettings, Settings
+from arcring.config.settings import InferenceSettings
 from arcring.errors import ArcringError, UserError
 from arcring.inference import plan
 from arcring.inference.journal import Journal, forget_journal
-from arcring.inference.loading import LoadedModel
+from arcring.inference.options import AdaptationSettings
 from arcring.inference.runner import Runner
+from arcring.inference.voting import as_grid, as_text
 from arcring.runtime import heartbeat
 from arcring.runtime.stopping import Reason, Stopped, StopSignal
 from arcring.runtime.world import World, join_world
 from arcring.tasks.submission import as_json
 from arcring.tasks.task import Pair, Task, TaskSet
+from tests import own_code
 from tests.inference.examples import random_model, random_tasks
 from tests.ranks import run_ranks
 
@@ -26,11 +30,9 @@ ALONE = World(torch.device("cpu"))
 SETTINGS = InferenceSettings(views=10, rescore_views=2, rescore_candidates=3, generate_tokens=400)
 
 
-def loaded_from(model=None, settings=SETTINGS, task_rows=None):
-    model = model or random_model(neighbours=True)
-    return LoadedModel(
-        Settings(model=model.settings, inference=settings), model.state_dict(), task_rows or {}, ALONE.device
-    )
+def loaded_from(settings=SETTINGS, **options):
+    loaded = random_model(neighbours=True, **options)
+    return replace(loaded, settings=replace(loaded.settings, inference=settings))
 
 
 def answer(world=ALONE, tasks=None, stop_signal=None, journal=None, identity="weights", progress=None, **model):
@@ -143,9 +145,10 @@ def test_every_test_input_gets_two_attempts_and_too_large_ones_are_counted():
 def test_a_task_uses_its_row_and_an_unknown_one_the_null_row(monkeypatch):
     warnings = []
     monkeypatch.setattr("arcring.inference.runner.logger.warning", lambda text, *parts: warnings.append(text % parts))
-    tasks, model = random_tasks(3), random_model(task_embedding=True)
-    null = plain(answer(tasks=tasks, model=model, task_rows=dict.fromkeys(tasks.keys, 0)))[1]
-    mixed = plain(answer(tasks=tasks, model=model, task_rows={tasks.keys[1]: 2}))[1]
+    tasks = random_tasks(3)
+    null = plain(answer(tasks=tasks, task_embedding=True))[1]
+    warnings.clear()
+    mixed = plain(answer(tasks=tasks, task_embedding=True, task_rows={"other": 1, tasks.keys[1]: 2}))[1]
     assert [mixed[task] == null[task] for task in tasks.ids] == [True, False, True]
     assert len(warnings) == 1 and "2 tasks" in warnings[0]
 
@@ -157,10 +160,49 @@ def test_every_test_input_gets_one_view_before_any_gets_two():
 
 
 @pytest.mark.parametrize(("views", "upright"), [(1, 0), (2, 1), (12, 3)])
-def test_the_upright_copy_gets_its_share_of_the_views(views, upright, monkeypatch):
-    seen, generate = [], plan.generate
-    monkeypatch.setattr(plan, "generate", lambda model, each, *rest: seen.extend(each) or generate(model, each, *rest))
-    model, tasks = random_model(task_embedding=True, upright_share=0.25), random_tasks(3).select([2])
-    answers = answer(tasks=tasks, model=model, settings=replace(SETTINGS, views=views))
+def test_the_upright_copy_gets_its_share_of_the_views(views, upright):
+    options = {"task_embedding": True, "upright_share": 0.25, "settings": replace(SETTINGS, views=views)}
+    tasks = random_tasks(3).select([2])
+    work = plan.GenerationPlan(loaded_from(**options), tasks, options["settings"]).generation_work()
+    seen = [row.episode for item in work for row in item.data]
     assert len(seen) == views and [each.view.dihedral for each in seen if each.upright] == [0] * upright
-    assert not np.array_equal(*answers.submission["t2"][0])
+    assert not np.array_equal(*answer(tasks=tasks, **options).submission["t2"][0])
+
+
+def test_the_batches_of_a_gpu_give_the_same_answers(expected, monkeypatch):
+    monkeypatch.setattr(plan, "uses_buckets", lambda model: True)
+    assert plan.GenerationPlan(loaded_from(), random_tasks(), SETTINGS).buckets.shapes
+    assert plain(answer()) == expected
+
+
+def test_a_view_that_cannot_be_undone_casts_no_vote_and_one_that_does_not_fit_rescores_nothing(tmp_path):
+    tasks = random_tasks(side=3)
+    answers = answer(tasks=tasks, augment=own_code.border, journal=tmp_path)
+    results = {}
+    for line in next(tmp_path.iterdir()).read_text().splitlines():
+        results |= json.loads(line)["results"]
+    votes = {key: vote for key, vote in results.items() if "/g" in key}
+    assert None in votes.values() and any(vote for key, vote in votes.items() if not key.endswith("g0"))
+    for task, tests in answers.candidates.items():
+        for index, grids in enumerate(tests):
+            voted = {vote[0] for key, vote in votes.items() if vote and key.startswith(f"{task}/{index}/")}
+            assert len(grids) >= 2 and (len(voted) == 1 or set(map(as_text, grids)) == voted)
+    framed = [(scores, results[key[:-1] + "0"]) for key, scores in results.items() if key.endswith("/r1")]
+    for scores, unframed in framed:
+        fit = all(max(as_grid(grid).shape) <= 3 for grid in unframed)
+        assert scores.keys() == (unframed.keys() if fit else set())
+    assert any(unframed and not scores for scores, unframed in framed)
+
+
+@pytest.mark.parametrize("model_class", [None, own_code.Everything, own_code.ForwardOnly])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_any_model_adapts_with_the_runs_own_loss(model_class, precision):
+    def pull_to_seven(logits, targets, tokens):
+        return {"seven": F.cross_entropy(logits, targets.where(targets >= 10, 7), reduction="none")}
+
+    options = {"model_class": model_class, "loss": pull_to_seven, "precision": precision, "recolour_rate": 0}
+    loaded = loaded_from(replace(SETTINGS, views=2), task_embedding=True, dropout=0, **options)
+    adaptation = AdaptationSettings(adapt_steps=20, adapt_lr=0.05, adapt_batch_size=4)
+    runner = Runner(loaded, random_tasks(3).select([2]), ALONE, adaptation)
+    runner.run()
+    assert (runner.answers().submission["t2"][0][0] == 7).all()

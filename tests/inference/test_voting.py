@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from arcring.inference.plan import Row, batches
+from arcring.inference.batching import Row, batches
+from arcring.inference.buckets import Buckets
 from arcring.inference.voting import Ranking, Vote, as_grid, as_text, merge, rank
 from arcring.inference.work_queue import assign
 
@@ -30,7 +31,8 @@ def test_rescoring_can_overturn_votes_but_only_among_the_leaders():
 
 def test_a_unanimous_answer_is_followed_by_the_closest_runner_up():
     assert rank([Vote("a", -1, "far", 5.0), Vote("a", -1, "close", 0.5)], {}) == ["a", "close"]
-    assert rank([], {}) == []
+    assert rank([Vote("a", -1, "far", 5.0), Vote("a", -1, "a", 0.5)], {}) == ["a", "far"]
+    assert rank([Vote("a", -1, "a", 0.5)], {}) == ["a"] and rank([], {}) == []
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (2, 3), (3, 2), (1, 12)])
@@ -40,6 +42,11 @@ def test_a_grid_survives_as_text(shape):
 
 
 def test_batches_keep_to_their_tokens_and_ranks_get_even_work():
-    items = [Row(str(tokens), None, tokens) for tokens in (10, 500, 30, 45, 50, 10, 10)]
-    assert [[item.tokens for item in batch] for batch in batches(items, 100)] == [[500], [50, 45], [30, 10, 10], [10]]
+    items = [Row(str(tokens), None, 0, tokens) for tokens in (10, 500, 30, 45, 50, 10, 10)]
+    assert [[item.tokens for item in batch] for batch in batches(items, Buckets(100))] == [
+        [500],
+        [50, 45],
+        [30, 10, 10],
+        [10],
+    ]
     assert assign([6, 3, 2, 1, 1], 2) == [0, 1, 1, 1, 0]

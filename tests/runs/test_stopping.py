@@ -31,7 +31,7 @@ from tests.runs.jobs import (
 )
 
 DATA = "arcring.tasks.splits:Splits.load"
-GENERATE = "arcring.inference.plan:generate"
+GENERATE = "arcring.inference.decoding:GreedyDecoder._decode"
 
 
 def test_each_signal_to_one_rank_and_the_stop_file_lose_no_step(standard, unbroken_pair, run):
@@ -121,10 +121,10 @@ def count_restarts_by_rank(rank):
 
 
 def note_generation(path, _rank):
-    def generate(original, model, episodes, *args):
-        answers = original(model, episodes, *args)
+    def generate(original, *args):
+        answers = original(*args)
         with path.open("a") as file:
-            file.write("." * len(episodes))
+            file.write("." * len(answers))
         return answers
 
     heartbeat.SECONDS_BETWEEN_ROUNDS = 0
