@@ -12,7 +12,7 @@ import tyro
 from arcring.config.request import parse_flags
 from arcring.errors import UserError
 from arcring.files import user_path
-from arcring.tasks.scoring import score_submission
+from arcring.tasks.scoring import score_submission, size_label
 from arcring.tasks.sources import load_source
 from arcring.tasks.submission import read_submission
 from arcring.tasks.values import count
@@ -42,12 +42,20 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _as_text(scores: dict[str, Any]) -> str:
-    low, high = scores["score_interval"]
-    rows = {
-        "score": f"95% interval {low:.2%} to {high:.2%}",
+    notes = {
+        "score": _interval(scores),
         "pass_at_1": "with the first attempt only",
         "per_output": f"{round(scores['per_output'] * scores['test_inputs']):,} of "
         + count(scores["test_inputs"], "test input"),
         "fully_solved": f"{round(scores['fully_solved'] * scores['tasks']):,} of {count(scores['tasks'], 'task')}",
     }
-    return "\n".join(f"{name:<14}{scores[name]:>7.2%}   {note}" for name, note in rows.items())
+    rows = [(name, scores[name], note) for name, note in notes.items()]
+    rows += [
+        (f"side {size_label(group)}", group["score"], f"{_interval(group)}, on {count(group['tasks'], 'task')}")
+        for group in scores["by_size"]
+    ]
+    return "\n".join(f"{name:<14}{share:>7.2%}   {note}" for name, share, note in rows)
+
+
+def _interval(scores: dict[str, Any]) -> str:
+    return "95% interval {:.2%} to {:.2%}".format(*scores["score_interval"])

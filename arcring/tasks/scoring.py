@@ -1,5 +1,6 @@
 """Scores of generated answers. An answer is right only if its size and every cell are."""
 
+import bisect
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,8 @@ from arcring.tasks.task import Grid, Task, TaskSet
 from arcring.tasks.values import count, some
 
 logger = logging.getLogger(__name__)
+
+SIZE_LIMITS = (10, 15, 20, 30)  # Of a task's largest side. Larger tasks make a last group.
 
 Candidates = Mapping[str, Sequence[Sequence[Grid]]]  # task id -> test input -> grids
 
@@ -33,7 +36,22 @@ def score_submission(submission: Submission, tasks: TaskSet) -> dict[str, Any]:
         "pass_at_1": _mean_share(_solved(submission, scored, attempts=1)),
         "test_inputs": test_inputs,
         "score_interval": wilson_interval(score, len(solved)),
+        "by_size": _by_size(scored, solved),
     }
+
+
+def describe_by_size(by_size: Sequence[Mapping[str, Any]]) -> str:
+    """The `by_size` of `score_submission` as one line for a log."""
+    groups = []
+    for group in by_size:
+        (low, high), tasks = group["score_interval"], count(group["tasks"], "task")
+        groups.append(f"{size_label(group)} {group['score']:.3f} ({low:.2f} to {high:.2f}, {tasks})")
+    return f"score by largest side (95% interval): {'; '.join(groups)}"
+
+
+def size_label(group: Mapping[str, Any]) -> str:
+    low, high = group["min_side"], group["max_side"]
+    return f"over {low - 1}" if high is None else f"{low}-{high}"
 
 
 def candidate_ceiling(candidates: Candidates, tasks: TaskSet) -> float:
@@ -72,6 +90,25 @@ def _solved(answers: Candidates, tasks: Sequence[Task], attempts: int | None = N
             ]
         )
     return solved
+
+
+def _by_size(tasks: Sequence[Task], solved: list[list[bool]]) -> list[dict[str, Any]]:
+    """The score of each group of sizes that has tasks."""
+    places = [bisect.bisect_left(SIZE_LIMITS, task.largest_side) for task in tasks]
+    groups = []
+    for place in sorted(set(places)):
+        members = [task for task, own in zip(solved, places, strict=True) if own == place]
+        score = _mean_share(members)
+        groups.append(
+            {
+                "min_side": (0, *SIZE_LIMITS)[place] + 1,
+                "max_side": (*SIZE_LIMITS, None)[place],
+                "tasks": len(members),
+                "score": score,
+                "score_interval": wilson_interval(score, len(members)),
+            }
+        )
+    return groups
 
 
 def _mean_share(solved: list[list[bool]]) -> float:

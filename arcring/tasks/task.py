@@ -45,6 +45,10 @@ class Task:
         """A hex hash of the demonstrations alone, whatever their order. Ids recur between sets; this does not."""
         return hashing.task_key(self.demos)
 
+    @property
+    def largest_side(self) -> int:
+        return max(max(grid.shape) for pair in (*self.demos, *self.tests) for grid in pair if grid is not None)
+
 
 class TaskSet(Sequence[Task]):
     """Tasks in order of id, in memory or mapped from a pack. A task's pairs are its demonstrations, then its tests."""

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from arcring.errors import UserError
-from arcring.tasks.scoring import candidate_ceiling, score_submission, wilson_interval
-from arcring.tasks.sources import parse_tasks
+from arcring.tasks.scoring import candidate_ceiling, describe_by_size, score_submission, wilson_interval
+from arcring.tasks.sources import load_source, parse_tasks
 from arcring.tasks.submission import as_json, read_submission, write_submission
 from tests.tasks.samples import challenges, example, examples, messages, replace_somewhere, solutions, write, write_zip
 
@@ -34,10 +34,26 @@ def test_the_scores_weigh_tasks_and_test_inputs_as_documented():
         "pass_at_1": 0.5 / 3,
         "test_inputs": 4,
         "score_interval": wilson_interval(0.5, 3),
+        "by_size": [
+            {"min_side": 1, "max_side": 10, "tasks": 3, "score": 0.5, "score_interval": wilson_interval(0.5, 3)}
+        ],
     }
     assert lines == []
     frame_only = score_submission({"frame": [(grid, grid) for grid in RIGHT["frame"]]}, TASKS)
     assert (frame_only["score"], frame_only["per_output"]) == (1 / 3, 2 / 4)
+
+
+def test_scores_by_size_group_tasks_by_their_largest_grid():
+    def task(side):
+        return {"train": [{"input": [[0] * side], "output": [[0]]}], "test": [{"input": [[0]], "output": [[0]]}]}
+
+    tasks = parse_tasks({str(side): task(side) for side in (10, 11, 15, 30, 31)}, "tasks")
+    groups = score_submission({name: [(WRONG, WRONG)] for name in ("10", "15")}, tasks)["by_size"]
+    assert describe_by_size(groups) == (
+        "score by largest side (95% interval): 1-10 1.000 (0.21 to 1.00, 1 task); 11-15 0.500 (0.09 to 0.91, 2 tasks); "
+        "21-30 0.000 (0.00 to 0.79, 1 task); over 30 0.000 (0.00 to 0.79, 1 task)"
+    )
+    assert [group["tasks"] for group in score_submission({}, load_source("arc1:eval"))["by_size"]] == [77, 112, 93, 118]
 
 
 def test_a_grid_that_only_broadcasts_to_the_answer_is_wrong():
