@@ -24,11 +24,13 @@ class Entry:
     path: PurePosixPath
     """Its path inside the source."""
     open: Callable[[], IO[bytes]]
+    file: Path
+    """What holds it on the disk: the file itself, or its archive."""
 
 
 def file_entry(path: Path, folder: str = "") -> Entry:
     opener = partial(_open_zipped_file, path) if _is_zipped_file(path) else lambda: path.open("rb")
-    return Entry(str(path), PurePosixPath(folder, path.name), opener)
+    return Entry(str(path), PurePosixPath(folder, path.name), opener, path)
 
 
 def _is_zipped_file(path: Path) -> bool:
@@ -51,6 +53,14 @@ def starts_with(path: Path, magic: bytes | tuple[bytes, ...]) -> bool:
             return False
         with path.open("rb") as stream:
             return stream.read(16).startswith(magic)
+
+
+def is_same_file(first: Path, second: Path) -> bool:
+    """Whether both exist and are one file, by any link."""
+    try:
+        return first.samefile(second)
+    except OSError:
+        return False
 
 
 def is_container(path: Path) -> bool:
@@ -111,7 +121,8 @@ def _archive(path: Path, inside: tuple[str, ...], passed_over: list[str]) -> Ite
         entries = []
         for parts, info in sorted(members, key=lambda member: member[0]):
             name = "/".join((str(path), *parts))
-            entries.append(Entry(name, PurePosixPath(*inside, *parts[top:]), partial(_member, archive, info, name)))
+            opener = partial(_member, archive, info, name)
+            entries.append(Entry(name, PurePosixPath(*inside, *parts[top:]), opener, path))
         yield entries
 
 

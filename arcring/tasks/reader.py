@@ -13,7 +13,7 @@ from typing import Any
 from arcring.errors import UserError
 from arcring.tasks import formats
 from arcring.tasks.documents import open_text, read_document, read_documents, reading
-from arcring.tasks.folders import Entry, file_entry, is_container, listings
+from arcring.tasks.folders import Entry, file_entry, is_container, is_same_file, listings
 from arcring.tasks.task import Task
 from arcring.tasks.values import count, describe, plain_key, some
 
@@ -37,7 +37,7 @@ def read_tasks(path: Path) -> Iterator[Task]:
     """The tasks under `path`, in the order of their files. One file's content at most is in memory at a time."""
     origins: dict[str, str] = {}
     repeats: Counter[str] = Counter()
-    for task, place in _container_tasks(path) if is_container(path) else _named_file_tasks(path):
+    for task, place in _container_tasks(path) if is_container(path) else _file_tasks(*_named_file(path)):
         if not task.id:
             # Named by content, so that neither the order of lines nor the name of the file matters.
             name = task.key[:16]
@@ -52,31 +52,55 @@ def read_tasks(path: Path) -> Iterator[Task]:
         yield task
 
 
-def _named_file_tasks(path: Path) -> Iterator[tuple[Task, str]]:
+def reads_file(path: Path, file: Path) -> bool:
+    """Whether reading `path` takes tasks or solutions from `file`. A stray in a folder is not read in that sense."""
+    if not is_container(path):
+        return any(entry and is_same_file(entry.file, file) for entry in _named_file(path))
+    return any(
+        (solutions and is_same_file(solutions.file, file)) or (is_same_file(entry.file, file) and _holds_tasks(entry))
+        for entry, solutions in _paired_files(path, [])
+    )
+
+
+def _holds_tasks(entry: Entry) -> bool:
+    """A faulty task file does too."""
+    try:
+        return _may_hold_tasks(entry) and next(_parse_file(entry), None) is not None
+    except UserError as error:
+        return not isinstance(error, _NoTasks)
+
+
+def _named_file(path: Path) -> tuple[Entry, Entry | None]:
+    """The file, and the solutions beside it."""
     entry, beside = file_entry(path), {}
     if _solutions_key(entry):
         with reading(str(path.parent)):
             others = [other for other in path.parent.iterdir() if "solution" in other.name.lower()]
             beside = {_key(file_entry(other)): file_entry(other) for other in sorted(others) if not other.is_dir()}
-    return _file_tasks(entry, beside.get(_solutions_key(entry)))
+    return entry, beside.get(_solutions_key(entry))
+
+
+def _paired_files(path: Path, passed_over: list[str]) -> Iterator[tuple[Entry, Entry | None]]:
+    """Each file under `path`, with its solutions."""
+    for entries in listings(path, passed_over):
+        by_key = {_key(entry): entry for entry in entries}
+        solutions = {entry: by_key.get(_solutions_key(entry)) for entry in entries}
+        paired = set(solutions.values())
+        yield from ((entry, solutions[entry]) for entry in entries if entry not in paired)
 
 
 def _container_tasks(path: Path) -> Iterator[tuple[Task, str]]:
     passed_over: list[str] = []
     found = False
-    for entries in listings(path, passed_over):
-        by_key = {_key(entry): entry for entry in entries}
-        solutions = {entry: by_key.get(_solutions_key(entry)) for entry in entries}
-        paired = set(solutions.values())
-        for entry in (entry for entry in entries if entry not in paired):
-            if not _may_hold_tasks(entry):
-                passed_over.append(str(entry.path))
-                continue
-            try:
-                yield from _file_tasks(entry, solutions[entry])
-                found = True
-            except _NoTasks as stray:
-                passed_over.insert(0, f"{entry.path} ({stray.label})")
+    for entry, solutions in _paired_files(path, passed_over):
+        if not _may_hold_tasks(entry):
+            passed_over.append(str(entry.path))
+            continue
+        try:
+            yield from _file_tasks(entry, solutions)
+            found = True
+        except _NoTasks as stray:
+            passed_over.insert(0, f"{entry.path} ({stray.label})")
     if not found:
         seen = f" Passed over: {some(passed_over)}." if passed_over else ""
         raise UserError(f"{path}: holds no task files.{seen} Give a folder or archive of ARC tasks in JSON.")

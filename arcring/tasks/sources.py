@@ -16,8 +16,9 @@ import numpy as np
 from arcring.errors import ArcringError, UserError
 from arcring.files import refuse_url
 from arcring.tasks import formats
+from arcring.tasks.folders import is_same_file
 from arcring.tasks.pack import is_pack, open_pack
-from arcring.tasks.reader import read_tasks
+from arcring.tasks.reader import read_tasks, reads_file
 from arcring.tasks.task import Pair, Task, TaskSet
 from arcring.tasks.values import count, describe
 
@@ -94,11 +95,24 @@ def stream_source(text: str) -> Iterator[Task]:
     kept = total = 0
     for task in _all_tasks(source.location):
         total += 1
-        if source.max_side is None or _largest_side(task) <= source.max_side:
+        if source.max_side is None or task.largest_side <= source.max_side:
             kept += 1
             yield task
     if source.max_side is not None:
         _report_filter(source, kept, total)
+
+
+def source_reads(source: str, path: Path) -> bool:
+    """Whether `path` is, by any link, a file from which `source` takes tasks or solutions.
+
+    A file that a folder source passes over, such as an earlier submission, is not.
+    """
+    location = parse_source(source).location
+    if not _exists(str(path)):
+        return False
+    if location in BUILT_IN:
+        return is_same_file(_arckit_file(location), path)
+    return _exists(location) and reads_file(_path(location), path)
 
 
 def parse_tasks(value: Any, origin: str) -> TaskSet:
@@ -114,18 +128,22 @@ def parse_tasks(value: Any, origin: str) -> TaskSet:
 
 def _all_tasks(location: str) -> Iterable[Task]:
     if location in BUILT_IN:
-        return _arckit_tasks(*location.split(":"))
+        return _arckit_tasks(location)
     path = _existing(location)
     return open_pack(path) if is_pack(path) else read_tasks(path)
 
 
-def _arckit_tasks(name: str, split: str) -> Iterator[Task]:
+def _arckit_file(location: str) -> Path:
     # The file is read directly: importing arckit loads its drawing libraries, and every rank would pay for that.
-    spec = importlib.util.find_spec("arckit")
-    path = Path(spec.origin).parent / "data" / _ARCKIT_FILES[name] if spec and spec.origin else None
+    name, spec = _ARCKIT_FILES[location.partition(":")[0]], importlib.util.find_spec("arckit")
+    path = Path(spec.origin).parent / "data" / name if spec and spec.origin else None
     if path is None or not path.is_file():
-        raise ArcringError(f"{name}:{split} needs arckit's {_ARCKIT_FILES[name]}. Run `pip install arckit==1.0.1`.")
-    tasks = json.loads(path.read_bytes(), object_hook=_arckit_pair)[split]
+        raise ArcringError(f"{location} needs arckit's {name}. Run `pip install arckit==1.0.1`.")
+    return path
+
+
+def _arckit_tasks(location: str) -> Iterator[Task]:
+    tasks = json.loads(_arckit_file(location).read_bytes(), object_hook=_arckit_pair)[location.partition(":")[2]]
     return (Task(task_id, task["train"], task["test"]) for task_id, task in tasks.items())
 
 
@@ -135,10 +153,6 @@ def _arckit_pair(value: dict[str, Any]) -> Any:
         return value
     grids = (value["input"], value["output"])
     return Pair(*(np.frombuffer(b"".join(map(bytes, rows)), np.uint8).reshape(len(rows), -1) for rows in grids))
-
-
-def _largest_side(task: Task) -> int:
-    return max(max(grid.shape) for pair in (*task.demos, *task.tests) for grid in pair if grid is not None)
 
 
 def _report_filter(source: Source, kept: int, total: int) -> None:

@@ -1,5 +1,6 @@
 import functools
 import re
+from pathlib import Path
 
 import arckit
 import numpy as np
@@ -7,9 +8,9 @@ import pytest
 
 from arcring.errors import UserError
 from arcring.tasks.overlap import found_in, recurring_test_pairs
-from arcring.tasks.sources import Source, absolute_source, load_source, parse_source, parse_tasks
+from arcring.tasks.sources import Source, absolute_source, load_source, parse_source, parse_tasks, source_reads
 from arcring.tasks.summary import summarise
-from tests.tasks.samples import as_lists, challenges, example, examples, messages, write
+from tests.tasks.samples import as_lists, challenges, example, examples, messages, solutions, write, write_zip
 
 built_in = functools.cache(load_source)
 
@@ -108,3 +109,18 @@ def test_python_callers_may_give_arrays_and_get_the_checks_of_files():
     for value, cause in ((example("crop"), "single task"), ({}, "holds no tasks"), ([task], "is a list")):
         with pytest.raises(UserError, match=cause):
             parse_tasks(value, "mine")
+
+
+def test_a_source_reads_its_tasks_and_solutions_by_any_link_and_not_its_strays(tmp_path):
+    folder = tmp_path / "set"
+    kaggle = write(folder / "x_challenges.json", challenges(examples()))
+    answers = write(folder / "x_solutions.json", solutions(examples()))
+    (folder / "linked.json").symlink_to(outside := write(tmp_path / "outside.json", example("crop")))
+    (tmp_path / "hard.json").hardlink_to(answers)
+    read = [kaggle, answers, outside, tmp_path / "hard.json", write(folder / "deep/cut.json", '{"train": [')]
+    read.append(write_zip(folder / "more.zip", {"a.json": example("fall")}))
+    strays = [write(folder / "submission.json", {"a": [{"attempt_1": [[1]]}]}), write(folder / "notes.txt", "x")]
+    assert all(source_reads(f"{folder}@max_side=3", Path(path)) for path in read)
+    assert not any(source_reads(str(folder), Path(path)) for path in [*strays, folder / "new.json"])
+    assert source_reads(kaggle, Path(answers)) and not source_reads(kaggle, Path(outside))
+    assert source_reads("arc1:eval", Path(arckit.__file__).parent / "data/arcagi_aa922be.json")
