@@ -8,12 +8,15 @@ import time
 import pytest
 
 from arcring import Solver, UserError
+from arcring.config.values import build
 from arcring.inference import command
 from arcring.inference.journal import Journal
+from arcring.inference.loading import solving_settings
 from arcring.inference.options import parse_options
 from arcring.runtime import heartbeat
 from arcring.runtime.stopping import StopSignal
 from arcring.tasks.submission import read_submission
+from tests import own_code
 from tests.inference.trained import swap_task
 from tests.ranks import run_ranks
 
@@ -95,6 +98,20 @@ def test_only_named_flags_replace_the_runs_settings(flags):
     assert parse_options(flags)[1] == {}
     named = parse_options([*flags, "--views", "8", "--no-use-ema", "--context-pairs=2"])[1]
     assert named == {"views": 8, "use_ema": False, "context_pairs": 2}
+
+
+def test_a_runs_own_code_is_needed_by_name_and_its_loss_only_to_adapt(flags):
+    own = {"model_class": "tests.own_code:ForwardOnly", "augment": "tests.own_code:border", "loss": "absent:loss"}
+    saved, named = build(own), [f"--model-class={own['model_class']}", f"--augment={own['augment']}"]
+    with pytest.raises(UserError, match=" ".join(named).replace("=", " ") + "`"):
+        solving_settings(saved, parse_options(flags)[1])
+    changes = parse_options(flags + named)[1]
+    assert solving_settings(saved, changes).model.model_class.target is own_code.ForwardOnly
+    with pytest.raises(UserError, match="Add `--loss absent:loss`"):
+        solving_settings(saved, changes, adapts=True)
+    changes = parse_options([*flags, named[0], "--augment", "none", "--loss", "none"])[1]
+    without = solving_settings(saved, changes, adapts=True)
+    assert without.training.loss is without.episodes.augment is None
 
 
 def test_only_one_rank_names_a_value_that_cannot_be_read(capsys):

@@ -2,6 +2,7 @@ import copy
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from arcring.inference.packed import never_cancel
 from arcring.inference.plan import GenerationPlan
 from arcring.runtime.world import World
 from arcring.tasks.sources import parse_tasks
+from tests import own_code
 from tests.inference.trained import swap_task
 
 KNOWN = {"renamed": swap_task(1, 2, seed=0), "known1": swap_task(3, 4, seed=1)}
@@ -56,6 +58,23 @@ def test_adaptation_teaches_unseen_tasks_and_leaves_no_trace(run, settings):
 def test_adaptation_learns_in_bfloat16(run):
     tasks = {"a": NEW["a"]}
     assert all(solved(Solver(run, precision="bfloat16").solve(tasks, adapt_steps=40, adapt_lr=1e-2), tasks))
+
+
+def test_own_code_may_be_given_as_objects(run):
+    calls = []
+
+    def flip(rng):
+        calls.append("augment")
+        return np.flipud, np.flipud
+
+    def loss(logits, targets, tokens):
+        calls.append("loss")
+        return own_code.with_z_loss(logits, targets, tokens)
+
+    assert all(solved(Solver(run, augment=flip, loss=loss).solve(KNOWN, adapt_steps=2, adapt_lr=1e-4), KNOWN))
+    assert "augment" in calls and calls.count("loss") == 2 * len(KNOWN)
+    with pytest.raises(UserError, match="--model-class is the stock model"):
+        Solver(run, model_class=own_code.ForwardOnly)
 
 
 def test_solutions_change_no_answer(run):
