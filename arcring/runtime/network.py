@@ -81,12 +81,12 @@ def choose_gloo_interface(routes: list[Route], rank: int) -> None:
 
     By itself gloo listens on the address of the host's name, which is often loopback.
     """
-    remote = [route.source for route in routes if route.leaves_host]
-    if not remote or os.environ.get("GLOO_SOCKET_IFNAME"):
+    remote = next(route.source for route in routes if route.leaves_host)
+    if os.environ.get("GLOO_SOCKET_IFNAME"):
         return
     by_name = route_to(socket.gethostname())
     if not by_name.source or is_loopback(by_name.source) or by_name.leaves_host:
         # The host of the rendezvous may reach that over loopback, so it takes the route to another host.
-        route = routes[rank] if routes[rank].leaves_host else route_to(remote[0])
+        route = routes[rank] if routes[rank].leaves_host else route_to(remote)
         if route.source and (interface := interface_of(route.source)):
             os.environ["GLOO_SOCKET_IFNAME"] = interface

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -29,6 +30,7 @@ T = TypeVar("T")
 CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
 LONGEST_TIMEOUT = 2e6
 """Seconds. torch counts milliseconds in 32 bits, and hangs on more."""
+SECONDS_TO_CONNECT = 30.0
 SECONDS_TO_NOTICE_A_LOSS = 20.0
 """How long a rank gets to fail by itself, with its own message, once another node is lost."""
 
@@ -182,7 +184,7 @@ def _init_process_group(
             report_failure(str(error))
         raise
     store: dist.Store = dist.HashStore()
-    rank = 0
+    rank, several_hosts = 0, False
     if size > 1:
         store, members = meet(device.type, timeout, stop_signal)
         rank = int(os.environ["RANK"])
@@ -194,10 +196,21 @@ def _init_process_group(
             else:
                 watchdog.connect(store, os.environ["MASTER_ADDR"])
             stack.callback(watchdog.close)
-        choose_gloo_interface([Route(*member.route) for member in members], rank)
+        routes = [Route(*member.route) for member in members]
+        if several_hosts := any(route.leaves_host for route in routes):
+            choose_gloo_interface(routes, rank)
     # Offloaded gradients are CPU tensors, so a CUDA job needs gloo too.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    connect = partial(dist.init_process_group, backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    if several_hosts:
+        # All ranks are here, so this is quick. On an interface that leads nowhere gloo would wait several timeouts.
+        connecting, seconds = Background(connect), SECONDS_TO_CONNECT + size / 10
+        connecting.join(seconds)
+        if connecting.is_alive():
+            raise dist.DistNetworkError(f"gloo had not reached all ranks after {seconds:.0f} seconds")
+        connecting.result()
+    else:
+        connect()
     stack.callback(dist.destroy_process_group)
     return device
 

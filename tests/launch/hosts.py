@@ -51,6 +51,14 @@ class Hosts:
     def logs(self):
         return "\n".join(f"node {node}:\n{self.log(node)}" for node in (0, 1))
 
+    def add_dead_end(self, node):
+        """An interface like docker0, whose address the other host cannot reach."""
+        for words in ("link add name dead0 type veth peer name dead1", f"address add 10.9.0.{node + 1}/24 dev dead0"):
+            _run("ip", "-n", self.names[node], *words.split())
+        for interface in ("dead0", "dead1"):
+            _run("ip", "-n", self.names[node], "link", "set", interface, "up")
+        return "dead0"
+
     def cut(self):
         """Lose every packet on the way, as a failed switch does: each goes to a hardware address that no one has."""
         for name, other in zip(self.names, reversed(ADDRESSES), strict=True):

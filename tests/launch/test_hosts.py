@@ -32,6 +32,12 @@ def torchrun(hosts, node, flags, **env):
     )
 
 
+def rank_by_hand(hosts, node, flags, **env):
+    """With no launcher. Node 0 reaches the rendezvous over loopback."""
+    command = [sys.executable, "-m", "arcring.train", *flags, "--out-dir", hosts.folder / "run"]
+    return hosts.start(node, command, RANK=node, WORLD_SIZE=2, MASTER_ADDR="node0", MASTER_PORT=29500, **env)
+
+
 def wait_for(hosts, nodes, condition, what):
     wait_until(lambda: condition() or any(node.poll() is not None for node in nodes), what)
     assert condition(), hosts.logs()
@@ -81,10 +87,19 @@ def a_link_that_stays_cut_ends_both_nodes_of_plain_torchrun(hosts, flags):
     assert all(f"lost another rank: {ADDRESSES[1 - node]} has not answered" in hosts.log(node) for node in (0, 1))
 
 
+def an_interface_that_leads_nowhere_is_named(hosts, flags):
+    nodes = [rank_by_hand(hosts, node, flags, GLOO_SOCKET_IFNAME=hosts.add_dead_end(node)) for node in (0, 1)]
+    wait_until(lambda: any(node.poll() is not None for node in nodes), "the first end")
+    assert statuses_within_a_minute(hosts, nodes) == [1, 1]
+    for log in map(hosts.log, (0, 1)):
+        assert "never connected" in log and "GLOO_SOCKET_IFNAME (here dead0)" in log
+
+
 SLOW = [
     a_cut_of_25_seconds_costs_only_a_restart,
     a_node_that_vanishes_ends_the_other,
     a_link_that_stays_cut_ends_both_nodes_of_plain_torchrun,
+    an_interface_that_leads_nowhere_is_named,
 ]
 
 
@@ -102,7 +117,7 @@ def outcomes(flags, tmp_path_factory):
         for case in SLOW:
             folder = tmp_path_factory.mktemp("hosts")
             found[case] = outcome = pool.submit(play, case, folder)
-            wait_until(lambda: outcome.done() or last_step(folder / "run"), "a step")  # noqa: B023
+            wait_until(lambda: case is SLOW[-1] or outcome.done() or last_step(folder / "run"), "a step")  # noqa: B023
         yield found
 
 
@@ -113,12 +128,6 @@ def test_a_mistake_on_one_node_is_reported_on_the_other(flags, tmp_path):
         nodes[1].wait(PATIENCE)
         assert statuses_within_a_minute(hosts, nodes) == [1, 1]
         assert "rank 1 on node1 could not start: --config absent.toml" in hosts.log(0), hosts.logs()
-
-
-def rank_by_hand(hosts, node, flags, **env):
-    """With no launcher. Node 0 reaches the rendezvous over loopback."""
-    command = [sys.executable, "-m", "arcring.train", *flags, "--out-dir", hosts.folder / "run"]
-    return hosts.start(node, command, RANK=node, WORLD_SIZE=2, MASTER_ADDR="node0", MASTER_PORT=29500, **env)
 
 
 def test_ranks_connect_by_the_route_to_the_rendezvous_and_loopback_is_refused(flags, tmp_path):

@@ -23,7 +23,7 @@ from arcring.training import fit as fit_module
 from arcring.training.run import Run
 from tests.launch.commands import ENV, ROOT, free_port
 from tests.ranks import run_ranks
-from tests.runs.jobs import PATIENCE, assert_same_run, ending, read_json, saved_steps, wait_until
+from tests.runs.jobs import PATIENCE, assert_same_run, ending, read_json, saved_steps, wait_until, write_tasks
 
 
 @pytest.fixture
@@ -131,6 +131,13 @@ def test_the_switches_for_a_gpu_are_put_back():
         pool.submit(configure_arithmetic, SpeedSettings(deterministic=True), torch.device("cuda")).result()
         assert torch.backends.cuda.matmul.allow_tf32 and torch.are_deterministic_algorithms_enabled()
     assert process_state() == before
+
+
+def test_the_manuals_sweep_runs(tmp_path, monkeypatch):
+    write_tasks(tmp_path / "my-tasks", 2, 0)
+    monkeypatch.chdir(tmp_path)
+    exec((ROOT / "docs/python.md").read_text().split("```python")[1].partition("```")[0], {})
+    assert [ending(run) for run in tmp_path.glob("runs/*")] == [("finished", 4)] * 2
 
 
 def fit_in_own_group(settings):
