@@ -1,27 +1,23 @@
-"""The ranks of a job, and the small things that they tell each other."""
+"""The ranks of a job, and their exchanges of small values and errors."""
 
 import logging
 import os
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from arcring.errors import ArcringError, UserError, describe_os_error
-from arcring.runtime.device import choose_device
+from arcring.errors import ArcringError, describe_os_error
+from arcring.runtime.background import Background
+from arcring.runtime.device import choose_device as choose_device
 from arcring.runtime.failures import first_contact, small_shared_memory
-from arcring.runtime.network import Route, choose_gloo_interface, require_interfaces
-from arcring.runtime.rendezvous import meet, report_failure, require_agreement
+from arcring.runtime.process_group import device_in_callers_group, init_process_group
 from arcring.runtime.stopping import Reason, Stopped, StopSignal
-from arcring.runtime.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
@@ -30,28 +26,6 @@ T = TypeVar("T")
 CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
 LONGEST_TIMEOUT = 2e6
 """Seconds. torch counts milliseconds in 32 bits, and hangs on more."""
-SECONDS_TO_CONNECT = 30.0
-SECONDS_TO_NOTICE_A_LOSS = 20.0
-"""How long a rank gets to fail by itself, with its own message, once another node is lost."""
-
-
-class Background(threading.Thread, Generic[T]):
-    """Runs `action` in a thread that, unlike an executor's, does not keep the process from exiting."""
-
-    def __init__(self, action: Callable[[], T]) -> None:
-        super().__init__(daemon=True)
-        self._action = action
-        self._outcome: Future[T] = Future()
-        self.start()
-
-    def run(self) -> None:
-        try:
-            self._outcome.set_result(self._action())
-        except BaseException as error:
-            self._outcome.set_exception(error)
-
-    def result(self) -> T:
-        return self._outcome.result()
 
 
 @dataclass(frozen=True)
@@ -142,9 +116,9 @@ def join_world(
     cleanup = ExitStack()
     with first_contact():
         if dist.is_initialized():
-            chosen = _device_in_callers_group(device, size)
+            chosen = device_in_callers_group(device, size)
         else:
-            chosen = _init_process_group(device, size, node_size, limit, stop_signal, cleanup)
+            chosen = init_process_group(device, size, node_size, limit, stop_signal, cleanup)
         control = dist.new_group(backend="gloo", timeout=limit)
         if chosen.type == "cuda" and size > 1:
             if node_size > 1 and (warning := small_shared_memory()):
@@ -171,57 +145,3 @@ def cores_per_rank(node_size: int) -> int:
         quota, period = map(int, CPU_LIMIT.read_text().split())
         cores = min(cores, quota // period)
     return max(1, cores // node_size)
-
-
-def _init_process_group(
-    wanted: str, size: int, node_size: int, timeout: timedelta, stop_signal: StopSignal | None, stack: ExitStack
-) -> torch.device:
-    try:
-        device = choose_device(wanted, int(os.environ.get("LOCAL_RANK", 0)), node_size)
-        require_interfaces(nccl=device.type == "cuda" and size > 1)
-    except UserError as error:
-        if size > 1:
-            report_failure(str(error))
-        raise
-    store: dist.Store = dist.HashStore()
-    rank, several_hosts = 0, False
-    if size > 1:
-        store, members = meet(device.type, timeout, stop_signal)
-        rank = int(os.environ["RANK"])
-        require_agreement(members)
-        if size > node_size and stop_signal is not None and stop_signal.on_lost_rank is not None:
-            watchdog = Watchdog(stop_signal.on_lost_rank, SECONDS_TO_NOTICE_A_LOSS)
-            if rank == 0:
-                watchdog.serve(store, size)
-            else:
-                watchdog.connect(store, os.environ["MASTER_ADDR"])
-            stack.callback(watchdog.close)
-        routes = [Route(*member.route) for member in members]
-        if several_hosts := any(route.leaves_host for route in routes):
-            choose_gloo_interface(routes, rank)
-    # Offloaded gradients are CPU tensors, so a CUDA job needs gloo too.
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    connect = partial(dist.init_process_group, backend, store=store, rank=rank, world_size=size, timeout=timeout)
-    if several_hosts:
-        # All ranks are here, so this is quick. On an interface that leads nowhere gloo would wait several timeouts.
-        connecting, seconds = Background(connect), SECONDS_TO_CONNECT + size / 10
-        connecting.join(seconds)
-        if connecting.is_alive():
-            raise dist.DistNetworkError(f"gloo had not reached all ranks after {seconds:.0f} seconds")
-        connecting.result()
-    else:
-        connect()
-    stack.callback(dist.destroy_process_group)
-    return device
-
-
-def _device_in_callers_group(wanted: str, size: int) -> torch.device:
-    current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-    device = choose_device(wanted, int(os.environ.get("LOCAL_RANK", current)))
-    backends = dist.get_backend_config()
-    if size > 1 and (f"{device.type}:" not in backends or (device.type == "cuda" and "cuda:gloo" in backends)):
-        raise UserError(
-            f"the process group has the backends {backends}, which cannot train on {device.type}. "
-            'Make it with "cpu:gloo,cuda:nccl", or leave that to arcring.'
-        )
-    return device
