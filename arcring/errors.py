@@ -3,7 +3,7 @@
 import errno
 from collections.abc import Callable
 
-_SIGNS_OF_A_WRONG_PATH = (
+_WRONG_PATH_ERRORS = (
     *(errno.EACCES, errno.EPERM, errno.EROFS),
     *(errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP),
 )
@@ -30,13 +30,13 @@ def _restore(kind: type[ArcringError], *args: object) -> ArcringError:
 
 
 def is_wrong_path(error: OSError) -> bool:
-    """Whether the error comes of where the user asked to write, as against a fault of the disk."""
-    return error.errno in (errno.ENOENT, *_SIGNS_OF_A_WRONG_PATH)
+    """Whether the path that the user gave is at fault, and not the disk."""
+    return error.errno in (errno.ENOENT, *_WRONG_PATH_ERRORS)
 
 
 def describe_os_error(error: OSError) -> ArcringError:
-    """For an error at any moment of a job, when a missing file may be one that has vanished."""
+    """A missing file is not blamed on the user here, since it may have vanished during the job."""
     cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-    if error.errno in _SIGNS_OF_A_WRONG_PATH:
+    if error.errno in _WRONG_PATH_ERRORS:
         return UserError(f"{cause}. Choose another path.")
-    return ArcringError(f"{cause}. Mend that and run the same command again.")
+    return ArcringError(f"{cause}. Fix that and run the same command again.")

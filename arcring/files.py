@@ -21,7 +21,7 @@ def refuse_url(text: str | os.PathLike[str]) -> None:
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
-    """The path with `~` expanded, since settings files and `--flag=~/x` pass no shell that would."""
+    """The path with `~` expanded, which no shell does for a settings file or for `--flag=~/x`."""
     refuse_url(text)
     try:
         path = Path(text).expanduser()
@@ -34,7 +34,7 @@ def user_path(text: str | os.PathLike[str]) -> Path:
 
 
 def require_writable(folder: Path, flag: str) -> None:
-    """Make `folder` and try it, so that a wrong path does not show only once the work is done."""
+    """Make `folder` and write in it, so that a wrong path is found before the work is done."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

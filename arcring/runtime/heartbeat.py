@@ -1,24 +1,24 @@
-"""Keeps ranks in touch while each works alone for a long time."""
+"""Progress, stop requests and errors of ranks that each work alone for a long time."""
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 import torch.distributed as dist
 
-from arcring.errors import ArcringError, describe_os_error
 from arcring.runtime.stopping import Reason, Stopped, StopSignal
-from arcring.runtime.world import World
+from arcring.runtime.world import World, attempt
 
 SECONDS_BETWEEN_ROUNDS = 0.5
 
 
-class _Abandon(Exception):
+class _Cancelled(Exception):
     """Unwinds this rank's work once the ranks have agreed to end."""
 
 
 class Heartbeat:
-    """Rounds of one small all-reduce, which no working rank waits for.
+    """Rounds of one small asynchronous all-reduce. A rank that is working never waits for one.
 
     Every rank sees the same sums in the same order, so all leave after the same round and no collective is left open.
     """
@@ -36,23 +36,24 @@ class Heartbeat:
         self._reason = Reason.NONE
 
     def run(self, work: Callable[[], None]) -> None:
-        """Collective. Do this rank's `work`, which calls `beat` often, and wait for the other ranks.
+        """Collective. Do this rank's `work`, which calls `check_cancel` often, and wait for the other ranks.
 
-        Raises `Stopped` on all ranks if one wishes to stop before all have finished. Likewise one rank's ArcringError.
+        All ranks raise `Stopped` if one is asked to stop before all have finished, and any rank's ArcringError.
         """
-        error = self._attempt(work)
+        error = None
+        with suppress(_Cancelled):
+            _, error = attempt(work)
         while not self._ended:
             if self._pending is None:
                 self._post(finished=True, failed=error is not None)
-            failure = self._attempt(self._collect)
+            _, failure = attempt(self._collect)
             error = error or failure
-        for failure in self._world.gather(error):
-            if failure is not None:
-                raise failure
+        self._world.raise_on_all(error)
         if not self._complete:
             raise Stopped(self._reason)
 
     def check_cancel(self) -> None:
+        """Start or finish a round if one is due, and leave the work if the ranks have agreed to end."""
         if self._pending is None:
             if time.monotonic() < self._due:
                 return
@@ -60,22 +61,11 @@ class Heartbeat:
         if self._pending is None or self._pending.is_completed():
             self._collect()
             if self._ended:
-                raise _Abandon
-
-    def _attempt(self, action: Callable[[], None]) -> ArcringError | None:
-        try:
-            action()
-        except _Abandon:
-            pass
-        except ArcringError as error:
-            return error
-        except OSError as error:
-            return describe_os_error(error)
-        return None
+                raise _Cancelled
 
     def _post(self, finished: bool, failed: bool) -> None:
-        wish = self._stop_signal.reason() if self._stop_signal else Reason.NONE
-        self._message = torch.tensor([self.done, finished, failed, *(wish == reason for reason in Reason)])
+        request = self._stop_signal.reason() if self._stop_signal else Reason.NONE
+        self._message = torch.tensor([self.done, finished, failed, *(request == reason for reason in Reason)])
         if self._world.size > 1:
             self._pending = dist.all_reduce(self._message, group=self._world.control, async_op=True)
 
@@ -84,8 +74,8 @@ class Heartbeat:
             self._pending.wait()
             self._pending = None
         self._due = time.monotonic() + SECONDS_BETWEEN_ROUNDS
-        done, finished, failed, *wishes = self._message.tolist()
-        self._reason = max(reason for reason, ranks in zip(Reason, wishes, strict=True) if ranks)
+        done, finished, failed, *requests = self._message.tolist()
+        self._reason = max(reason for reason, ranks in zip(Reason, requests, strict=True) if ranks)
         self._complete = finished == self._world.size
         self._ended = self._complete or bool(failed or self._reason)
         if self._report is not None:

@@ -1,4 +1,4 @@
-"""What every program that runs on ranks does first and last. It imports no torch before signals are caught."""
+"""Signals, error messages and exit status of every distributed command. Importing this does not import torch."""
 
 import os
 import sys

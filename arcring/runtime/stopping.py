@@ -12,12 +12,12 @@ from types import FrameType
 
 PR_SET_PDEATHSIG = 1
 SECONDS_TO_EXIT = 4.0
-"""For the ranks to agree, and for them and then torchrun to unload torch, on a busy machine."""
+"""Time for the ranks to agree to stop, and for them and torchrun to exit, on a busy machine."""
 SELF = Path("/proc/self")
 
 
 class Reason(IntEnum):
-    """Where ranks have different reasons, the largest counts."""
+    """Why a job stops early. If ranks have different reasons, the largest wins."""
 
     NONE = 0
     TIME_LIMIT = 1

@@ -1,4 +1,4 @@
-"""How a job's ranks form rings, and the rings a data-parallel job."""
+"""How a job's ranks are grouped: rings share sequences, and different rings are data parallel."""
 
 from dataclasses import dataclass
 

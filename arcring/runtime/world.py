@@ -67,11 +67,14 @@ class World:
 
     def on_all(self, action: Callable[[], T]) -> T:
         """Run `action` on each rank. If it raises an ArcringError on any, every rank raises that error."""
-        result, error = _attempt(action)
-        for failure in self.gather(error):
-            if failure is not None:
-                raise failure
+        result, error = attempt(action)
+        self.raise_on_all(error)
         return result
+
+    def raise_on_all(self, error: ArcringError | None) -> None:
+        """If any rank has an error, every rank raises the first one."""
+        for failure in filter(None, self.gather(error)):
+            raise failure
 
     def on_all_unless_stopped(self, action: Callable[[], T], stop_signal: StopSignal) -> T:
         """As `on_all`, for a long action that changes nothing and so can be abandoned when the ranks agree to stop."""
@@ -86,7 +89,7 @@ class World:
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0, and give every rank its result or its ArcringError."""
-        outcome: list[tuple[Any, ArcringError | None]] = [_attempt(action) if self.is_main else (None, None)]
+        outcome: list[tuple[Any, ArcringError | None]] = [attempt(action) if self.is_main else (None, None)]
         if self.size > 1:
             dist.broadcast_object_list(outcome, src=0, group=self.control)
         result, error = outcome[0]
@@ -95,7 +98,8 @@ class World:
         return result
 
 
-def _attempt(action: Callable[[], Any]) -> tuple[Any, ArcringError | None]:
+def attempt(action: Callable[[], Any]) -> tuple[Any, ArcringError | None]:
+    """The result, or else an error that can be sent to other ranks."""
     try:
         return action(), None
     except ArcringError as error:

@@ -218,7 +218,7 @@ def assert_same_tensors(ours, theirs):
 
 
 def assert_same_run(run, unbroken):
-    """Weights, averaged weights, optimizer state, logged figures and answers are equal bit for bit."""
+    """Weights, averaged weights, optimizer state, logged metrics and answers are equal bit for bit."""
     assert ending(run) == ending(unbroken)
     assert lines(run) == lines(unbroken)
     assert_same_tensors(tensors(run), tensors(unbroken))

@@ -67,7 +67,7 @@ def test_an_epoch_long_accumulation_resumes_at_its_next_micro_batch(tiny, tmp_pa
 
 
 def let_time_pass(seconds, _rank):
-    """Each micro-batch puts this rank's stop watch forward, so that the machine's load decides nothing."""
+    """Each micro-batch puts this rank's clock forward, so that the machine's load decides nothing."""
 
     def accumulate(original, run, *args):
         run.stop_signal.started -= seconds
