@@ -15,8 +15,8 @@ from arcring.runtime.precision import configure_arithmetic
 from arcring.runtime.program import is_main_process
 from arcring.runtime.stopping import SECONDS_TO_EXIT, Stopped, StopSignal
 from arcring.runtime.world import World, join_world
-from arcring.tasks.scoring import candidate_ceiling, score_submission
-from arcring.tasks.sources import load_source, parse_source
+from arcring.tasks.scoring import candidate_ceiling, describe_by_size, score_submission
+from arcring.tasks.sources import load_source, source_reads
 from arcring.tasks.submission import write_submission
 from arcring.tasks.task import TaskSet
 from arcring.tasks.values import count
@@ -91,7 +91,7 @@ def _load_tasks(options: Options) -> TaskSet:
         raise UserError(f"{options.tasks}: no task has a test input to answer. Give tasks with a `test` list.")
     if path.is_dir():
         raise UserError(f"--submission {path} is a folder. Name a file, such as {path / 'submission.json'}.")
-    if path.resolve() == user_path(parse_source(options.tasks).location).resolve():
+    if source_reads(options.tasks, path):
         raise UserError(f"--submission {path} would overwrite the tasks. Name another file.")
     return tasks
 
@@ -110,3 +110,4 @@ def _show_summary(answers: Answers, tasks: TaskSet, path: Path) -> None:
             candidate_ceiling(answers.candidates, tasks),
             *(scores["per_output"], scores["fully_solved"], scores["tasks"]),
         )
+        logger.info("%s", describe_by_size(scores["by_size"]))

@@ -20,7 +20,7 @@ from arcring.runtime.stopping import StopSignal
 from arcring.runtime.topology import Topology
 from arcring.runtime.world import World
 from arcring.tasks.corpus import Corpus
-from arcring.tasks.scoring import candidate_ceiling, score_submission
+from arcring.tasks.scoring import candidate_ceiling, describe_by_size, score_submission
 from arcring.tasks.splits import EvalSet
 from arcring.tasks.submission import write_submission
 from arcring.telemetry.console import Progress
@@ -110,6 +110,7 @@ class Evaluator:
         write_json(folder / "scores.json", about | scores | ({"validation": validation} if validation else {}))
         (folder / "protocol.json").unlink(missing_ok=True)
         logger.info("evaluation of %s at step %d: %s", eval_set.name, step, _describe(scores, protocol))
+        logger.info("%s", describe_by_size(scores["by_size"]))
         return scores
 
     def _protocol(self, eval_set: EvalSet, corpus: Corpus | None) -> dict[str, Any]:

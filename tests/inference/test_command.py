@@ -91,6 +91,7 @@ def test_a_signal_leaves_a_complete_submission_and_scores(flags, tmp_path):
         finally:
             process.kill()
     assert process.returncode == 0 and "Stopped by a signal" in output and re.search(r"score 0\.\d+", output)
+    assert "score by largest side" in output
     assert not any(placeholders(written(tmp_path)))
 
 
