@@ -16,7 +16,7 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class RunRecord:
-    """What a run is."""
+    """All of a run's state that does not change from step to step."""
 
     run_id: str
     settings: Settings

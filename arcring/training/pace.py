@@ -1,9 +1,12 @@
 """`--train-minutes`: time a run's first steps, and fix its number of steps from them."""
 
+import logging
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, median_low
+
+logger = logging.getLogger(__name__)
 
 UNKNOWN_STEPS = 10**9
 """The length of a new run until its pace is known. No schedule decays under it."""
@@ -37,6 +40,13 @@ class TimedLength:
         self.seconds_per_step = seconds_per_step
         self.steps = step + max(0, round((60 * self.minutes - self.spent_s) / seconds_per_step))
 
+    def announce(self, warmup_steps: int) -> None:
+        logger.info(
+            "a step takes %.3g s, so --train-minutes %g is %d steps", self.seconds_per_step, self.minutes, self.steps
+        )
+        if self.steps < warmup_steps:
+            logger.warning("the run ends inside its --warmup-steps %d, so its rate never peaks or decays", warmup_steps)
+
 
 def timed_length(minutes: float, saved: TimedLength | None, step: int, elapsed_s: float) -> TimedLength:
     """The length of a run that has made `step` steps in `elapsed_s`. Other minutes than `saved` are measured anew."""
@@ -51,17 +61,22 @@ def timed_length(minutes: float, saved: TimedLength | None, step: int, elapsed_s
     return length
 
 
+def fewest_steps(compiles: bool) -> int:
+    """What a launch needs to measure its pace: the steps of warm-up, and two more."""
+    return 3 + compiles
+
+
 class PaceMeter:
     """Watches one launch's steps until it can fix `length`. Ranks that are given the same times decide alike."""
 
     def __init__(self, length: TimedLength, compiles: bool) -> None:
-        self._length, self._compiles = length, compiles
+        self.length, self._compiles = length, compiles
         self._spent_before, self._measured_before = length.spent_s, length.measured_s
         self._steps = 0
         self._samples: deque[tuple[float, int]] = deque(maxlen=200)
 
     def add(self, step: int, seconds: float, tokens: int) -> None:
-        length = self._length
+        length = self.length
         self._steps += 1
         # The first step allocates and loads kernels. torch.compile runs again in the second, for dynamic shapes.
         if self._steps > 1 + self._compiles:
@@ -74,7 +89,7 @@ class PaceMeter:
         length.measured_s = self._measured_before + pace * self._steps
         allowed_s = 60 * length.minutes - (length.spent_s - length.measured_s)
         needed_s = min(LONGEST_MEASUREMENT_S, allowed_s / 10) if len(self._samples) >= ENOUGH_STEPS else allowed_s / 4
-        if len(self._samples) >= 2 and length.measured_s >= needed_s:
+        if self._steps >= fewest_steps(self._compiles) and length.measured_s >= needed_s:
             length.fix(step, pace)
 
 

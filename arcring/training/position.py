@@ -9,7 +9,7 @@ from arcring.training.pace import TimedLength
 
 @dataclass
 class Position:
-    """How far a run is."""
+    """How far a run has come."""
 
     step: int = 0
     epoch: int = 0
@@ -31,6 +31,11 @@ class Position:
     """The best value so far of the metric that --keep-best names, under `SET/METRIC`."""
     timed_length: TimedLength | None = None
     """Set while --train-minutes gives the run's length."""
+
+    @property
+    def is_inside_step(self) -> bool:
+        """Whether gradients have been accumulated and not yet applied."""
+        return self.cursor > self.step_start
 
     def rewound(self) -> "Position":
         """The position before the accumulation under way."""

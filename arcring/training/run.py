@@ -1,4 +1,4 @@
-"""A run under way: each thing that the loop can do to it. Every rank makes the same calls in the same order."""
+"""The state of a run, and the operations that the loop calls. Every rank makes the same calls in the same order."""
 
 import logging
 import math
@@ -6,10 +6,8 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-import torch
-
 from arcring.attention.check import check_kernels
-from arcring.checkpoint import Checkpoint, Lease, Saver
+from arcring.checkpoint import Lease, Saver
 from arcring.data.batches import MicroBatch
 from arcring.errors import ArcringError
 from arcring.optim.schedule import learning_rate
@@ -19,6 +17,7 @@ from arcring.runtime.topology import Topology
 from arcring.runtime.world import World
 from arcring.telemetry.console import phase
 from arcring.telemetry.trackers import CLOSE_SECONDS
+from arcring.training.cadence import what_is_due
 from arcring.training.evaluation import Evaluator
 from arcring.training.metrics import Metrics
 from arcring.training.pace import PaceMeter
@@ -54,7 +53,8 @@ class Run:
             self.trainer = Trainer(settings, world, topology, 1 + len(self.record.task_keys), weights)
         if (resumed := setup.resumed) is not None:
             with phase("load the checkpoint"):
-                world.on_all(lambda: self._restore(resumed))
+                world.on_all(lambda: self.trainer.load(resumed, with_gradients=self.position.is_inside_step))
+                self.trainer.optimizer.updates = self.position.updates
         self.saver = Saver(
             run_dir,
             lease,
@@ -66,34 +66,22 @@ class Run:
         self.evaluator = Evaluator(self.record, setup.eval_sets, self.sampler.corpus, world, topology, stop_signal)
         self.reporter = world.on_all(lambda: Reporter(setup, run_dir, self.trainer))
         self._saved_cursor = self.position.cursor
-        self._saved_at = self._lap_start = time.monotonic()
-        self._longest_lap = 0.0
+        self._saved_at = self._batch_began = time.monotonic()
+        self._longest_batch_s = 0.0
         self._step_began_s = self.position.elapsed_s
         timed = self.position.timed_length
-        self._pace = None if timed is None or timed.is_fixed else PaceMeter(timed, settings.speed.compile)
+        self._pace = None if timed is None else PaceMeter(timed, settings.speed.compile)
         state_bytes = 4 * sum(tensor.numel() for tensor in self.trainer.tensors().values())
         self._seconds_to_stop = SECONDS_TO_EXIT + 2 * state_bytes / world.size / SLOW_DISK_BYTES_PER_SECOND
         if settings.logging.tensorboard or settings.logging.wandb_project:
             self._seconds_to_stop += CLOSE_SECONDS
         stop_signal.reserve = self._seconds_to_stop
 
-    def _restore(self, checkpoint: Checkpoint) -> None:
-        optimizer = self.trainer.optimizer
-        optimizer.updates = self.position.updates
-        if self.position.cursor > self.position.step_start:
-            for parameter in optimizer.parameters.values():
-                parameter.grad = torch.zeros_like(parameter)
-        tensors = self.trainer.tensors()
-        # An average that this launch turns on starts from the trained weights.
-        new = [name for name in tensors if name.startswith("ema.") and name not in checkpoint.shapes]
-        checkpoint.load({name.replace("ema.", "model.", 1): tensors.pop(name) for name in new})
-        checkpoint.load(tensors)
-
     def heed_requests(self) -> None:
         """Between micro-batches: agree on whether to stop, and on whether it is time to save."""
         minutes = self.settings.saving.save_every_minutes
         overdue = 0 < minutes * 60 <= time.monotonic() - self._saved_at and not self.position.bad_steps
-        self.stop_signal.reserve = self._seconds_to_stop + 1.5 * self._longest_lap
+        self.stop_signal.reserve = self._seconds_to_stop + 1.5 * self._longest_batch_s
         reason, save, failed = self.world.largest(self.stop_signal.reason(), overdue, self.saver.failed)
         if failed:
             self.saver.wait()
@@ -101,14 +89,14 @@ class Run:
             raise Stopped(Reason(reason))
         if save:
             self.save()
-        self._lap_start = time.monotonic()
+        self._batch_began = time.monotonic()
 
     def accumulate(self, span: EpisodeRange, micro: MicroBatch) -> None:
         self.trainer.accumulate(micro, span.start)
         self.reporter.count_work(micro)
         self.position.cursor = span.stop
         if not span.ends_step:
-            self._end_lap()
+            self._count_time()
 
     def update(self, span: EpisodeRange) -> None:
         position, settings = self.position, self.settings
@@ -124,9 +112,8 @@ class Run:
         position.bad_steps = 0 if math.isfinite(grad_norm) else position.bad_steps + 1
         if not position.bad_steps:
             position.epoch_totals += totals
-        self._end_lap()
-        measuring = self._pace is not None
-        self._measure_pace(totals.tokens)
+        self._count_time()
+        fixed_length = self._measure_pace(totals.tokens)
         self.reporter.step(totals, grad_norm)
         if span.ends_epoch:
             self.reporter.write("epoch", **position.epoch_totals.figures())
@@ -137,50 +124,35 @@ class Run:
                 f"the gradient was not finite in {position.bad_steps} steps in a row, up to step {position.step}. "
                 "They changed nothing and were not saved. Resume with a lower --lr, or --precision float32."
             )
-        if measuring and self._pace is None and not position.bad_steps:
+        if fixed_length and not position.bad_steps:
             self.save()  # So that a kill cannot lose the length.
 
-    def _measure_pace(self, tokens: int) -> None:
-        position, length = self.position, self.position.timed_length
-        if self._pace is None or length is None:
-            return
-        (microseconds,) = self.world.largest(math.ceil(1e6 * (position.elapsed_s - self._step_began_s)))
-        self._pace.add(position.step, microseconds / 1e6, tokens)
-        self.total_steps, self._step_began_s = length.steps, position.elapsed_s
+    def _measure_pace(self, tokens: int) -> bool:
+        """Under --train-minutes, time the step that has just ended. Returns whether that fixed the run's length."""
+        if self._pace is None or (length := self._pace.length).is_fixed:
+            return False
+        (microseconds,) = self.world.largest(math.ceil(1e6 * (self.position.elapsed_s - self._step_began_s)))
+        self._pace.add(self.position.step, microseconds / 1e6, tokens)
+        self.total_steps, self._step_began_s = length.steps, self.position.elapsed_s
         if length.is_fixed:
-            self._pace = None
-            logger.info(
-                "a step takes %.3g s, so --train-minutes %g is %d steps",
-                *(length.seconds_per_step, length.minutes, length.steps),
-            )
-            if length.steps < (warm_up := self.settings.optim.warmup_steps):
-                logger.warning("the run ends inside its --warmup-steps %d, so its rate never peaks or decays", warm_up)
+            length.announce(self.settings.optim.warmup_steps)
             self.reporter.set_total_steps(length.steps)
+        return length.is_fixed
 
-    def _end_lap(self) -> None:
-        seconds = time.monotonic() - self._lap_start
+    def _count_time(self) -> None:
+        seconds = time.monotonic() - self._batch_began
         self.position.elapsed_s += seconds
-        self._longest_lap = max(seconds, 0.98 * self._longest_lap)
+        self._longest_batch_s = max(seconds, 0.98 * self._longest_batch_s)
 
     def do_what_is_due(self) -> None:
         """Save, validate and evaluate after a step. What the log shows as done is not done again."""
-        position, saving, cadence = self.position, self.settings.saving, self.settings.evaluation
-        at_end = position.step >= self.total_steps
-        if not position.step or (position.cursor > position.step_start and not at_end):
-            return
-
-        def due(epochs: int, steps: int | None) -> bool:
-            by_epoch = epochs and (at_end or (position.ended_epoch and position.epoch % epochs == 0))
-            return bool(by_epoch or (steps and (at_end or position.step % steps == 0)))
-
-        if at_end or (due(saving.save_freq, saving.save_every_steps) and not position.bad_steps):
+        save, kinds = what_is_due(self.settings, self.position, self.total_steps)
+        if save:
             self.save()
-        kinds = ["validation"] * due(cadence.eval_freq, cadence.eval_every_steps)
-        kinds += ["evaluation"] * due(cadence.test_epochs, cadence.test_every_steps)
         if kinds and self.evaluator.sets:
             self._measure(kinds)
-            if saving.keep_best is not None:
-                self._keep_if_best(saving.keep_best)
+            if self.settings.saving.keep_best is not None:
+                self._keep_if_best(self.settings.saving.keep_best)
 
     def _measure(self, kinds: list[str]) -> None:
         wanted = [(kind, each.name) for kind in kinds for each in self.evaluator.sets]
@@ -190,11 +162,11 @@ class Run:
             weights = self.trainer.whole_weights(averaged)
             self.evaluator.measure(weights, averaged, self.position.step, missing, self.reporter.write)
 
-    def _keep_if_best(self, figure: str) -> None:
+    def _keep_if_best(self, metric: str) -> None:
         name = self.evaluator.sets[0].name
         lines = self.world.on_main(lambda: [self.reporter.find(kind, name) for kind in ("validation", "evaluation")])
-        value = next((line[figure] for line in lines if line and figure in line), None)
-        key, sign = f"{name}/{figure}", -1 if figure == "loss" else 1
+        value = next((line[metric] for line in lines if line and metric in line), None)
+        key, sign = f"{name}/{metric}", -1 if metric == "loss" else 1
         if value is not None and sign * value > sign * self.position.best.get(key, -sign * math.inf):
             self.position.best = {key: value}
             self.save(best=True)
@@ -203,10 +175,9 @@ class Run:
         position, optimizer = self.position, self.trainer.optimizer
         if position.cursor == self._saved_cursor and not best:
             return
-        in_step = position.cursor > position.step_start
-        if in_step:
+        if position.is_inside_step:
             position.step_totals += self.trainer.metrics.take()
-        if in_step and not math.isfinite(optimizer.norm(optimizer.gradients())):
+        if position.is_inside_step and not math.isfinite(optimizer.norm(optimizer.gradients())):
             position, tensors = position.rewound(), self.trainer.tensors(gradients=False)
         else:
             tensors = self.trainer.tensors()

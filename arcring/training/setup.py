@@ -1,4 +1,4 @@
-"""Deciding what a launch means: the settings, data and position of a new run or of a resumed one."""
+"""The settings, data and position with which a launch begins a new run or resumes a saved one."""
 
 import logging
 import os
@@ -19,10 +19,11 @@ from arcring.data.episodes import NULL_TASK_ROW
 from arcring.data.sampler import Sampler
 from arcring.errors import UserError
 from arcring.files import user_path
-from arcring.model.transformer import with_task_rows
+from arcring.model.building import with_task_rows
 from arcring.optim.schedule import learning_rate
 from arcring.tasks.splits import EvalSet, Splits, describe_corpus, with_absolute_sources
 from arcring.telemetry.trackers import require_trackers
+from arcring.training.cadence import check_keep_best
 from arcring.training.pace import timed_length
 from arcring.training.position import Position
 from arcring.training.schedule import BatchSchedule
@@ -51,7 +52,8 @@ class Setup:
         assert self.parent is not None
         rows = RunRecord.from_checkpoint(self.parent).task_rows
         taken = [NULL_TASK_ROW, *(rows.get(key, NULL_TASK_ROW) for key in self.record.task_keys)]
-        yield from with_task_rows(self.parent.weights(self.record.settings.inference.use_ema), taken).items()
+        settings = self.record.settings
+        yield from with_task_rows(settings, self.parent.weights(settings.inference.use_ema), taken).items()
 
 
 def run_folder(launch: LaunchSettings) -> Path:
@@ -99,7 +101,7 @@ def prepare(request: Request, checkpoint: Path | None, init_from: Path | None) -
     describe_corpus(corpus, settings.model.max_side)
 
     eval_sets = [each.subset(settings.evaluation.eval_max_tasks) for each in splits.eval_sets]
-    _check_keep_best(settings, eval_sets)
+    check_keep_best(settings, eval_sets)
     sampler = Sampler(corpus, settings.model, settings.episodes, settings.training.seed, record.task_rows)
     schedule = BatchSchedule(settings.training, len(corpus))
     total_steps = _settle_length(settings.training, position, schedule, sampler)
@@ -175,19 +177,6 @@ def _other_data(saved: Settings, settings: Settings) -> UserError:
         f"the training data differs from this run's: {cause}. "
         "Restore it, or begin a new run in another --out-dir, with --init-from to keep the weights."
     )
-
-
-def _check_keep_best(settings: Settings, eval_sets: list[EvalSet]) -> None:
-    figure, cadence = settings.saving.keep_best, settings.evaluation
-    if figure is None:
-        return
-    if not eval_sets or not eval_sets[0].tasks.has_solutions:
-        raise UserError(f"--keep-best {figure} needs solutions in the first set of --eval-data.")
-    if figure in ("loss", "top1", "solved"):
-        if not (cadence.eval_freq or cadence.eval_every_steps):
-            raise UserError(f"--keep-best {figure} needs validation. Set --eval-freq or --eval-every-steps.")
-    elif not (cadence.test_epochs or cadence.test_every_steps):
-        raise UserError(f"--keep-best {figure} needs full evaluation. Set --test-epochs or --test-every-steps.")
 
 
 def _warn_of_lifted_rate(saved: Settings, settings: Settings, position: Position, total_steps: int) -> None:
