@@ -37,6 +37,12 @@ class BatchSchedule:
     def steps_per_epoch(self) -> int:
         return -(-self.epoch_size // self.step_size)
 
+    @property
+    def batches_per_step(self) -> float:
+        """The mean number of micro-batches. An epoch's last step may be short."""
+        (full_steps, rest), size = divmod(self.epoch_size, self.step_size), self.settings.batch_size
+        return (full_steps * math.ceil(self.step_size / size) + math.ceil(rest / size)) / self.steps_per_epoch
+
     def spans(self, step_start: int, cursor: int) -> Iterator[EpisodeRange]:
         """The micro-batches from `cursor` on, inside a step that began at `step_start`."""
         while True:

@@ -43,7 +43,15 @@ def test_the_slowest_rank_fixes_the_steps_and_the_run_is_that_of_so_many_steps(f
 
 
 def test_the_steps_survive_a_kill_and_another_pace_until_the_minutes_change(flags, run):
-    train(*flags, "--train-minutes", 1, seconds=5, hooks=[signal_in(5, signal.SIGKILL)], status=None)
+    train(
+        *flags,
+        "--train-minutes",
+        1,
+        "--no-background-save",
+        seconds=5,
+        hooks=[signal_in(5, signal.SIGKILL)],
+        status=None,
+    )
     assert open_checkpoint(run).step == 3
     train(*flags, "--train-minutes", 1, seconds=1, ranks=2)
     assert ending(run) == ("finished", 12) and lines(run, "train")[-1]["lr"] == pytest.approx(3e-4)

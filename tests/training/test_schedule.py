@@ -8,7 +8,7 @@ from arcring.config.settings import OptimizerSettings, TrainingSettings
 from arcring.optim.schedule import learning_rate
 from arcring.training.schedule import BatchSchedule
 
-calendars = st.builds(
+schedules = st.builds(
     BatchSchedule,
     st.builds(
         TrainingSettings,
@@ -32,17 +32,18 @@ def three_epochs(schedule):
         spans.append(span)
 
 
-@given(calendars)
+@given(schedules)
 def test_no_episode_is_repeated_or_skipped(schedule):
     spans = three_epochs(schedule)
     expected = [epoch * schedule.tasks + place for epoch in range(3) for place in range(schedule.epoch_size)]
     assert [number for span in spans for number in range(span.start, span.stop)] == expected
     assert sum(span.ends_epoch for span in spans) == 3
     assert sum(span.ends_step for span in spans) == schedule.total_steps(0, 0, 0)
+    assert len(spans) == pytest.approx(schedule.total_steps(0, 0, 0) * schedule.batches_per_step)
     assert schedule.steps_per_epoch <= (schedule.settings.steps_per_epoch or schedule.tasks)
 
 
-@given(calendars)
+@given(schedules)
 def test_a_resume_at_any_micro_batch_goes_on_the_same_way(schedule):
     spans, step, step_start = three_epochs(schedule), 0, 0
     for place, (before, span) in enumerate(pairwise(spans), 1):

@@ -1,0 +1,78 @@
+"""How much memory a rank has, and may still take."""
+
+import ctypes
+import math
+import os
+import platform
+import re
+import resource
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from arcring.runtime.world import World
+from arcring.telemetry.machine import MachineMonitor
+
+CGROUPS = Path("/sys/fs/cgroup")
+USABLE_GPU_SHARE = 0.9
+"""The rest goes to the allocator's split blocks, to NCCL and to kernels."""
+
+
+class Bytes(NamedTuple):
+    """Memory of one rank. Without a GPU the two are the same."""
+
+    device: float
+    host: float
+
+
+def capacity(world: World) -> Bytes:
+    """Collective. The most that a rank can hold in all, on the node that has least."""
+    host = device = resident_bytes() + free_host_bytes(world.node_size)
+    if world.device.type == "cuda":
+        free, _ = torch.cuda.mem_get_info(world.device)
+        device = USABLE_GPU_SHARE * (free + torch.cuda.memory_reserved(world.device))
+    return Bytes(*map(min, zip(*world.gather((device, host)), strict=True)))
+
+
+def resident_bytes() -> float:
+    """What this process has in use, without the freed memory that glibc keeps."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+    return resident_and_peak()[0]
+
+
+def resident_and_peak() -> tuple[float, float]:
+    sample = MachineMonitor(torch.device("cpu")).sample()
+    return sample.get("memory_resident", sample["memory_peak"]), sample["memory_peak"]
+
+
+def free_host_bytes(node_size: int) -> float:
+    """A rank's share of what the machine and the job's cgroup have left, within `ulimit -v`."""
+    available = 1024 * _number(Path("/proc/meminfo"), "MemAvailable:", math.inf)
+    machine = min(available, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    mapped = 1024 * _number(Path("/proc/self/status"), "VmSize:", 0)
+    own = math.inf if limit == resource.RLIM_INFINITY else limit - mapped
+    return min(min(machine, _free_in_cgroup()) / node_size, own)
+
+
+def _free_in_cgroup() -> float:
+    """A container's limit is on the root, and Slurm's on a parent of our group. Cached files count as free."""
+    folders = [CGROUPS, CGROUPS / "memory"]
+    with suppress(OSError):
+        for version_1, path in re.findall(r"^\d+:(memory|):/(.*)$", Path("/proc/self/cgroup").read_text(), re.M):
+            folders += [CGROUPS / version_1 / each for each in (Path(path), *Path(path).parents)]
+    return min(
+        _number(folder / limit, "", math.inf) - _number(folder / "memory.stat", used, 0)
+        for folder in folders
+        for limit, used in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss"))
+    )
+
+
+def _number(path: Path, label: str, default: float) -> float:
+    with suppress(OSError):
+        if found := re.search(rf"^{label}\s*(\d+)", path.read_text(errors="replace"), re.M):
+            return int(found[1])
+    return default
