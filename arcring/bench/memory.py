@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from arcring.attention.kernels import candidates
 from arcring.attention.kernels.segments import Gradients, Kernel, accumulation_dtype
@@ -19,7 +19,6 @@ from arcring.bench.workload import CommonOptions, Workload, option_changes
 from arcring.config.settings import MAX_CONTEXT_PAIRS
 from arcring.data.episodes import Episode
 from arcring.errors import UserError
-from arcring.model.transformer import Transformer
 from arcring.runtime.shards import local
 from arcring.runtime.topology import Topology
 from arcring.tasks.task import Pair
@@ -70,14 +69,15 @@ def peak_bytes(work: Callable[[], Any], device: torch.device) -> int:
 
 
 def _by_ring_size(workload: Workload, side: int, repeats: int) -> Iterator[Result]:
-    world, model = workload.world, workload.plain_model(workload.dtype, max_side=side)
+    workload = workload.changed(max_side=side)
+    world, model = workload.world, workload.plain_model(workload.dtype)
     sizes = [size for size in range(1, world.size + 1) if world.size % size == 0]
     with _empty_kernel(workload):
         peaks = {
             size: _episode_peak(workload, model, side, Topology.connect(world, size, "zigzag"), repeats)
             for size in sizes
         }
-    title = _title(model, side)
+    title = _title(workload, side)
     yield Result(f"{title}: MiB on one rank", peaks[1] / MIB)
     for size in sizes[1:]:
         yield Result(f"{title}: all of a ring of {size} against one rank", size * peaks[size] / peaks[1], at_most=1.15)
@@ -85,12 +85,13 @@ def _by_ring_size(workload: Workload, side: int, repeats: int) -> Iterator[Resul
 
 def _by_length(workload: Workload, sides: list[int], repeats: int) -> Iterator[Result]:
     """With one layer in each stack, since a deep model's longest episode would not fit one rank."""
-    model = workload.plain_model(workload.dtype, max_side=sides[-1], encoder_layers=1, decoder_layers=1)
+    workload = workload.changed(max_side=sides[-1], encoder_layers=1, decoder_layers=1)
+    model = workload.plain_model(workload.dtype)
     with _empty_kernel(workload):
         peaks = {side: _episode_peak(workload, model, side, Topology(), repeats) for side in sides}
-    per_token = {side: peak / sum(_long_episode(side).lengths(model.settings)) for side, peak in peaks.items()}
+    per_token = {side: peak / sum(_long_episode(side).lengths(workload.settings.model)) for side, peak in peaks.items()}
     for side in sides:
-        title = f"one layer, {_title(model, side)}"
+        title = f"one layer, {_title(workload, side)}"
         yield Result(f"{title}: MiB on one rank", peaks[side] / MIB)
         if side != sides[0]:
             growth = per_token[side] / per_token[sides[0]]
@@ -101,7 +102,7 @@ def _by_length(workload: Workload, sides: list[int], repeats: int) -> Iterator[R
         yield agreement(workload.world, "MiB between the real kernel and the counting one", [gap], room)
 
 
-def _episode_peak(workload: Workload, model: Transformer, side: int, ring: Topology, repeats: int) -> int:
+def _episode_peak(workload: Workload, model: nn.Module, side: int, ring: Topology, repeats: int) -> int:
     """Collective. Forward and backward on the first ring alone, so that the machine holds the episode once."""
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)  # Not activations, so they must exist before the count.
@@ -114,8 +115,8 @@ def _episode_peak(workload: Workload, model: Transformer, side: int, ring: Topol
     return max(workload.world.gather(ours))
 
 
-def _title(model: Transformer, side: int) -> str:
-    return "{:,} + {:,} tokens".format(*_long_episode(side).lengths(model.settings))
+def _title(workload: Workload, side: int) -> str:
+    return "{:,} + {:,} tokens".format(*_long_episode(side).lengths(workload.settings.model))
 
 
 def _long_episode(side: int) -> Episode:
