@@ -5,7 +5,9 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from contextlib import chdir
+from pathlib import Path
 
 import pytest
 
@@ -55,10 +57,15 @@ def checkout(tmp_path_factory):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks("sh", [page])], ids=lambda page: page.name)
 def test_short_examples_run(page, checkout, tmp_path):
     with chdir(shutil.copytree(checkout, tmp_path / "checkout", symlinks=True)):
+        if page.name == "extending.md":
+            Path("mine.py").write_text("\n\n".join(blocks("python", [page])))
         for words in commands("sh", [page]):
             assert words[0] == "arcring"
             subprocess.run(words, env=ENV, check=True, timeout=PATIENCE)
-        if page.name != "ring-attention.md":  # Its example runs on several ranks in the tests of attention.
+        if page.name == "extending.md":
+            sweep = subprocess.check_output([sys.executable, "mine.py"], env=ENV, text=True, timeout=PATIENCE)
+            assert len(re.findall(r"^(Transformer|Gated|Minimal) ", sweep, re.M)) == 6
+        elif page.name != "ring-attention.md":  # Its example runs on several ranks in the tests of attention.
             for block in blocks("python", [page]):
                 exec(block, {})
 
