@@ -103,10 +103,13 @@ def _from_workers(
             results = iter(loader)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    for result in results:
-        if isinstance(result, ArcringError):
-            raise result
-        yield result
+    try:
+        for result in results:
+            if isinstance(result, ArcringError):
+                raise result
+            yield result
+    finally:  # Left to the collector, the workers would live as long as a traceback, and block the exit.
+        results._shutdown_workers()  # type: ignore[attr-defined]
 
 
 class _Batches(Dataset, Generic[Item]):

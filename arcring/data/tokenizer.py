@@ -50,7 +50,6 @@ class Column(IntEnum):
     FROM_BOTTOM = FEATURES + 5
     FROM_RIGHT = FEATURES + 6
     GRID_FEATURES = FEATURES + 7
-    CUES = GRID_FEATURES  # TODO remove
 
 
 class EpisodeTokens(NamedTuple):

@@ -128,7 +128,7 @@ def run_out_of_memory():
 
 
 def test_running_out_of_memory_in_start_up_is_a_failure_with_a_remedy(standard, finished):
-    hook = Before("arcring.training.trainer:shard", 1, run_out_of_memory)
+    hook = Before("arcring.training.trainer:parallelize", 1, run_out_of_memory)
     assert "--token-budget" in launch(*standard, "--out-dir", finished, "--steps", 9, hooks=[hook], status=1).err
     assert ending(finished) == ("failed", 7)
 
