@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Check arcring on this machine's GPUs: offline, from the checkout, in under eight minutes.
+# Check arcring on this machine's GPUs: offline, from the checkout, in under ten minutes.
 #
 #   launch/gpu-check.sh                  every check; exits 1 if any fails
 #   launch/gpu-check.sh --device cpu     a rehearsal at toy size
-#   PYTHON=/opt/venv/bin/python launch/gpu-check.sh --only kernels resume
+#   PYTHON=/opt/venv/bin/python launch/gpu-check.sh --only gpu-20 kernels
 #
 # If the GPU's machine has only torch, numpy and safetensors, run `launch/gpu-check.sh --fetch` on one with a network.
 # That puts the other packages, which are pure Python, in build/gpu-check. Copy that folder along with the checkout.
@@ -31,7 +31,7 @@ export PYTHONPATH=$checkout${PYTHONPATH:+:$PYTHONPATH}
 import sys
 from importlib.util import find_spec
 
-missing = [name for name in "torch numpy einops tqdm tyro safetensors arckit".split() if find_spec(name) is None]
+missing = [name for name in "torch numpy einops tqdm tyro typeguard safetensors arckit".split() if find_spec(name) is None]
 if sys.version_info < (3, 11):
     problem = "is older than Python 3.11. Set PYTHON to a newer one."
 elif missing:

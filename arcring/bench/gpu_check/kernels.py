@@ -1,4 +1,4 @@
-"""python -m arcring.bench.kernel_check DEVICE: a ring of 4 in one process, against dense float64 attention.
+"""python -m arcring.bench.gpu_check.kernels DEVICE: a ring of 4 in one process, against dense float64 attention.
 
 It is a program of its own because a faulty CUDA kernel ruins its process.
 """
