@@ -68,9 +68,7 @@ class PlainStepper:
 
 
 def packed_passes(topology: Topology, workload: Workload, model: nn.Module, episodes: Sequence[Episode]) -> list[Loss]:
-    micro = micro_batch(
-        episodes, getattr(model, "tokenizer", workload.tokenizer), topology, workload.settings.speed.token_budget
-    )
+    micro = micro_batch(episodes, workload.tokenizer, topology, workload.settings.speed.token_budget)
     metrics = MetricsAccumulator(World(workload.world.device), workload.settings)
     metrics.begin(micro)
 

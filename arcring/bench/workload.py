@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
+from torch import nn
 
 from arcring.config.request import Request
 from arcring.config.settings import Settings, require
@@ -53,7 +54,7 @@ class Workload:
 
     @cached_property
     def settings(self) -> Settings:
-        """Without dropout, whose masks would differ between contenders."""
+        """Without dropout, whose masks would differ between variants."""
         settings = self.setup.record.settings
         return replace(settings, training=replace(settings.training, dropout=0.0))
 
@@ -84,9 +85,9 @@ class Workload:
         weights = self.setup.parent_weights() if self.setup.parent else None
         return Trainer(build(flatten(self.settings) | changes), self.world, self.topology, self._task_rows, weights)
 
-    def plain_model(self, dtype: torch.dtype = torch.float32, **changes: Any) -> Any:
+    def plain_model(self, dtype: torch.dtype = torch.float32) -> nn.Module:
         """Unsharded, with the weights that `trainer` starts from."""
-        settings = build(flatten(self.settings) | changes)
+        settings = self.settings
         if self.setup.parent is not None and settings.model == self.setup.record.settings.model:
             return load_model(settings, self._task_rows, dict(self.setup.parent_weights()), self.world.device, dtype)
         model = build_model(settings, self._task_rows)

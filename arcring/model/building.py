@@ -7,7 +7,7 @@ All that a model must have is a constructor `(settings, task_rows, dropout)` and
 import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -125,7 +125,7 @@ def has_stock_forward(module: nn.Module, kind: type[nn.Module]) -> bool:
     return getattr(module.forward, "__func__", None) is kind.forward and isinstance(module, kind)
 
 
-def supports_cache(model: nn.Module) -> bool:
+def supports_cache(model: nn.Module) -> TypeGuard[Transformer]:
     """Whether decoding may go block by block through `DecoderBlock.decode`, and so bypass these modules' `forward`."""
 
     def can_bypass(module: nn.Module, kind: type[nn.Module]) -> bool:

@@ -27,9 +27,7 @@ class OutputLayer(Linear):
 class Transformer(nn.Module):
     """The stock model. A subclass may replace or add modules once this constructor has run."""
 
-    def __init__(
-        self, settings: ModelSettings, task_rows: int = 1, dropout: float = 0.0, _todo_remove: str = ""
-    ) -> None:
+    def __init__(self, settings: ModelSettings, task_rows: int = 1, dropout: float = 0.0) -> None:
         super().__init__()
         self.settings, self.dropout = settings, dropout
         self.tokenizer = Tokenizer(settings)
@@ -108,18 +106,3 @@ class Transformer(nn.Module):
         own, copied = scores.tensor_split([self.tokenizer.symbols], dim=1)
         named = self._named_symbols[tokens[:, self.tokenizer.copyable]]
         return F.pad(own, (0, 1)).scatter_add(1, named, copied)[:, :-1].clone()  # FSDP warns of a view.
-
-    def initial_weights(self, seed: int):  # type: ignore  # TODO remove
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
-            rows = 1 if self.task_embedding is None else len(self.task_embedding)
-            return [(n, p.detach()) for n, p in Transformer(self.settings, rows).named_parameters()]
-
-    def with_weights(self, weights, device="cpu", dtype=torch.float32) -> "Transformer":  # type: ignore  # TODO remove
-        self.load_state_dict({n: w.detach().to(device, dtype, copy=True) for n, w in weights.items()}, assign=True)
-        return self
-
-
-def with_task_rows(weights, rows):  # type: ignore  # TODO remove
-    per_task = ("task_embedding", "task_gates", "task_gains")
-    return {name: weight[rows] if name.endswith(per_task) else weight for name, weight in weights.items()}

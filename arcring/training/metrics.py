@@ -54,7 +54,7 @@ class Metrics:
 class MetricsAccumulator:
     """This rank's metrics. They stay on the device until `take` adds up all ranks' in one exchange."""
 
-    def __init__(self, world: World, settings: Settings = Settings()) -> None:
+    def __init__(self, world: World, settings: Settings) -> None:
         self._world, self._settings = world, settings
         self._clear()
 
