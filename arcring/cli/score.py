@@ -23,7 +23,7 @@ class Options:
     """Score a submission. A test input is solved if either attempt has the right size and every cell right."""
 
     submission: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="SUBMISSION")]
-    """A file in Kaggle's form, or a folder or zip archive that holds one submission.json."""
+    """Kaggle's JSON or CSV, or a folder or zip archive with one submission.json or an answer file for each task."""
     tasks: Annotated[str, tyro.conf.arg(metavar="SRC")]
     """The tasks with their solutions: arc1:train, arc1:eval, arc2:train, arc2:eval, a folder or a file."""
     json: tyro.conf.FlagCreatePairsOff[bool] = False

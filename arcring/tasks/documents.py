@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 import zipfile
 import zlib
 from collections import Counter
@@ -18,6 +19,8 @@ MAX_RATIO = 500  # of unpacked to packed bytes, beyond FREE_BYTES
 FREE_BYTES = 4 << 20
 GZIP_MAGIC = b"\x1f\x8b"
 ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
+PARQUET_MAGIC = b"PAR1"
+_CSV_SUBMISSION = re.compile(r'output[_ -]?id\b|_\d+[" ]*[,;\t][" ]*\|\d', re.IGNORECASE)
 _BLANK = " \t\r\n\ufeff"
 
 
@@ -73,8 +76,15 @@ def read_documents(stream: IO[bytes], name: str) -> Iterator[tuple[int, Any]]:
     """The one value of a JSON file, or each value of a JSON Lines file, with the number of its first line."""
     with reading(name):
         text, head = open_text(stream, name)
+        if is_csv_submission(head):
+            raise UserError(f"{name}: this is a submission in CSV. Give it to `arcring score`, with its --tasks.")
+        yield from parse_documents(text, head, name)
+
+
+def parse_documents(text: IO[str], head: str, name: str) -> Iterator[tuple[int, Any]]:
+    with reading(name):
         _refuse_other_formats(head, name)
-        lines = _lines(text, name)
+        lines = read_lines(text, name)
         number, line = next(lines, (0, ""))
         if not line:
             raise UserError(f"{name}: the file is empty. Copy it again, or remove it.")
@@ -90,22 +100,29 @@ def read_documents(stream: IO[bytes], name: str) -> Iterator[tuple[int, Any]]:
             yield number, _parse(line, name, number)
 
 
-def read_document(stream: IO[bytes], name: str) -> Any:
-    documents = read_documents(stream, name)
+def only_document(documents: Iterator[tuple[int, Any]], name: str) -> Any:
     _, value = next(documents)
     for line, _ in documents:
         raise UserError(f"{name}: line {line} starts a second JSON value, but this file should hold one object.")
     return value
 
 
+def is_csv_submission(head: str) -> bool:
+    """Whether a file's first characters have the header of Kaggle 2020's form, or one of its rows."""
+    return not head.lstrip(_BLANK).startswith(("{", "[")) and bool(_CSV_SUBMISSION.search(head))
+
+
 def _refuse_other_formats(head: str, name: str) -> None:
+    if head.startswith((PARQUET_MAGIC.decode(), "ARROW1", "\ufffd" * 4)):
+        raise UserError(f"{name}: this is a binary table. Only tasks are read from one, and only from plain Parquet.")
     if head.startswith("version https://git-lfs"):
         raise UserError(f"{name}: this is a Git LFS pointer, not the data. Run `git lfs pull`.")
     if head[257:262] == "ustar" or head.startswith(("PK\x03\x04", "BZh", "\ufffd7zXZ", "7z\ufffd", "(\ufffd/\ufffd")):
         raise UserError(f"{name}: this kind of archive is not read here. Unpack it and give the result.")
 
 
-def _lines(text: IO[str], name: str) -> Iterator[tuple[int, str]]:
+def read_lines(text: IO[str], name: str) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers."""
     number = 0
     while line := text.readline(MAX_DOCUMENT + 1):
         number += 1

@@ -1,6 +1,7 @@
-"""The files of a source, which is one file, a folder or a zip archive."""
+"""The files of a source: one file, a folder or a zip archive. A path may lead into an archive, as in `x.zip/a.json`."""
 
 import contextlib
+import os
 import re
 import zipfile
 from collections.abc import Callable, Iterator
@@ -11,10 +12,14 @@ from typing import IO
 
 from arcring.errors import UserError
 from arcring.tasks.documents import ZIP_MAGIC, check_ratio, reading
+from arcring.tasks.values import some
 
 MAX_FILES = 2_000_000
 MAX_DEPTH = 32
+JSON_SUFFIX = re.compile(r"\.(json|jsonl|ndjson)(\.txt|\.gz|\.zip)?$", re.IGNORECASE)
 _IGNORED = re.compile(r"\..*|__MACOSX|__pycache__|.*(~|\.bak|\.orig|\.tmp|\.swp)", re.IGNORECASE | re.DOTALL)
+
+Parts = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -27,23 +32,76 @@ class Entry:
     file: Path
     """What holds it on the disk: the file itself, or its archive."""
 
+    @property
+    def stem(self) -> str:
+        return without_suffix(self.path.name)
+
+
+def without_suffix(name: str) -> str:
+    stem, removed = JSON_SUFFIX.subn("", name)
+    return stem if removed else re.sub(r"(\.txt)?(\.gz)?$", "", name, flags=re.IGNORECASE)
+
 
 def file_entry(path: Path, folder: str = "") -> Entry:
     opener = partial(_open_zipped_file, path) if _is_zipped_file(path) else lambda: path.open("rb")
     return Entry(str(path), PurePosixPath(folder, path.name), opener, path)
 
 
+def named_entry(path: Path) -> Entry:
+    """The file that a user names, which may be inside an archive."""
+    archive, member = _locate(path)
+    if not member:
+        return file_entry(path)
+    return Entry(str(path), PurePosixPath(path.name), partial(_open_zipped_file, archive, member), archive)
+
+
+def files_beside(path: Path) -> list[Path]:
+    archive, member = _locate(path)
+    if member:
+        return [archive.joinpath(*parts) for parts in _member_paths(archive) if parts[:-1] == member[:-1]]
+    with reading(str(path.parent)):
+        return [other for other in sorted(path.parent.iterdir()) if not other.is_dir()]
+
+
+def archive_around(path: Path) -> Path | None:
+    """The zip archive that `path` leads into, if any."""
+    if os.path.exists(path):  # noqa: PTH110  (Path.exists raises for a long name)
+        return None
+    file = next(filter(os.path.isfile, path.parents), None)
+    return file if file and starts_with(file, ZIP_MAGIC) else None
+
+
+def _locate(path: Path) -> tuple[Path, Parts]:
+    """What is on the disk, and the path inside it."""
+    archive = archive_around(path)
+    if archive is None:
+        return path, ()
+    wanted, members = path.relative_to(archive).parts, _member_paths(archive)
+    if any(parts[: len(wanted)] == wanted for parts in members):
+        return archive, wanted
+    found = [depth for depth in range(len(wanted)) if any(parts[:depth] == wanted[:depth] for parts in members)]
+    depth = max(found, default=0)
+    near = sorted({"/".join(parts[: depth + 1]) for parts in members if parts[:depth] == wanted[:depth]})
+    raise UserError(f"{path}: there is no such file or folder. {archive} holds {some(near, 10) or 'nothing'}.")
+
+
+def _member_paths(path: Path) -> list[Parts]:
+    with _open_archive(path) as archive:
+        return [parts for parts, _ in _members(archive, [])]
+
+
 def _is_zipped_file(path: Path) -> bool:
     """X.json.zip with one file in it, as Kaggle serves single files, stands for that file."""
     if not path.name.lower().endswith(".json.zip") or not starts_with(path, ZIP_MAGIC):
         return False
-    return sum(map(len, _archive(path, (), []))) == 1
+    return len(_member_paths(path)) == 1
 
 
-def _open_zipped_file(path: Path) -> IO[bytes]:
+def _open_zipped_file(path: Path, member: Parts = ()) -> IO[bytes]:
     # An open member keeps the file open after its archive is closed.
-    [stream] = [entry.open() for entries in _archive(path, (), []) for entry in entries]
-    return stream
+    with _open_archive(path) as archive:
+        parts, info = next(found for found in _members(archive, []) if member in ((), found[0]))
+        return _member(archive, info, "/".join((str(path), *parts)))
 
 
 def starts_with(path: Path, magic: bytes | tuple[bytes, ...]) -> bool:
@@ -64,20 +122,23 @@ def is_same_file(first: Path, second: Path) -> bool:
 
 
 def is_container(path: Path) -> bool:
+    archive, member = _locate(path)
+    if member:
+        return member not in _member_paths(archive)
     return not _is_zipped_file(path) if starts_with(path, ZIP_MAGIC) else path.is_dir()
 
 
 def listings(path: Path, passed_over: list[str]) -> Iterator[list[Entry]]:
     """The files of each folder and archive under `path`. Hidden files and backups go to `passed_over` unread."""
-    files = 0
-    for entries in _folder(path, (), set(), passed_over) if path.is_dir() else _archive(path, (), passed_over):
+    files, (file, member) = 0, _locate(path)
+    for entries in _folder(path, (), set(), passed_over) if path.is_dir() else _archive(file, (), passed_over, member):
         files += len(entries)
         if files > MAX_FILES:
             raise UserError(f"{path}: holds over {MAX_FILES:,} files, which is the limit. Name a folder inside it.")
         yield entries
 
 
-def _folder(path: Path, inside: tuple[str, ...], seen: set[Path], passed_over: list[str]) -> Iterator[list[Entry]]:
+def _folder(path: Path, inside: Parts, seen: set[Path], passed_over: list[str]) -> Iterator[list[Entry]]:
     if len(inside) > MAX_DEPTH:
         raise UserError(f"{path}: folders are nested over {MAX_DEPTH} deep, which is the limit. Name a deeper one.")
     if path.resolve() in seen:
@@ -101,29 +162,44 @@ def _folder(path: Path, inside: tuple[str, ...], seen: set[Path], passed_over: l
         yield from listing
 
 
-def _archive(path: Path, inside: tuple[str, ...], passed_over: list[str]) -> Iterator[list[Entry]]:
-    with contextlib.ExitStack() as stack:
-        with reading(str(path)), _supported(str(path)):
-            archive = stack.enter_context(zipfile.ZipFile(path))
-            check_ratio(str(path), sum(info.file_size for info in archive.infolist()), path.stat().st_size)
-        members = []
-        for info in archive.infolist():
-            name = info.filename.replace("\\", "/")
-            parts = tuple(part for part in name.split("/") if part not in ("", ".", ".."))
-            if name.endswith("/") or not parts:
-                continue
-            if any(_IGNORED.fullmatch(part) for part in parts):
-                passed_over.append("/".join(parts))
-            else:
-                members.append((parts, info))
+def _archive(path: Path, inside: Parts, passed_over: list[str], folder: Parts = ()) -> Iterator[list[Entry]]:
+    """The files of an archive, or of one `folder` in it."""
+    with _open_archive(path) as archive:
+        members = _members(archive, passed_over, folder)
         # Zipping a folder puts its name before every path. Drop it, so the families match the folder's.
-        top = int(len({parts[0] for parts, _ in members}) == 1 and all(len(parts) > 1 for parts, _ in members))
+        one_folder = len({parts[0] for parts, _ in members}) == 1 and all(len(parts) > 1 for parts, _ in members)
+        top = len(folder) or int(one_folder)
         entries = []
-        for parts, info in sorted(members, key=lambda member: member[0]):
+        for parts, info in members:
             name = "/".join((str(path), *parts))
             opener = partial(_member, archive, info, name)
             entries.append(Entry(name, PurePosixPath(*inside, *parts[top:]), opener, path))
         yield entries
+
+
+@contextlib.contextmanager
+def _open_archive(path: Path) -> Iterator[zipfile.ZipFile]:
+    with contextlib.ExitStack() as stack:
+        with reading(str(path)), _supported(str(path)):
+            archive = stack.enter_context(zipfile.ZipFile(path))
+            check_ratio(str(path), sum(info.file_size for info in archive.infolist()), path.stat().st_size)
+        yield archive
+
+
+def _members(
+    archive: zipfile.ZipFile, passed_over: list[str], folder: Parts = ()
+) -> list[tuple[Parts, zipfile.ZipInfo]]:
+    members = []
+    for info in archive.infolist():
+        name = info.filename.replace("\\", "/")
+        parts = tuple(part for part in name.split("/") if part not in ("", ".", ".."))
+        if name.endswith("/") or not parts or parts[: len(folder)] != folder:
+            continue
+        if any(_IGNORED.fullmatch(part) for part in parts):
+            passed_over.append("/".join(parts))
+        else:
+            members.append((parts, info))
+    return sorted(members, key=lambda member: member[0])
 
 
 def _member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, name: str) -> IO[bytes]:

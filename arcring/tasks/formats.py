@@ -1,11 +1,13 @@
-"""From JSON values to tasks: task files, Kaggle's challenges and solutions, RE-ARC's pair lists and BARC's records."""
+"""From JSON values to tasks: task files, Kaggle's challenges and solutions, RE-ARC's pair lists, and records."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from arcring.errors import UserError
+from arcring.tasks.folders import without_suffix
 from arcring.tasks.task import Pair, Task
 from arcring.tasks.values import count, is_list, parse_fields, parse_grid, parse_list, plain_key, some
 
@@ -14,6 +16,33 @@ logger = logging.getLogger(__name__)
 TASK_FORM = 'a task is {"train": [{"input": grid, "output": grid}, ...], "test": [...]}'
 _PAIR_FORM = 'a pair is {"input": grid, "output": grid}'
 _PAIR_LISTS = ("train", "test", "examples")
+_NAMES = ("id", "taskid", "name", "filename", "taskname")
+_OTHER_KEYS = {"fewshots": "train", "question": "test"}  # Those of ARC-AGI-2 on Hugging Face.
+RECORD_KEYS = (*_PAIR_LISTS, *_NAMES, *_OTHER_KEYS, "data", "task")
+
+
+@dataclass
+class ExtraPairs:
+    """Pairs under further keys of a task, such as ARC-GEN's "arc-gen": how many to read, and what was found."""
+
+    most: int | None = None
+    """Of each task. None reads none, and means that the user has not chosen."""
+    found: Counter[str] = field(default_factory=Counter)
+    """The number of pairs under each key."""
+    tasks: int = 0
+
+    def take(self, lists: Mapping[str, Any], place: str) -> list[Pair]:
+        self.tasks += bool(lists)
+        pairs: list[Pair] = []
+        for key, members in lists.items():
+            self.found[key] += len(members)
+            wanted = members[: (self.most or 0) - len(pairs)]
+            pairs += [_parse_pair(pair, f"{place}: {key}[{index}]", False) for index, pair in enumerate(wanted)]
+        return pairs
+
+    def describe(self) -> str:
+        keys = some([repr(key) for key in self.found])
+        return f"{count(self.found.total(), 'pair')} under {keys} in {count(self.tasks, 'task')}"
 
 
 def holds_pairs(value: Any, depth: int = 5) -> bool:
@@ -43,11 +72,40 @@ def is_one_task(value: Any) -> bool:
     if isinstance(value, Mapping):
         # "test" may also be the id of a task.
         return any(plain_key(key) in _PAIR_LISTS and not _is_task_object(member) for key, member in value.items())
-    return not (is_list(value) and any(map(_is_task_object, value[:1])))
+    return not (is_list(value) and any(_is_task_object(unwrap(item)) for item in value[:1]))
 
 
 def _is_task_object(value: Any) -> bool:
     return isinstance(value, Mapping) and any(plain_key(key) in _PAIR_LISTS for key in value)
+
+
+def unwrap(value: Any) -> Any:
+    """A record such as `{"name": id, "data": task}` as the task with that id. Any other value stays as it is."""
+    if not isinstance(value, Mapping) or _is_task_object(value) or "input" in map(plain_key, value):
+        return value
+    if "fewshots" in map(plain_key, value):
+        return with_id({_OTHER_KEYS.get(plain_key(key), str(key)): member for key, member in value.items()})
+    inner = [member for member in value.values() if _is_task_object(member)]
+    return with_id({**inner[0]}, value) if len(inner) == 1 else value
+
+
+def with_id(task: dict[str, Any], record: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """`task` with the id or name that `record`, or else the task itself, gives it."""
+    fields = {plain_key(key): member for key, member in (record or task).items()}
+    name = next((fields[key] for key in _NAMES if fields.get(key) is not None), None)
+    if name is None:
+        return task
+    task = {key: member for key, member in task.items() if plain_key(key) != "id"}
+    return task | {"id": without_suffix(name) if isinstance(name, str) else name}
+
+
+def is_record(value: Any) -> bool:
+    """Whether an object is one wrapped task with its name, rather than `{id: task}`."""
+    return (
+        isinstance(value, Mapping)
+        and any(plain_key(key) in _NAMES and isinstance(member, str | int) for key, member in value.items())
+        and unwrap(value) is not value
+    )
 
 
 def is_solutions(value: Any) -> bool:
@@ -58,14 +116,15 @@ def _starts_with(value: Any, kind: Any) -> bool:
     return is_list(value) and len(value) > 0 and isinstance(value[0], kind)
 
 
-def parse_collection(value: Any, place: str) -> Iterator[Task]:
+def parse_collection(value: Any, place: str, extra: ExtraPairs) -> Iterator[Task]:
     """The tasks of an `{id: task}` object, or of a list. A task with no id of its own gets the id ""."""
     if isinstance(value, Mapping):
         for task_id, task in value.items():
-            yield parse_task(task, _parse_id(task_id, place), f"{place}: task {task_id!r}")
+            task = unwrap(task) if is_record(task) else task
+            yield parse_task(task, _parse_id(task_id, place), f"{place}: task {task_id!r}", extra)
     else:
-        for index, task in enumerate(value):
-            yield parse_task(task, own_id(task, place), f"{place}: task [{index}]")
+        for index, task in enumerate(map(unwrap, value)):
+            yield parse_task(task, own_id(task, place), f"{place}: task [{index}]", extra)
 
 
 def own_id(value: Any, place: str) -> str:
@@ -83,19 +142,27 @@ def _parse_id(value: Any, place: str) -> str:
     return str(value)
 
 
-def parse_task(value: Any, task_id: str, place: str) -> Task:
+def parse_task(value: Any, task_id: str, place: str, extra: ExtraPairs) -> Task:
     if is_list(value):
         return Task(task_id, _parse_demos(value, f"{place}: pairs"), [])
     fields = parse_fields(value, place, TASK_FORM)
     name = "examples" if "examples" in fields and "train" not in fields else "train"
     if name not in fields:
         raise UserError(f'{place} has no "train"{_among(value)}, but {TASK_FORM}.')
-    for key, member in value.items():
-        if plain_key(key) not in (name, "test") and holds_pairs(member) and fields.get("test") is None:
+    others = {key: member for key, member in value.items() if plain_key(key) not in (name, "test")}
+    for key, member in others.items():
+        if fields.get("test") is None and plain_key(key) != "arcgen" and holds_pairs(member):
             raise UserError(f'{place} has pairs under {key!r} and no "test". Rename that key, or add "test": [].')
     demos = _parse_demos(fields[name], f"{place}: {name}")
+    demos += extra.take({key: member for key, member in others.items() if _are_pairs(plain_key(key), member)}, place)
     tests = [] if fields.get("test") is None else parse_list(fields["test"], f"{place}: test", "pairs")
     return Task(task_id, demos, [_parse_pair(pair, f"{place}: test[{at}]", True) for at, pair in enumerate(tests)])
+
+
+def _are_pairs(name: str, member: Any) -> bool:
+    if name in ("arcgen", "examples") and _starts_with(member, list):
+        return True
+    return _starts_with(member, Mapping) and {"input", "output"} <= set(map(plain_key, member[0]))
 
 
 def _parse_demos(value: Any, place: str) -> list[Pair]:

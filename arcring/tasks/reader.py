@@ -7,19 +7,21 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from arcring.errors import UserError
 from arcring.tasks import formats
-from arcring.tasks.documents import open_text, read_document, read_documents, reading
-from arcring.tasks.folders import Entry, file_entry, is_container, is_same_file, listings
+from arcring.tasks.documents import PARQUET_MAGIC, only_document, open_text, read_documents, reading
+from arcring.tasks.folders import JSON_SUFFIX, Entry, files_beside, is_container, is_same_file, listings, named_entry
+from arcring.tasks.formats import ExtraPairs
+from arcring.tasks.parquet import NoTaskColumns, parse_parquet
 from arcring.tasks.task import Task
 from arcring.tasks.values import count, describe, plain_key, some
 
 logger = logging.getLogger(__name__)
 
-_JSON_SUFFIX = re.compile(r"\.(json|jsonl|ndjson)(\.txt|\.gz|\.zip)?$", re.IGNORECASE)
+_MOST_CHOICES = 30
 _TASK_TEXT = re.compile(
     r'[\s\ufeff\[]*\{(?=\s*").*("(train|test|input|examples)"\s*:\s*\[|"source"\s*:\s*")', re.I | re.DOTALL
 )
@@ -33,23 +35,33 @@ class _NoTasks(UserError):
         self.label = "solutions with no X_challenges file" if formats.is_solutions(value) else "JSON, but no task"
 
 
-def read_tasks(path: Path) -> Iterator[Task]:
+def read_tasks(path: Path, extra: ExtraPairs) -> Iterator[Task]:
     """The tasks under `path`, in the order of their files. One file's content at most is in memory at a time."""
     origins: dict[str, str] = {}
     repeats: Counter[str] = Counter()
-    for task, place in _container_tasks(path) if is_container(path) else _file_tasks(*_named_file(path)):
+    tasks = _container_tasks(path, extra) if is_container(path) else _file_tasks(*_named_file(path), extra)
+    for task, place in tasks:
         if not task.id:
             # Named by content, so that neither the order of lines nor the name of the file matters.
             name = task.key[:16]
             repeats[name] += 1
             task = replace(task, id=name if repeats[name] == 1 else f"{name}-{repeats[name]}")
         if task.id in origins:
-            raise UserError(
-                f"{place}: the id {task.id!r} is also that of a task in {origins[task.id]}. "
-                "Rename one, or give them as separate sources."
-            )
+            raise _repeated_id(task.id, origins[task.id], place, path)
         origins[task.id] = place
         yield task
+
+
+def _repeated_id(task_id: str, first: str, second: str, path: Path) -> UserError:
+    if first == second:
+        return UserError(f"{first}: two of its tasks have the id {task_id!r}. Rename or remove one.")
+    choices = [entry.name for entry in itertools.islice(_task_files(path), _MOST_CHOICES + 1)]
+    choices = choices if len(choices) <= _MOST_CHOICES else [first, second]
+    return UserError(
+        f"{second}: the id {task_id!r} is also that of a task in {first}. "
+        f"In place of {path}, give one file, or several as separate sources. "
+        f"Choose from {some(choices, _MOST_CHOICES)}"
+    )
 
 
 def reads_file(path: Path, file: Path) -> bool:
@@ -62,21 +74,24 @@ def reads_file(path: Path, file: Path) -> bool:
     )
 
 
+def _task_files(path: Path) -> Iterator[Entry]:
+    return (entry for entry, _ in _paired_files(path, []) if _holds_tasks(entry))
+
+
 def _holds_tasks(entry: Entry) -> bool:
     """A faulty task file does too."""
     try:
-        return _may_hold_tasks(entry) and next(_parse_file(entry), None) is not None
+        return (_is_parquet(entry) or _may_hold_tasks(entry)) and any(_parse_file(entry, "", ExtraPairs()))
     except UserError as error:
-        return not isinstance(error, _NoTasks)
+        return not isinstance(error, _NoTasks | NoTaskColumns)
 
 
 def _named_file(path: Path) -> tuple[Entry, Entry | None]:
     """The file, and the solutions beside it."""
-    entry, beside = file_entry(path), {}
+    entry, beside = named_entry(path), {}
     if _solutions_key(entry):
-        with reading(str(path.parent)):
-            others = [other for other in path.parent.iterdir() if "solution" in other.name.lower()]
-            beside = {_key(file_entry(other)): file_entry(other) for other in sorted(others) if not other.is_dir()}
+        others = [named_entry(other) for other in files_beside(path) if "solution" in other.name.lower()]
+        beside = {_key(other): other for other in others}
     return entry, beside.get(_solutions_key(entry))
 
 
@@ -89,28 +104,61 @@ def _paired_files(path: Path, passed_over: list[str]) -> Iterator[tuple[Entry, E
         yield from ((entry, solutions[entry]) for entry in entries if entry not in paired)
 
 
-def _container_tasks(path: Path) -> Iterator[tuple[Task, str]]:
-    passed_over: list[str] = []
-    found = False
-    for entry, solutions in _paired_files(path, passed_over):
-        if not _may_hold_tasks(entry):
-            passed_over.append(str(entry.path))
-            continue
-        try:
-            yield from _file_tasks(entry, solutions)
-            found = True
-        except _NoTasks as stray:
-            passed_over.insert(0, f"{entry.path} ({stray.label})")
+def _container_tasks(path: Path, extra: ExtraPairs) -> Iterator[tuple[Task, str]]:
+    shared = _shared_names(path)
+    # Parquet files beside JSON tasks are mostly a copy of them, so they are read only where there are none.
+    for is_wanted in (_may_hold_tasks, _is_parquet):
+        passed_over: list[str] = []
+        found = False
+        for entry, solutions in _paired_files(path, passed_over):
+            if not is_wanted(entry):
+                passed_over.append(str(entry.path))
+                continue
+            try:
+                yield from _file_tasks(entry, solutions, extra, with_folder=entry.stem in shared)
+                found = True
+            except _NoTasks as stray:
+                passed_over.insert(0, f"{entry.path} ({stray.label})")
+            except NoTaskColumns:
+                passed_over.insert(0, f"{entry.path} (Parquet, but no task)")
+        if found or not any(name.lower().endswith(".parquet") for name in passed_over):
+            break
     if not found:
         seen = f" Passed over: {some(passed_over)}." if passed_over else ""
-        raise UserError(f"{path}: holds no task files.{seen} Give a folder or archive of ARC tasks in JSON.")
+        raise UserError(f"{path}: holds no task files.{seen} Give a folder or archive of ARC tasks in JSON or Parquet.")
     if passed_over:
         logger.warning("%s: passed over %s: %s.", path, count(len(passed_over), "file"), some(passed_over, 10))
+    if shared:
+        logger.warning(
+            "%s: several sub-folders use %s (%s), so those tasks' ids begin with their sub-folder. "
+            "If the sub-folders are different splits, give one of them.",
+            *(path, count(len(shared), "file name"), some(sorted(shared))),
+        )
+
+
+def _shared_names(path: Path) -> set[str]:
+    """The ids that the names of several files would give to their tasks."""
+    stems = Counter(entry.stem for entries in listings(path, []) for entry in entries)
+    if max(stems.values(), default=0) < 2:
+        return set()
+    alike = (entry for entry, _ in _paired_files(path, []) if stems[entry.stem] > 1)
+    ids = Counter(entry.stem for entry in alike if _may_hold_tasks(entry) and _names_its_task(entry))
+    return {name for name, files in ids.items() if files > 1}
+
+
+def _names_its_task(entry: Entry) -> bool:
+    with reading(entry.name), entry.open() as stream:
+        value, *more = (value for _, value in itertools.islice(read_documents(stream, entry.name), 2))
+    return not more and formats.holds_pairs(value) and _takes_the_files_name(value)
+
+
+def _is_parquet(entry: Entry) -> bool:
+    return entry.path.suffix.lower() == ".parquet"
 
 
 def _may_hold_tasks(entry: Entry) -> bool:
     """A JSON or zip file must be readable. Any other is read only if it begins as tasks do."""
-    if _JSON_SUFFIX.search(entry.path.name) or entry.path.suffix.lower() == ".zip":
+    if JSON_SUFFIX.search(entry.path.name) or entry.path.suffix.lower() == ".zip":
         return True
     try:
         with reading(entry.name), entry.open() as stream:
@@ -121,32 +169,33 @@ def _may_hold_tasks(entry: Entry) -> bool:
         return False
 
 
-def _stem(path: PurePosixPath) -> str:
-    stem, removed = _JSON_SUFFIX.subn("", path.name)
-    return stem if removed else re.sub(r"(\.txt)?(\.gz)?$", "", path.name, flags=re.IGNORECASE)
-
-
 def _key(entry: Entry) -> str:
-    return str(entry.path.parent / _stem(entry.path)).lower()
+    return str(entry.path.parent / entry.stem).lower()
 
 
 def _solutions_key(entry: Entry) -> str:
     """The `_key` of the X_solutions that would go with this file, if it is an X_challenges."""
-    stem, replaced = re.subn("challenge(?!.*challenge)", "solution", _stem(entry.path).lower())
+    stem, replaced = re.subn("challenge(?!.*challenge)", "solution", entry.stem.lower())
     return str(entry.path.parent / stem).lower() if replaced else ""
 
 
-def _file_tasks(entry: Entry, solutions: Entry | None) -> Iterator[tuple[Task, str]]:
-    tasks = _parse_file(entry)
+def _file_tasks(
+    entry: Entry, solutions: Entry | None, extra: ExtraPairs, with_folder: bool = False
+) -> Iterator[tuple[Task, str]]:
+    folders = entry.path.parent.parts
+    tasks = _parse_file(entry, "/".join((*folders, entry.stem)) if with_folder else entry.stem, extra)
     if solutions is not None:
         with reading(solutions.name), solutions.open() as stream:
-            tasks = formats.with_solutions(tasks, read_document(stream, solutions.name), solutions.name)
-    family = "/".join(entry.path.parent.parts)
-    return ((replace(task, family=family), entry.name) for task in tasks)
+            value = only_document(read_documents(stream, solutions.name), solutions.name)
+        tasks = formats.with_solutions(tasks, value, solutions.name)
+    return ((replace(task, family="/".join(folders)), entry.name) for task in tasks)
 
 
-def _parse_file(entry: Entry) -> Iterator[Task]:
+def _parse_file(entry: Entry, file_id: str, extra: ExtraPairs) -> Iterator[Task]:
     with reading(entry.name), entry.open() as stream:
+        if stream.peek(4).startswith(PARQUET_MAGIC):  # type: ignore[attr-defined]
+            yield from parse_parquet(stream, entry.name, extra)
+            return
         documents = read_documents(stream, entry.name)
         head = list(itertools.islice(documents, 2))
         values = [value for _, value in head]
@@ -157,18 +206,25 @@ def _parse_file(entry: Entry) -> Iterator[Task]:
                 raise _NoTasks(entry.name, values[0])
             raise UserError(f"{entry.name}: line {head[0][0]} {_what_it_is(values[0])}.")
         if len(head) == 1:
-            yield from _parse_value(values[0], entry.name, _stem(entry.path))
+            yield from _parse_value(values[0], entry.name, file_id, extra)
         else:
             for line, value in itertools.chain(head, documents):
-                yield from _parse_value(value, f"{entry.name}: line {line}", "")
+                is_row = isinstance(value, Mapping) and "fewshots" in value
+                yield from _parse_value([value] if is_row else value, f"{entry.name}: line {line}", "", extra)
 
 
-def _parse_value(value: Any, place: str, file_id: str) -> Iterator[Task]:
+def _parse_value(value: Any, place: str, file_id: str, extra: ExtraPairs) -> Iterator[Task]:
+    if formats.is_record(value):
+        value, file_id = formats.unwrap(value), ""
     if not formats.is_one_task(value) and formats.holds_pairs(value):
-        return formats.parse_collection(value, place)
-    is_barc = isinstance(value, Mapping) and "train" not in map(plain_key, value)
-    task_id = file_id if file_id and not is_barc else formats.own_id(value, place)
-    return iter([formats.parse_task(value, task_id, place)])
+        return formats.parse_collection(value, place, extra)
+    task_id = file_id if file_id and _takes_the_files_name(value) else formats.own_id(value, place)
+    return iter([formats.parse_task(value, task_id, place, extra)])
+
+
+def _takes_the_files_name(value: Any) -> bool:
+    """A task file and a list of pairs do. A BARC record, which has no "train", does not."""
+    return formats.is_one_task(value) and (not isinstance(value, Mapping) or "train" in map(plain_key, value))
 
 
 def _what_it_is(value: Any) -> str:

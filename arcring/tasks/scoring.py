@@ -3,7 +3,7 @@
 import bisect
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import NormalDist
 from typing import Any
 
@@ -17,6 +17,12 @@ from arcring.tasks.values import count, some
 logger = logging.getLogger(__name__)
 
 SIZE_LIMITS = (10, 15, 20, 30)  # Of a task's largest side. Larger tasks make a last group.
+_SMALL_OUTPUT = 9  # cells
+_OTHER_REVISION = (
+    "The answers differ in number or order from the test inputs in {}: {}. They may be for another revision of this "
+    "set, as Kaggle's ARC-AGI-2 is to GitHub's, and then the score is too low. Give --tasks the files that they were "
+    "made from, such as Kaggle's X_challenges.json with its X_solutions.json beside it."
+)
 
 Candidates = Mapping[str, Sequence[Sequence[Grid]]]  # task id -> test input -> grids
 
@@ -24,7 +30,8 @@ Candidates = Mapping[str, Sequence[Sequence[Grid]]]  # task id -> test input -> 
 def score_submission(submission: Submission, tasks: TaskSet) -> dict[str, Any]:
     """Score over the tasks that have all their solutions. `tasks` and `test_inputs` count those."""
     scored = _scorable(tasks)
-    _report_mismatches(submission, tasks, scored)
+    for warning in mismatches(submission, tasks):
+        logger.warning("%s", warning)
     solved = _solved(submission, scored)
     score = _mean_share(solved)
     test_inputs = sum(map(len, solved))
@@ -115,14 +122,32 @@ def _mean_share(solved: list[list[bool]]) -> float:
     return math.fsum(sum(task) / len(task) for task in solved) / len(solved)
 
 
-def _report_mismatches(submission: Submission, tasks: TaskSet, scored: Sequence[Task]) -> None:
-    known = set(tasks.ids)
+def mismatches(submission: Submission, tasks: TaskSet) -> Iterator[str]:
+    """A warning for each way in which the submission does not fit the tasks."""
+    known, scored = set(tasks.ids), _scorable(tasks)
     surplus = {task.id: len(submission.get(task.id, ())) - len(task.tests) for task in scored}
     for ids, message in (
-        (known - surplus.keys(), "The scores leave out %s without a full set of solutions: %s."),
-        (submission.keys() - known, "The submission answers %s not in this set, which do not count: %s."),
-        ([id for id, extra in surplus.items() if extra < 0], "Answers are missing, and count as unsolved, in %s: %s."),
-        ([id for id, extra in surplus.items() if extra > 0], "Surplus answers are ignored in %s: %s."),
+        (known - surplus.keys(), "The scores leave out {} without a full set of solutions: {}."),
+        (submission.keys() - known, "The submission answers {} not in this set, which do not count: {}."),
+        ([id for id, extra in surplus.items() if extra < 0], "Answers are missing, and count as unsolved, in {}: {}."),
+        ([id for id, extra in surplus.items() if extra > 0], "Surplus answers are ignored in {}: {}."),
+        ([task.id for task in scored if _fits_another_revision(submission.get(task.id), task)], _OTHER_REVISION),
     ):
         if ids:
-            logger.warning(message, count(len(ids), "task"), some(sorted(ids)))
+            yield message.format(count(len(ids), "task"), some(sorted(ids)))
+
+
+def _fits_another_revision(answers: Sequence[Sequence[Grid]] | None, task: Task) -> bool:
+    """Whether the answers are for another number of test inputs, or are the solutions in another order."""
+    if not answers or len(answers) != len(task.tests):
+        return bool(answers)
+    solutions = [_content(pair.output) for pair in task.tests if pair.output is not None]
+    attempts = [set(map(_content, grids)) for grids in answers]
+    # A model may confuse two small outputs by chance.
+    telling = {solution for solution in solutions if len(solution[1]) > _SMALL_OUTPUT}
+    misplaced = sum(own not in given and bool(given & telling) for own, given in zip(solutions, attempts, strict=True))
+    return misplaced > 1
+
+
+def _content(grid: Grid) -> tuple[tuple[int, ...], bytes]:
+    return grid.shape, grid.astype(np.uint8, copy=False).tobytes()

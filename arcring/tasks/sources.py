@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,8 @@ import numpy as np
 from arcring.errors import ArcringError, UserError
 from arcring.files import refuse_url
 from arcring.tasks import formats
-from arcring.tasks.folders import is_same_file
+from arcring.tasks.folders import archive_around, is_same_file
+from arcring.tasks.formats import ExtraPairs
 from arcring.tasks.pack import is_pack, open_pack
 from arcring.tasks.reader import read_tasks, reads_file
 from arcring.tasks.task import Pair, Task, TaskSet
@@ -28,7 +30,12 @@ logger = logging.getLogger(__name__)
 _ARCKIT_FILES = {"arc1": "arcagi_aa922be.json", "arc2": "arcagi2_f3283f7.json"}
 BUILT_IN = tuple(f"{name}:{split}" for name in _ARCKIT_FILES for split in ("train", "eval"))
 _WORTH_PACKING = 50_000  # pairs
-_OPTIONS = {"weight": (float, "a number above 0"), "max_side": (int, "a whole number above 0")}
+_OPTIONS = {
+    "weight": (float, "a number above 0"),
+    "max_side": (int, "a whole number above 0"),
+    "extra_pairs": (int, "all, none or a whole number"),
+}
+_AMOUNTS = {"all": sys.maxsize, "none": 0, "0": 0}
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,7 @@ class Source:
     location: str
     weight: float | None = None
     max_side: int | None = None
+    extra_pairs: int | None = None
 
 
 def parse_source(text: str) -> Source:
@@ -48,7 +56,9 @@ def parse_source(text: str) -> Source:
         name, _, value = (part.strip() for part in option.partition("="))
         name = name.lower().replace("-", "_")
         if name not in _OPTIONS:
-            raise UserError(f"{text}: {name!r} is not an option of a source. Write SRC@max_side=10,weight=2.")
+            raise UserError(
+                f"{text}: {name!r} is not an option of a source. Write SRC@max_side=10,weight=2,extra_pairs=all."
+            )
         if name in values:
             raise UserError(f"{text}: {name} is given twice. Remove one.")
         values[name] = _option_value(text, name, value)
@@ -56,6 +66,8 @@ def parse_source(text: str) -> Source:
 
 
 def _option_value(text: str, name: str, value: str) -> float:
+    if name == "extra_pairs" and value.lower() in _AMOUNTS:
+        return _AMOUNTS[value.lower()]
     kind, expected = _OPTIONS[name]
     try:
         number = kind(value)
@@ -82,6 +94,7 @@ def load_source(text: str) -> TaskSet:
             logger.info("%s is large. `arcring data SRC --pack OUT` writes a copy that opens at once.", source.location)
         return tasks
     tasks = open_pack(_path(source.location))
+    _report_extra_pairs(text, source, ExtraPairs())
     if source.max_side is None:
         return tasks
     kept = tasks.select(np.flatnonzero(tasks.largest_sides <= source.max_side))
@@ -92,14 +105,16 @@ def load_source(text: str) -> TaskSet:
 def stream_source(text: str) -> Iterator[Task]:
     """The tasks of a source one by one, in no set order, without holding them all."""
     source = parse_source(text)
+    extra = ExtraPairs(source.extra_pairs)
     kept = total = 0
-    for task in _all_tasks(source.location):
+    for task in _all_tasks(source.location, extra):
         total += 1
         if source.max_side is None or task.largest_side <= source.max_side:
             kept += 1
             yield task
     if source.max_side is not None:
         _report_filter(source, kept, total)
+    _report_extra_pairs(text, source, extra)
 
 
 def source_reads(source: str, path: Path) -> bool:
@@ -112,7 +127,7 @@ def source_reads(source: str, path: Path) -> bool:
         return False
     if location in BUILT_IN:
         return is_same_file(_arckit_file(location), path)
-    return _exists(location) and reads_file(_path(location), path)
+    return _is_local(location) and reads_file(_path(location), path)
 
 
 def parse_tasks(value: Any, origin: str) -> TaskSet:
@@ -123,14 +138,18 @@ def parse_tasks(value: Any, origin: str) -> TaskSet:
         raise UserError(f"{origin} holds no tasks. Give a dict of ids and tasks: {formats.TASK_FORM}.")
     if formats.is_one_task(value):
         raise UserError(f'{origin} is a single task. Give it an id: {{"my-task": task}}.')
-    return TaskSet.from_tasks(formats.parse_collection(value, origin))
+    extra = ExtraPairs()
+    tasks = TaskSet.from_tasks(formats.parse_collection(value, origin, extra))
+    if extra.found:
+        logger.warning('%s: left out %s. To use them, add them to "train".', origin, extra.describe())
+    return tasks
 
 
-def _all_tasks(location: str) -> Iterable[Task]:
+def _all_tasks(location: str, extra: ExtraPairs) -> Iterable[Task]:
     if location in BUILT_IN:
         return _arckit_tasks(location)
     path = _existing(location)
-    return open_pack(path) if is_pack(path) else read_tasks(path)
+    return open_pack(path) if is_pack(path) else read_tasks(path, extra)
 
 
 def _arckit_file(location: str) -> Path:
@@ -155,6 +174,16 @@ def _arckit_pair(value: dict[str, Any]) -> Any:
     return Pair(*(np.frombuffer(b"".join(map(bytes, rows)), np.uint8).reshape(len(rows), -1) for rows in grids))
 
 
+def _report_extra_pairs(text: str, source: Source, extra: ExtraPairs) -> None:
+    if extra.found and source.extra_pairs is None:
+        logger.warning(
+            "%s: left out %s. To read them as demonstrations, give `%s%sextra_pairs=all`.",
+            *(source.location, extra.describe(), text, "@" if text == source.location else ","),
+        )
+    elif source.extra_pairs and not extra.found:
+        logger.warning("%s: no task has pairs besides train and test, so extra_pairs adds none.", source.location)
+
+
 def _report_filter(source: Source, kept: int, total: int) -> None:
     if not kept:
         raise UserError(f"{source.location}: every task has a grid over max_side={source.max_side}. Raise it.")
@@ -172,8 +201,13 @@ def _exists(location: str) -> bool:
     return bool(location) and os.path.exists(_path(location))  # noqa: PTH110  (Path.exists raises for a long name)
 
 
+def _is_local(location: str) -> bool:
+    """Whether it exists, or leads into an archive that does."""
+    return _exists(location) or archive_around(_path(location)) is not None
+
+
 def _existing(location: str) -> Path:
-    if _exists(location):
+    if _is_local(location):
         return _path(location)
     refuse_url(location)
     close = difflib.get_close_matches(location.lower(), BUILT_IN, n=1, cutoff=0.7)

@@ -1,24 +1,23 @@
-"""Kaggle's submission file: `{task_id: [{"attempt_1": grid, "attempt_2": grid}, ...]}`, an entry per test input."""
+"""Submissions. arcring writes Kaggle's JSON, and also reads Kaggle 2020's CSV and ARC Prize's file for each task."""
 
 import json
 import logging
-import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from arcring.errors import UserError
 from arcring.files import write_atomically
-from arcring.tasks.documents import read_document, reading
-from arcring.tasks.folders import Entry, file_entry, is_container, listings
+from arcring.tasks.attempts import ANSWER_FORM, Collector, Submission
+from arcring.tasks.documents import is_csv_submission, only_document, open_text, parse_documents, read_lines, reading
+from arcring.tasks.folders import JSON_SUFFIX, Entry, is_container, listings, named_entry
 from arcring.tasks.formats import holds_pairs
-from arcring.tasks.task import Grid
-from arcring.tasks.values import count, describe, parse_fields, parse_grid, parse_list, some
+from arcring.tasks.submission_csv import parse_csv
+from arcring.tasks.values import count, describe, plain_key, some
+
+__all__ = ["Submission", "as_json", "read_submission", "submission_files", "write_submission"]
 
 logger = logging.getLogger(__name__)
-
-Submission: TypeAlias = dict[str, list[tuple[Grid, Grid]]]
-_ENTRY_FORM = '{"attempt_1": grid, "attempt_2": grid}'
 
 
 def as_json(submission: Submission) -> dict[str, list[dict[str, list[list[int]]]]]:
@@ -33,55 +32,101 @@ def write_submission(path: Path | str, submission: Submission) -> None:
 
 
 def read_submission(path: Path | str) -> Submission:
-    """Read a submission file, or the one in a folder or zip archive."""
-    path = Path(path)
+    """Read a submission file, the one in a folder or zip archive, or a folder with a file for each task."""
+    path, collector = Path(path), Collector()
+    file = _only_submission(path) if is_container(path) else path
+    if file is None:
+        _read_task_files(path, collector)
+    else:
+        _read_file(named_entry(file), collector)
+    for warning in collector.warnings():
+        logger.warning("%s: %s", file or path, warning)
+    return collector.submission
+
+
+def submission_files(path: Path) -> list[Path]:
+    """The files on the disk that `read_submission` may take answers from."""
     if not is_container(path):
-        return _read(file_entry(path))
-    found = [
-        _read(entry) for entries in listings(path, []) for entry in entries if _is_submission(entry, len(entries) == 1)
-    ]
-    if len(found) != 1:
-        raise UserError(f"{path}: holds {len(found)} files named submission.json. Give the file to score.")
-    return found[0]
+        return [named_entry(path).file]
+    return [entry.file for entries in listings(path, []) for entry in entries if _is_json(entry) or _is_csv(entry)]
 
 
-def _is_submission(entry: Entry, alone: bool) -> bool:
-    return entry.path.name.lower() == "submission.json" or (alone and entry.path.suffix.lower() == ".json")
+def _only_submission(path: Path) -> Path | None:
+    """The one file under `path` that holds all answers, if it is not a folder of files for each task."""
+    folders = [[entry for entry in entries if _is_json(entry) or _is_csv(entry)] for entries in listings(path, [])]
+    files = [entry for entries in folders for entry in entries]
+    for name in ("submission.json", "submission.csv"):
+        found = [entry.name for entry in files if entry.path.name.lower() == name]
+        if len(found) > 1:
+            raise UserError(f"{path}: holds {len(found)} files named {name}. Give one of {some(found, 10)}")
+        if found:
+            return Path(found[0])
+    alone = [entry for entries in folders if len(entries) == 1 for entry in entries]
+    if len(alone) == 1 and (len(files) == 1 or _is_whole(named_entry(Path(alone[0].name)))):
+        return Path(alone[0].name)
+    return None
 
 
-def _read(entry: Entry) -> Submission:
+def _is_json(entry: Entry) -> bool:
+    return bool(JSON_SUFFIX.search(entry.path.name))
+
+
+def _is_csv(entry: Entry) -> bool:
+    return entry.path.suffix.lower() == ".csv"
+
+
+def _is_whole(entry: Entry) -> bool:
+    value = _read_json(entry) if _is_json(entry) else None
+    return isinstance(value, Mapping) and any(map(_are_answers, value.values()))
+
+
+def _read_json(entry: Entry) -> Any:
     with reading(entry.name), entry.open() as stream:
-        value = read_document(stream, entry.name)
+        return only_document(parse_documents(*open_text(stream, entry.name), entry.name), entry.name)
+
+
+def _read_file(entry: Entry, collector: Collector) -> None:
+    with reading(entry.name), entry.open() as stream:
+        text, head = open_text(stream, entry.name)
+        if is_csv_submission(head) or (_is_csv(entry) and "," in head and not head.lstrip().startswith(("{", "["))):
+            parse_csv(read_lines(text, entry.name), entry.name, collector)
+            return
+        value = only_document(parse_documents(text, head, entry.name), entry.name)
+    if _are_answers(value):
+        value = {entry.stem: value}
     if not isinstance(value, Mapping) or any(
         isinstance(item, Mapping) and holds_pairs(item) for item in value.values()
     ):
         found = "tasks" if holds_pairs(value) else describe(value)
-        raise UserError(f"{entry.name}: holds {found}, but a submission is {{task_id: [{_ENTRY_FORM}, ...]}}.")
-    warnings: dict[str, list[str]] = {}
-    submission: Submission = {}
+        raise UserError(f"{entry.name}: holds {found}, but a submission is {{task_id: [{ANSWER_FORM}, ...]}}.")
     for task_id, answers in value.items():
-        place = f"{entry.name}: task {task_id!r}"
-        submission[task_id] = []
-        for index, answer in enumerate(parse_list(answers, place, f"{_ENTRY_FORM}, one for each test input")):
-            attempts, warning = _parse_entry(answer, f"{place}: [{index}]")
-            submission[task_id].append(attempts)
-            if warning:
-                warnings.setdefault(warning, []).append(f"{task_id}[{index}]")
-    for warning, places in warnings.items():
-        logger.warning("%s: %s with %s: %s.", entry.name, count(len(places), "answer"), warning, some(places))
-    return submission
+        collector.add_json(task_id, answers, f"{entry.name}: task {task_id!r}")
 
 
-def _parse_entry(value: Any, place: str) -> tuple[tuple[Grid, Grid], str]:
-    """Both attempts, and what to warn about, or ""."""
-    fields = parse_fields(value, place, f"an answer is {_ENTRY_FORM}")
-    if "attempt1" not in fields:
-        raise UserError(f'{place} has no "attempt_1", but an answer is {_ENTRY_FORM}.')
-    if "attempt0" in fields:
-        raise UserError(f'{place} has an "attempt_0", but attempts are numbered from 1: {_ENTRY_FORM}.')
-    first = parse_grid(fields["attempt1"], f"{place}.attempt_1")
-    if fields.get("attempt2") is None:
-        return (first, first), 'no "attempt_2", which Kaggle requires'
-    surplus = any(re.fullmatch(r"attempt(?![12]$)\d+", key) for key in fields)
-    second = parse_grid(fields["attempt2"], f"{place}.attempt_2")
-    return (first, second), "attempts beyond the two that count" if surplus else ""
+def _are_answers(value: Any) -> bool:
+    """Whether `value` is one task's list of answers."""
+    return isinstance(value, list) and any(
+        plain_key(key).startswith("attempt") for answer in value if isinstance(answer, Mapping) for key in answer
+    )
+
+
+def _read_task_files(path: Path, collector: Collector) -> None:
+    """A file named for each task, as arc-agi-benchmarking writes them beside its results.json."""
+    origins: dict[str, Entry] = {}
+    others = []
+    for entry in (entry for entries in listings(path, []) for entry in entries):
+        value = _read_json(entry) if _is_json(entry) else None
+        if not (_are_answers(value) or (isinstance(value, list) and not any(value))):
+            others += [] if entry.stem == "results" else [str(entry.path)]
+        elif (first := origins.setdefault(entry.stem, entry)) is entry:
+            collector.add_json(entry.stem, value, entry.name)
+        else:
+            raise UserError(
+                f"{path}: both {first.name} and {entry.name} answer task {entry.stem!r}. "
+                f"Give a folder with one file for each task, such as {Path(first.name).parent}"
+            )
+    if not origins:
+        seen = f" Passed over: {some(others, 10)}." if others else ""
+        raise UserError(f"{path}: holds no submission.json, and no answer file for each task.{seen} Give the file.")
+    if others:
+        logger.warning("%s: passed over %s: %s.", path, count(len(others), "file"), some(others, 10))

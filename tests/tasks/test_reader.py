@@ -200,7 +200,7 @@ def test_a_broken_task_file_is_refused_alone_in_a_folder_and_in_a_zip(tmp_path, 
 
 
 def test_duplicate_ids_name_both_files(tmp_path):
-    first, second = write(tmp_path / "a/crop.json", CROP), write(tmp_path / "b/crop.json", CROP)
+    first, second = write(tmp_path / "a/crop.json", CROP), write(tmp_path / "b/all.json", examples())
     assert refusal(str(tmp_path)).startswith(f"{second}: the id 'crop' is also that of a task in {first}.")
 
 

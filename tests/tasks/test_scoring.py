@@ -66,6 +66,7 @@ def test_missing_answers_are_unsolved_and_extra_ones_are_reported():
     submission = {"crop": [(WRONG, WRONG), *MIXED["crop"]], "frame": MIXED["frame"][:1], "other": MIXED["crop"]}
     with messages() as lines:
         assert score_submission(submission, TASKS)["score"] == 0.5 / 3
+    assert "in 2 tasks: crop, frame. They may be for another revision" in lines.pop()
     assert lines == [
         "The submission answers 1 task not in this set, which do not count: other.",
         "Answers are missing, and count as unsolved, in 2 tasks: fall, frame.",
@@ -123,8 +124,12 @@ def test_a_missing_or_third_attempt_is_reported(tmp_path):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ({"a": [{"attempt_1": [[1]], "attempt_2": [[1], []]}]}, "task 'a': [0].attempt_2 row 1 has 0 cells"),
-        ({"a": [{"attempt_1": [[10]], "attempt_2": [[1]]}]}, "attempt_1 row 0, column 0 is 10"),
+        ("output_id,output\na,|1|", 'line 2: the output_id is the text "a"'),
+        ("output_id,output\na_0,|1|\na_0,|2|", "line 3: 'a_0' has a row already"),
+        ("output_id,output\na_0,|1|,|2|", "line 2 has 3 columns"),
+        ("output_id,output\na_999999999,|1|", "skips over 100"),
+        ("output_id,answer\n", "has no columns output_id and output"),
+        ("output_id,output\n", "holds no answers"),
         ({"a": [{"attempt_0": [[1]], "attempt_1": [[1]]}]}, "attempts are numbered from 1"),
         ({"a": [{"answer": [[1]]}]}, 'has no "attempt_1"'),
         ({"a": {"attempt_1": [[1]], "attempt_2": [[1]]}}, "one for each test input"),
