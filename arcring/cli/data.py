@@ -18,12 +18,14 @@ from arcring.config.request import parse_flags
 from arcring.errors import UserError
 from arcring.files import user_path
 from arcring.tasks.drawing import draw_task
-from arcring.tasks.overlap import found_in
+from arcring.tasks.overlap import describe_leak_by_id, found_in
 from arcring.tasks.pack import open_pack, write_pack
-from arcring.tasks.sources import load_source, stream_source
+from arcring.tasks.sources import load_source, source_reads, stream_source
 from arcring.tasks.summary import QUANTILES, summarise
 from arcring.tasks.task import Pair, Task, TaskSet
 from arcring.tasks.values import some
+
+logger = logging.getLogger(__name__)
 
 _COUNTS = ("tasks", "demo_pairs", "test_inputs", "test_outputs", "recurring_test_pairs", "families")
 _OVERLAP_ROWS = {
@@ -44,7 +46,7 @@ class Options:
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print one JSON object."""
     overlap: Annotated[str | None, tyro.conf.arg(metavar="OTHER")] = None
-    """Also count what this source and OTHER share, by content, under rotation and reflection too."""
+    """Also count what this source and OTHER share: by content, under rotation and reflection too, and by id."""
     show: Annotated[str | None, tyro.conf.arg(metavar="ID")] = None
     """Draw this task instead."""
     pack: Annotated[Path | None, tyro.conf.arg(metavar="OUT")] = None
@@ -58,6 +60,9 @@ def main(argv: Sequence[str]) -> None:
         _show(options, options.show)
         return
     pack = None if options.pack is None else user_path(options.pack)
+    for source in (options.source, options.overlap):
+        if pack is not None and source is not None and source_reads(source, pack):
+            raise UserError(f"--pack {pack} would overwrite a file that {source} is read from. Name a new file.")
     other = None if options.overlap is None else load_source(options.overlap)
     if pack is not None:
         progress = tqdm(stream_source(options.source), "packing", unit=" tasks", disable=None, delay=1, leave=False)
@@ -67,12 +72,16 @@ def main(argv: Sequence[str]) -> None:
     report = {"source": options.source, **summarise(tasks)}
     if pack is not None:
         report["pack"] = {"path": str(pack), "bytes": pack.stat().st_size}
-    if other is not None:
+    if other is not None and options.overlap is not None:
         report["overlap"] = {
             "other": options.overlap,
             "source_in_other": found_in(tasks, other),
             "other_in_source": found_in(other, tasks),
         }
+        if ids := report["overlap"]["source_in_other"]["tasks_by_id"]:
+            logger.warning("%s", describe_leak_by_id(ids, options.source, options.overlap))
+        elif ids := report["overlap"]["other_in_source"]["tasks_by_id"]:
+            logger.warning("%s", describe_leak_by_id(ids, options.overlap, options.source))
     print(json.dumps(report, indent=2) if options.json else "\n".join(_report_lines(report)))
 
 
@@ -121,7 +130,6 @@ def _report_lines(report: dict[str, Any]) -> list[str]:
 def _overlap_lines(name: str, other: str, found: dict[str, Any]) -> list[str]:
     lines = ["", f"Of {name}, {other} holds:", *(f"  {row:<34}{found[key]:,}" for key, row in _OVERLAP_ROWS.items())]
     answered = [f"{task_id} (in {some(holders, 2)})" for task_id, holders in found["answered_tasks"].items()]
-    lines.append(
-        f"  {'tasks with such an answer':<34}{len(answered):,}" + (f": {some(answered, 3)}" if answered else "")
-    )
+    for row, ids in {"tasks with such an answer": answered, "ids with other grids": found["tasks_by_id"]}.items():
+        lines.append(f"  {row:<34}{len(ids):,}" + (f": {some(ids, 3)}" if ids else ""))
     return lines

@@ -8,9 +8,11 @@ from typing import Annotated
 import tyro
 
 from arcring.checkpoint import CheckpointVanished, open_checkpoint, write_export
+from arcring.checkpoint.reading import EXPORT_CONFIG, EXPORT_WEIGHTS
 from arcring.config.request import only_named, parse_flags
 from arcring.errors import UserError
 from arcring.files import user_path
+from arcring.tasks.folders import is_same_file
 
 _ATTEMPTS = 3  # A live run may prune the checkpoint that is being read.
 
@@ -39,9 +41,17 @@ def main(argv: Sequence[str]) -> None:
     for attempt in range(1, _ATTEMPTS + 1):
         try:
             checkpoint = open_checkpoint(source)
+            _refuse_overwriting(checkpoint.path, out)
             write_export(checkpoint, out, averaged)
             break
         except CheckpointVanished:
             if attempt == _ATTEMPTS:
                 raise
     print(f"Exported step {checkpoint.step} of {checkpoint.path} to {out}.")
+
+
+def _refuse_overwriting(source: Path, out: Path) -> None:
+    """An export may replace an earlier one, but not the one that it is made from."""
+    for name in (EXPORT_WEIGHTS, EXPORT_CONFIG):
+        if is_same_file(source / name, out / name):
+            raise UserError(f"exporting to {out} would overwrite its input, {source / name}. Name a new folder.")

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arcring.errors import UserError
+from arcring.tasks.overlap import leaks_by_id
 from arcring.tasks.task import TaskSet
 
 
@@ -72,16 +73,21 @@ class Corpus:
         return sorted({self.parts[part].tasks.keys[row] for part, row in self.members.tolist()})
 
     def exposure(self, tasks: TaskSet) -> dict[str, int]:
-        """By content: how many of `tasks` have a demonstration among our pairs, and how many of their test inputs."""
+        """By content, how many of `tasks` have a demonstration among our pairs, and how many of their test inputs.
+
+        Where some of their ids stand for other grids of ours, the result counts those too.
+        """
         demos_seen = np.zeros(len(tasks.shapes), bool)
         tests_seen = np.zeros(len(tasks.test_pairs), bool)
         for part in self.parts:
             demos_seen |= np.isin(tasks.pair_hashes, part.tasks.pair_hashes[part.usable])
             tests_seen |= np.isin(tasks.input_hashes[tasks.test_pairs], part.tasks.input_hashes[part.usable])
         demos_seen[tasks.test_pairs] = False
+        by_id = {task_id for part in self.parts for task_id in leaks_by_id(tasks, part.tasks)}
         return {
             "demonstrations_trained_on": int(any_per_task(demos_seen, tasks).sum()),
             "test_inputs_trained_on": int(tests_seen.sum()),
+            **({"ids_trained_on": len(by_id)} if by_id else {}),
         }
 
 

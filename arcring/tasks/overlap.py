@@ -1,10 +1,18 @@
-"""What one set of tasks holds of another, found by content, under rotation and reflection too."""
+"""What one set of tasks holds of another, found by content, under rotation and reflection too, and by id."""
 
+import re
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
 from arcring.tasks.task import TaskSet
+from arcring.tasks.values import count, some
+
+# ARC's ids are eight hex digits, which a generator may extend. Leading zeros make a counter instead.
+_ARC_ID = re.compile(r"(?<![0-9a-z])(?!0000)[0-9a-f]{8}(?![0-9a-z])")
+_COUNTER_WORDS = {"task", "puzzle", "problem", "example", "sample", "item", "row", "train", "training", "test", "eval"}
+_COUNTER_WORDS |= {"evaluation", "val", "arc", "gen", "synthetic", "data", "easy", "medium", "hard"}
 
 
 def found_in(tasks: TaskSet, other: TaskSet) -> dict[str, Any]:
@@ -29,7 +37,46 @@ def found_in(tasks: TaskSet, other: TaskSet) -> dict[str, Any]:
         "test_inputs": int((inputs & is_test).sum()),
         "test_pairs": int((pairs & is_test).sum()),
         "answered_tasks": {task_id: sorted(holders) for task_id, holders in answered.items()},
+        "tasks_by_id": leaks_by_id(tasks, other),
     }
+
+
+def leaks_by_id(tasks: TaskSet, other: TaskSet) -> list[str]:
+    """Those of `tasks` whose id `other` gives to mostly new grids, as a generator written for that task does."""
+    rows = defaultdict(list)
+    for row, task_id in enumerate(tasks.ids):
+        if name := _telling_name(task_id):
+            rows[name].append(row)
+    leaked = set()
+    for other_row, task_id in enumerate(other.ids if rows else ()):
+        for row in rows.get(_telling_name(task_id), ()):
+            if row not in leaked:
+                ours, theirs = _inputs(tasks, row), _inputs(other, other_row)
+                # A revision of a task changes a pair or two, and the comparison by content reports it.
+                if 2 * len(theirs & ours) < len(theirs):
+                    leaked.add(row)
+    return [tasks.ids[row] for row in sorted(leaked)]
+
+
+def _telling_name(task_id: str) -> str:
+    """What names the task in an id, or "" for one such as 7, a or task012, which unrelated sets share by chance."""
+    name = task_id.lower()
+    if match := _ARC_ID.search(name):
+        return match[0]
+    words = re.findall(r"[^\W\d_]{3,}", name)
+    return name if set(words) - _COUNTER_WORDS or re.fullmatch(r"(?!0000)[0-9a-f]{9,}", name) else ""
+
+
+def _inputs(tasks: TaskSet, row: int) -> set[int]:
+    return set(tasks.input_hashes[tasks.pair_starts[row] : tasks.pair_starts[row + 1]].tolist())
+
+
+def describe_leak_by_id(ids: list[str], source: str, other: str) -> str:
+    return (
+        f"possible leak by id: {other} has other grids under the ids of {count(len(ids), 'task')} of {source}: "
+        f"{some(ids)}. If those grids were generated from these tasks, as ARC-GEN's are, a model trained on them has "
+        "seen their rules, and its score is not held out. Leave them out of training."
+    )
 
 
 def recurring_test_pairs(tasks: TaskSet) -> int:

@@ -13,6 +13,7 @@ from arcring.config.settings import DataSettings
 from arcring.errors import UserError
 from arcring.tasks.corpus import Corpus
 from arcring.tasks.draws import derive_seed, permutation
+from arcring.tasks.overlap import describe_leak_by_id, leaks_by_id
 from arcring.tasks.sources import absolute_source, load_source, parse_source
 from arcring.tasks.task import TaskSet
 
@@ -54,6 +55,10 @@ class Splits:
 
     def corpus(self, max_side: int, excluded: Sequence[int] | None = None) -> Corpus:
         """What to train on. Pairs whose input is an evaluation test input are left out, unless `excluded` is given."""
+        for (tasks, _), source in zip(self.training, self.settings.train_data, strict=True):
+            for each in self.eval_sets:
+                if ids := leaks_by_id(each.tasks, tasks):
+                    logger.warning("%s", describe_leak_by_id(ids, each.source, source))
         sources = list(self.training)
         if self.settings.train_on_eval_demos:
             sources += [

@@ -80,3 +80,31 @@ def test_a_mistake_gives_one_line_and_status_2(run, capsys, arguments, cause):
         run(EXAMPLES, *arguments)
     [line] = capsys.readouterr().err.splitlines()
     assert cause in line
+
+
+def test_overlap_warns_of_a_leak_by_id(tmp_path, capsys):
+    generated = write(tmp_path / "crop.json", example("fall")["train"])
+    with messages() as lines:
+        main(["data", str(EXAMPLES), "--overlap", generated])
+    assert f"possible leak by id: {generated} has other grids under the ids of 1 task" in lines[0]
+    assert "ids with other grids 1: crop" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_pack_never_replaces_what_it_is_made_from(run, tmp_path, capsys):
+    write(tmp_path / "crop.json", example("crop"))
+    pack, link = tmp_path / "all.pack", tmp_path / "link.pack"
+    for _ in range(2):  # A folder's packs are not among its tasks.
+        run(tmp_path, "--pack", pack)
+    link.symlink_to(pack)
+    before = pack.stat().st_ino
+    for *inputs, out in (
+        (f"{pack}@max_side=9", pack),
+        (link, pack),
+        (pack, link),
+        (EXAMPLES, "--overlap", pack, pack),
+        (tmp_path, tmp_path / "crop.json"),
+    ):
+        with pytest.raises(SystemExit, match="2"):
+            run(*inputs, "--pack", out)
+        assert f"{out} would overwrite" in capsys.readouterr().err
+    assert link.is_symlink() and pack.stat().st_ino == before

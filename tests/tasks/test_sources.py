@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from arcring.errors import UserError
-from arcring.tasks.overlap import found_in, recurring_test_pairs
+from arcring.tasks.overlap import found_in, leaks_by_id, recurring_test_pairs
 from arcring.tasks.sources import Source, absolute_source, load_source, parse_source, parse_tasks, source_reads
 from arcring.tasks.summary import summarise
 from tests.tasks.samples import as_lists, challenges, example, examples, messages, solutions, write, write_zip
@@ -60,10 +60,24 @@ def test_overlap_sees_through_rotation_and_tells_an_input_from_an_answer():
         "test_inputs": 2,
         "test_pairs": 1,
         "answered_tasks": {"crop": ["x"]},
+        "tasks_by_id": [],
     }
     unsolved = parse_tasks(challenges(examples()), "tasks")
     assert found_in(unsolved, unsolved)["test_pairs"] == 0
     assert recurring_test_pairs(parse_tasks({**examples(), "x": [turned, wrong]}, "tasks")) == 1
+
+
+def test_a_leak_by_id_needs_a_telling_id_and_other_grids():
+    def named(name, ids):
+        return parse_tasks(dict.fromkeys(ids, example(name)), "tasks")
+
+    trivial, telling = ["0", "a", "t12", "task001", "00000007", "easy/3"], ["00576224", "Center1", "e9bb6954"]
+    ours = named("crop", trivial + telling)
+    assert leaks_by_id(ours, named("fall", trivial + telling)) == telling
+    assert leaks_by_id(ours, named("fall", ["gen/e9bb6954_17"])) == ["e9bb6954"]
+    assert leaks_by_id(ours, ours) == leaks_by_id(built_in("arc1:eval"), built_in("arc2:train")) == []
+    generated = [{"input": [[colour]], "output": [[0]]} for colour in range(10)]
+    assert leaks_by_id(ours, parse_tasks({"Center1": example("crop")["train"] + generated}, "other")) == ["Center1"]
 
 
 def test_options_follow_an_at_sign_unless_the_path_exists(tmp_path, monkeypatch):
@@ -86,6 +100,7 @@ def test_options_follow_an_at_sign_unless_the_path_exists(tmp_path, monkeypatch)
         ("arc1:eval@weight=0", "must be a number above 0"),
         ("arc1:eval@weight=nan", "must be a number above 0"),
         ("arc1:eval@max_side=2.5", "must be a whole number"),
+        ("arc1:eval@extra_pairs=-1", "must be all, none or a whole number"),
         ("arc1:eval@weight=1,weight=2", "given twice"),
         ("arc2:evaluation", "Did you mean arc2:eval?"),
         ("no/such/folder", "no such file or folder"),

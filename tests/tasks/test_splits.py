@@ -10,6 +10,7 @@ from arcring.errors import UserError
 from arcring.tasks.splits import Splits
 from arcring.tasks.task import Pair
 from tests.puzzles import random_tasks, write_tasks
+from tests.tasks.samples import example, messages, write
 
 
 def grids_drawn(corpus):
@@ -35,6 +36,17 @@ def test_evaluation_demonstrations_are_trained_on_but_never_their_tests(tmp_path
     for corpus in (splits.corpus(30), splits.corpus(30, excluded=())):
         assert grids_drawn(corpus) == {str(grid) for task in evaluation for pair in task.demos for grid in pair}
         assert corpus.exposure(evaluation) == {"demonstrations_trained_on": 4, "test_inputs_trained_on": 0}
+
+
+def test_generated_pairs_under_an_evaluation_id_are_warned_of_and_counted(tmp_path):
+    evaluation = write(tmp_path / "eval/e9bb6954.json", example("crop"))
+    for name, leaked in (("e9bb6954", 1), ("007bbfb7", None)):
+        training = write(tmp_path / f"{name}.json", example("fall")["train"])
+        splits = Splits.load(DataSettings((training,), (evaluation,), train_on_eval_demos=True))
+        with messages() as lines:
+            corpus = splits.corpus(30)
+        assert corpus.exposure(splits.eval_sets[0].tasks).get("ids_trained_on") == leaked
+        assert [line.startswith(f"possible leak by id: {training}") for line in lines] == [True] * (leaked or 0)
 
 
 def test_the_known_leak_in_arc_agi_1_is_found():
