@@ -1,9 +1,10 @@
-"""A run's answers beside the tasks, with a verdict on each."""
+"""Answers beside the tasks, with a verdict on each."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+from arcring.tasks.hashing import task_digest
 from arcring.tasks.sources import load_source
 from arcring.tasks.task import Grid, Pair, Task, TaskSet
 from arcring.telemetry.records import Record
@@ -17,19 +18,26 @@ class TaskStore:
 
     def __init__(self) -> None:
         self.shown: list[Record] = []
-        self._sources: dict[str, TaskSet] = {}
-        self._indices: dict[tuple[str, str], int] = {}
+        self.sources: dict[str, TaskSet] = {}
+        self._indices: dict[bytes, int] = {}
+        self._tests: dict[bytes, int] = {}
+
+    def load(self, source: str) -> TaskSet:
+        if source not in self.sources:
+            self.sources[source] = load_source(source)
+        return self.sources[source]
 
     def find(self, source: str, ids: Sequence[str]) -> dict[str, tuple[int, Task]]:
         """Those of `ids` that the source holds, each with its index in `shown`."""
-        if source not in self._sources:
-            self._sources[source] = load_source(source)
-        tasks, wanted, found = self._sources[source], set(ids), {}
+        tasks, wanted, found = self.load(source), set(ids), {}
         for task in (tasks[row] for row, task_id in enumerate(tasks.ids) if task_id in wanted):
-            if (source, task.id) not in self._indices:
-                self._indices[source, task.id] = len(self.shown)
-                self.shown.append({"train": _pairs(task.demos), "test": _pairs(task.tests)})
-            found[task.id] = (self._indices[source, task.id], task)
+            digest = task_digest(task.id, task.demos, task.tests)
+            if digest not in self._indices:
+                self._indices[digest] = len(self.shown)
+                # Two results are compared on the tasks that have the same id and tests, whatever their sources.
+                identity = self._tests.setdefault(task_digest(task.id, (), task.tests), len(self._tests))
+                self.shown.append({"train": _pairs(task.demos), "test": _pairs(task.tests), "identity": identity})
+            found[task.id] = (self._indices[digest], task)
         return found
 
 
@@ -50,7 +58,7 @@ def _judge_test(attempts: Sequence[Grid], truth: Grid | None) -> Record:
         for attempt in attempts
     ]
     fewest = min((count for count in wrong_cells if count is not None), default=None)
-    if not attempts:
+    if not any(attempt.size for attempt in attempts):
         verdict = "unanswered"
     elif truth is None:
         verdict = "unknown"
@@ -68,6 +76,6 @@ def _pairs(pairs: Sequence[Pair]) -> list[list[str]]:
 
 
 def _digits(grid: Grid) -> str:
-    """Rows of digits, joined by spaces."""
+    """Rows of digits, joined by spaces. An attempt that was not a grid has none."""
     text, width = (grid.astype(np.uint8) + ord("0")).tobytes().decode(), grid.shape[1]
-    return " ".join(text[start : start + width] for start in range(0, len(text), width))
+    return " ".join(text[start : start + width] for start in range(0, len(text), width or 1))

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import html
 import json
+import re
 from collections.abc import Sequence
 from datetime import datetime
 from importlib import resources
@@ -13,20 +14,41 @@ from string import Template
 from arcring import __version__
 from arcring.errors import UserError
 from arcring.report.answers import NEAR_MISS_SHARE, TaskStore
-from arcring.report.runs import describe_run, run_names
+from arcring.report.runs import describe_run, describe_submission, is_run, run_names
 from arcring.telemetry.records import Record, plain
 
-_SCRIPTS = ("common.js", "summary.js", "charts.js", "tasks.js")
+_SCRIPTS = ("common.js", "summary.js", "comparison.js", "charts.js", "tasks.js")
+_BEGINNING = re.compile(rb"<!doctype html>\s*<html[^>]*>\s*<head>(\s*<meta[^>]*>)+\s*<title>[^<]*: arcring report<")
 
 
-def gather(folders: Sequence[Path]) -> Record:
-    """All that the page shows of these run folders."""
-    store = TaskStore()
+def gather(paths: Sequence[Path], source: str | None = None, store: TaskStore | None = None) -> Record:
+    """All that the page shows of these run folders and submissions. `source` has the submissions' tasks."""
+    store, runs = store or TaskStore(), []
+    if source is not None:
+        store.load(source)
     try:
-        runs = [describe_run(folder, name, store) for folder, name in zip(folders, run_names(folders), strict=True)]
+        for path, name in zip(paths, run_names(paths), strict=True):
+            if is_run(path):
+                runs.append(describe_run(path, name, store, source))
+            elif source is not None:
+                runs.append(describe_submission(path, name, source, store))
+            else:
+                cause = "has no config.json, metrics.jsonl or results" if path.is_dir() else "is not a folder"
+                raise UserError(
+                    f"{path} {cause}. Give a run folder (the --out-dir of a training run), "
+                    "or a submission together with --tasks SRC."
+                )
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}. Check the run folder's files.") from error
     return plain({"runs": runs, "tasks": store.shown, "near_miss_share": NEAR_MISS_SHARE})
+
+
+def is_report(path: Path) -> bool:
+    """Whether arcring wrote this page, in any release."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return bool(_BEGINNING.match(file.read(1 << 20)))
 
 
 def render(report: Record) -> bytes:

@@ -1,4 +1,4 @@
-"""What the page shows of one run folder. A part that cannot be read becomes a note, and the rest is still shown."""
+"""What the page shows of a run or a submission. A part of a run that cannot be read becomes a note."""
 
 import json
 import logging
@@ -10,6 +10,7 @@ from pathlib import Path
 from arcring.errors import UserError
 from arcring.report.answers import TaskStore, judge_task
 from arcring.report.curves import Curves
+from arcring.tasks.scoring import mismatches, score_submission
 from arcring.tasks.submission import read_submission
 from arcring.telemetry import records
 from arcring.telemetry.records import EVENTS_FILE, METRICS_FILE, STATUS_FILE, Record
@@ -29,10 +30,32 @@ def run_names(folders: Sequence[Path]) -> list[str]:
     return names
 
 
-def describe_run(folder: Path, name: str, store: TaskStore) -> Record:
-    if not any((folder / entry).exists() for entry in ("config.json", METRICS_FILE, STATUS_FILE, "results")):
-        cause = "has no config.json, metrics.jsonl or results" if folder.is_dir() else "is not a folder"
-        raise UserError(f"{folder} {cause}. Give a run folder: the --out-dir of a training run.")
+def is_run(path: Path) -> bool:
+    return any((path / entry).exists() for entry in ("config.json", METRICS_FILE, STATUS_FILE, "results"))
+
+
+def describe_submission(path: Path, name: str, source: str, store: TaskStore) -> Record:
+    """As a run that has only one result. A task that the submission lacks is shown as unanswered."""
+    submission, tasks = read_submission(path), store.load(source)
+    notes: list[str] = []
+    found = store.find(source, [task_id for task_id, tests in zip(tasks.ids, tasks.test_counts, strict=True) if tests])
+    if not submission.keys() & found.keys():
+        raise UserError(f"{path} answers none of the tasks of {source}. Give --tasks the set that it was made for.")
+    scores: Record = {"source": source}
+    if any(all(pair.output is not None for pair in task.tests) for _, task in found.values()):
+        scores |= score_submission(submission, tasks)
+        notes += mismatches(submission, tasks)
+    answers = [
+        {"id": task_id, "task": index, "absent": task_id not in submission}
+        | judge_task(submission.get(task_id, ()), task)
+        for task_id, (index, task) in found.items()
+    ]
+    result = {"name": Path(source).name or source, "scores": scores, "answers": answers, "notes": notes}
+    return {"name": name, "kind": "submission", "curves": [], "events": [], "results": [result]}
+
+
+def describe_run(folder: Path, name: str, store: TaskStore, other_source: str | None) -> Record:
+    """`other_source` stands in for a source of the run that can no longer be read."""
     notes: list[str] = []
     config = _read_object(folder / "config.json", notes)
     settings, versions = config.get("settings", {}), config.get("versions", {})
@@ -42,15 +65,23 @@ def describe_run(folder: Path, name: str, store: TaskStore) -> Record:
     events = _with_kills(records.read_records(folder / EVENTS_FILE))
     return {
         "name": name,
+        "kind": "run",
         "state": (records.read_status(folder) or {}).get("state", "unknown"),
         **{key: config.get(key) for key in ("preset", "parameters", "total_steps")},
         "settings": settings | {f"{package} version": version for package, version in versions.items()},
         "last": curves.last,
         "curves": curves.thinned(),
         "events": [_describe_event(event) | curves.position(event.get("step", 0)) for event in events],
-        "results": [_describe_result(path, store, notes) for path in _result_folders(folder, settings)],
+        "results": [_describe_result(path, store, other_source, notes) for path in _result_folders(folder, settings)],
         "notes": notes,
     }
+
+
+def run_files(folder: Path) -> list[Path]:
+    """The files that `describe_run` reads."""
+    results = _result_folders(folder, _read_object(folder / "config.json", None).get("settings", {}))
+    own = [folder / name for name in ("config.json", METRICS_FILE, EVENTS_FILE, STATUS_FILE)]
+    return own + [each / name for each in results for name in ("scores.json", "protocol.json", "submission.json")]
 
 
 def _with_kills(events: list[Record]) -> Iterator[Record]:
@@ -85,12 +116,13 @@ def _result_folders(folder: Path, settings: Record) -> list[Path]:
     return sorted({path.parent for name in ("scores.json", "submission.json") for path in root.glob(f"*/{name}")})
 
 
-def _describe_result(folder: Path, store: TaskStore, run_notes: list[str]) -> Record:
+def _describe_result(folder: Path, store: TaskStore, other_source: str | None, run_notes: list[str]) -> Record:
     # A set without solutions has no scores, and a protocol.json in their place.
     scores = _read_object(folder / "scores.json", run_notes) or _read_object(folder / "protocol.json", run_notes)
     notes: list[str] = []
     try:
-        answers = _judge_answers(folder / "submission.json", scores.get("source"), store, notes)
+        source = _readable_source(scores.get("source"), other_source, store)
+        answers = _judge_answers(folder / "submission.json", source, store, notes)
     except UserError as error:
         answers = []
         _note(notes, f"The answers cannot be shown: {error}")
@@ -98,6 +130,15 @@ def _describe_result(folder: Path, store: TaskStore, run_notes: list[str]) -> Re
     if not notes and "fully_solved" in scores and solved != round(scores["fully_solved"] * scores["tasks"]):
         _note(notes, f"The answers in {folder} do not give its scores. They or their source have changed since.")
     return {"name": folder.name, "scores": scores, "answers": answers, "notes": notes}
+
+
+def _readable_source(own: str | None, other: str | None, store: TaskStore) -> str | None:
+    if own is not None and other is not None:
+        try:
+            store.load(own)
+        except UserError:
+            return other
+    return own or other
 
 
 def _judge_answers(path: Path, source: str | None, store: TaskStore, notes: list[str]) -> list[Record]:
@@ -118,7 +159,7 @@ def _judge_answers(path: Path, source: str | None, store: TaskStore, notes: list
     return answers
 
 
-def _read_object(path: Path, notes: list[str]) -> Record:
+def _read_object(path: Path, notes: list[str] | None) -> Record:
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -126,7 +167,8 @@ def _read_object(path: Path, notes: list[str]) -> Record:
     except (ValueError, RecursionError):
         content = None
     if not isinstance(content, dict):
-        _note(notes, f"{path} is damaged and was left out.")
+        if notes is not None:
+            _note(notes, f"{path} is damaged and was left out.")
         return {}
     records.refuse_newer_format(content, path)
     return content

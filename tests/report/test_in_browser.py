@@ -1,9 +1,11 @@
+import math
+
 import pytest
 
 from arcring.files import write_json
 from arcring.report.page import gather, render
 from tests.report.browser import CHROMIUM, Browser
-from tests.report.runs import MARKUP, write_run
+from tests.report.runs import MARKUP, edit_json, write_run
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
 
@@ -22,8 +24,8 @@ def show(browser, tmp_path):
     """Opens a report. Whatever the test then does, the page must raise no error and load nothing else."""
     page = tmp_path / "report.html"
 
-    def show(*runs):
-        page.write_bytes(render(gather(runs)))
+    def show(*runs, tasks=None):
+        page.write_bytes(render(gather(runs, tasks and str(tasks))))
         browser.open(page)
         browser.evaluate(f"document.getElementById('tasks').scrollIntoView(); {TWO_FRAMES}")
 
@@ -103,3 +105,102 @@ def test_runs_with_little_to_show_still_make_a_page(browser, show, tmp_path):
     assert set(texts(browser, ".task .badge")) == {"Not scored"}
     assert [text.split()[0] for text in texts(browser, ".task:first-of-type figcaption")] == ["Attempt"] * 2
     assert not browser.evaluate("/NaN|undefined|Infinity/.test(document.querySelector('main').innerHTML)")
+
+
+def key(browser, name):
+    code = {"Tab": 9, "Escape": 27, "End": 35, "Home": 36, "ArrowLeft": 37, "ArrowRight": 39}[name]
+    for kind in ("rawKeyDown", "keyUp"):
+        browser.call("Input.dispatchKeyEvent", type=kind, key=name, code=name, windowsVirtualKeyCode=code)
+
+
+def search(browser, text):
+    browser.evaluate("document.querySelector('input').focus(); document.querySelector('input').select()")
+    browser.call("Input.insertText", text=text)
+
+
+def click(browser, selector):
+    browser.evaluate(f"document.querySelector({selector!r}).click(); {TWO_FRAMES}")
+
+
+def test_the_keyboard_reads_a_chart_in_the_units_of_its_axis(browser, show, tmp_path):
+    browser.call("Emulation.setFocusEmulationEnabled", enabled=True)
+    show(write_run(tmp_path / "run"))
+    for axis, (second, last) in {
+        "step": ("step 2", "step 20"),
+        "tokens": ("2,000 tokens", "20,000 tokens"),
+        "elapsed_s": ("2 min", "20 min"),
+    }.items():
+        press(browser, axis)
+        browser.evaluate("document.querySelector('button[value=elapsed_s]').focus()")
+        key(browser, "Tab")
+        assert texts(browser, ".tip div") == [f"0.05 train at {last}"]
+        for name in ("Home", "ArrowLeft", "ArrowRight"):
+            key(browser, name)
+        assert texts(browser, ".tip div") == [f"0.5 train at {second}"]
+    key(browser, "Tab")
+    assert texts(browser, ".tip div") == texts(browser, ".chart:nth-child(2) .tip div") == ["-20 train at 20 min"]
+    key(browser, "Escape")
+    assert texts(browser, ".tip div") == []
+    box = browser.evaluate("document.querySelector('.plot').getBoundingClientRect().toJSON()")
+    browser.call("Input.dispatchMouseEvent", type="mouseMoved", x=box["right"] - 2, y=box["top"] + 100)
+    assert texts(browser, ".tip div") == ["0.05 train at 20 min"]
+    browser.call("Input.dispatchMouseEvent", type="mouseMoved", x=0, y=0)
+
+
+def write_submissions(folder, tests, **solved):
+    """Tasks with these numbers of test inputs, and submissions that get the first so many of each right."""
+    pair = {"input": [[1]], "output": [[2]]}
+    write_json(folder / "tasks.json", {f"t{at}": {"train": [pair], "test": [pair] * n} for at, n in enumerate(tests)})
+    for name, counts in solved.items():
+        answers = {
+            f"t{at}": [{"attempt_1": [], "attempt_2": [[2 * (test < right)]]} for test in range(tests[at])]
+            for at, right in enumerate(counts)
+        }
+        write_json(folder / name, answers)
+    return [folder / name for name in solved]
+
+
+def test_a_search_says_what_the_filter_hides_and_where_else_a_task_is(browser, show, tmp_path):
+    show(write_run(tmp_path / "run"), *write_submissions(tmp_path, [1], a=[1]), tasks=tmp_path / "tasks.json")
+    press(browser, "solved")
+    search(browser, "far.json")
+    assert texts(browser, ".search-status p") == ["The verdict filter hides 1 matching task (Wrong)."]
+    click(browser, ".search-status button")
+    assert (texts(browser, ".task h3"), texts(browser, ".search-status p")) == (["far"], [])
+    search(browser, "t0")
+    click(browser, ".search-status button")
+    assert texts(browser, ".task h3") == ["t0"]
+    search(browser, "nothing")
+    assert texts(browser, ".search-status p") == ["No task matches."]
+    assert "no task in common" in texts(browser, "#comparison .note")[0]
+
+
+def test_two_submissions_are_compared_task_by_task(browser, show, tmp_path):
+    tests = [3, 3, 2] + [1] * 11
+    paths = write_submissions(tmp_path, tests, a=[3, 2, 1] + [1] * 9 + [0, 0], b=[1, 1, 1] + [0] * 8 + [1, 1])
+    show(*paths, tasks=tmp_path / "tasks.json")
+    assert texts(browser, "nav a") == ["Scores", "Comparison", "Tasks"]
+    assert texts(browser, ".score td")[:3] == ["1 to 10", "14", "79.8%"]
+    assert texts(browser, ".conclusion") == [
+        "On 14 tasks in common. The first does better on 10 tasks and the second on 1. "
+        "That is more than chance (exact sign test, p = 0.012)."  # 2 * (1 + 11) / 2**11
+    ]
+    ahead = ["t0 (3 to 1 of 3)", "t10", *(f"t{at}" for at in range(3, 10)), "t1 (2 to 1 of 3)"]
+    assert texts(browser, ".ahead:first-child button") == ahead
+    assert "lacks 1 of these tasks" in texts(browser, "#comparison .note")[0]
+    click(browser, ".ahead:last-child button")
+    assert (texts(browser, ".task h3"), texts(browser, ".task .badge")) == (["t12"], ["Solved"])
+    assert "Attempt 1 empty or not a grid" in texts(browser, ".task figcaption")
+    for wins, losses in ((0, 0), (5, 0), (7, 7), (30, 16), (1000, 1100)):
+        exact = 2 * sum(math.comb(wins + losses, k) for k in range(min(wins, losses) + 1)) / 2 ** (wins + losses)
+        assert browser.evaluate(f"signTest({wins}, {losses})") == pytest.approx(min(1, exact), rel=1e-9)
+
+
+def test_runs_are_compared_only_on_tasks_with_the_same_tests(browser, show, tmp_path):
+    first, second = write_run(tmp_path / "a"), write_run(tmp_path / "b")
+    pair = {"input": [[3, 4]], "output": [[0]]}
+    edit_json(second / "tasks.json", far={"train": [pair], "test": [pair]})
+    show(first, second)
+    assert texts(browser, ".conclusion")[0].startswith("On 4 tasks in common. The first does better on 0 tasks")
+    assert "within chance (exact sign test, p = 1)" in texts(browser, ".conclusion")[0]
+    assert "Left out: 1 task of the first and 1 of the second" in texts(browser, "#comparison .note")[0]

@@ -9,6 +9,7 @@ from arcring.report.curves import MAX_POINTS, Curves
 from arcring.report.page import gather
 from arcring.report.runs import run_names
 from tests.report.runs import MARKUP, edit_json, write_run
+from tests.tasks.samples import example, write
 
 
 @pytest.fixture
@@ -132,3 +133,45 @@ def test_mistakes_get_one_message_and_status_2(run, tmp_path, command, capsys):
         with pytest.raises(SystemExit) as caught:
             command(*arguments)
         assert caught.value.code == 2 and cause in capsys.readouterr().err
+
+
+def test_a_submission_is_shown_beside_a_run_and_shares_its_tasks(run, tmp_path):
+    answers = json.loads((run / "results/eval/submission.json").read_text())
+    del answers["far"]
+    answers["close"] = [{"attempt_1": [], "attempt_2": None}]
+    path, tasks = Path(write(tmp_path / "other.json", answers)), shutil.move(run / "tasks.json", tmp_path)
+    report = gather([path, run], str(tasks))
+    [submitted], [own] = (each["results"] for each in report["runs"])
+    assert verdicts(submitted) == verdicts(own) | {"far": "unanswered", "close": "unanswered"}
+    assert submitted["scores"]["score"] == submitted["scores"]["by_size"][0]["score"] == 0.5
+    assert "count as unsolved, in 1 task: far" in submitted["notes"][0] and len(report["tasks"]) == 5
+
+
+def test_the_page_of_a_submission_is_written_beside_it(run, tmp_path, command, capsys):
+    path = shutil.copy(run / "results/eval/submission.json", tmp_path)
+    command(path, "--tasks", run / "tasks.json")
+    command(path, run, "--tasks", run / "tasks.json")
+    assert capsys.readouterr().out.split() == [str(tmp_path / "report.html"), str(run / "report.html")]
+    other = write(tmp_path / "crop.json", example("crop"))
+    for cause, arguments in {"together with --tasks": [], "answers none of the tasks": ["--tasks", other]}.items():
+        with pytest.raises(SystemExit, match="2"):
+            command(path, *arguments)
+        assert cause in capsys.readouterr().err
+
+
+def test_only_a_report_or_a_named_file_is_replaced_and_never_an_input(run, tmp_path, command, capsys):
+    page, own = run / "report.html", "<!doctype html><title>My arcring report</title>"
+    write(page, own)
+    submission = shutil.copy(run / "results/eval/submission.json", tmp_path / "answers.html")
+    refused = [([run], page), ([submission, "--tasks", run / "tasks.json", "--out", submission], submission)]
+    for number, name in enumerate(["metrics.jsonl", "tasks.json", "results/eval/submission.json"]):
+        (link := tmp_path / f"{number}.html").symlink_to(run / name)
+        refused.append(([run, "--out", link], link))
+    for arguments, file in refused:
+        before = file.read_bytes()
+        with pytest.raises(SystemExit, match="2"):
+            command(*arguments)
+        assert str(file) in capsys.readouterr().err and file.read_bytes() == before
+    command(run, "--out", page)
+    command(run)
+    assert page.read_text() != own

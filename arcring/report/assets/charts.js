@@ -27,7 +27,7 @@ const CHARTS = [
 ];
 const DASHES = ["none", "6 3", "1.5 3", "9 3 1.5 3", "3 6"];
 const PLOT = { width: 420, height: 210, left: 52, right: 404, top: 10, bottom: 186 };
-const manyRuns = report.runs.length > 1;
+const manyRuns = trainingRuns.length > 1;
 
 /** With one run, colour tells a chart's lines apart. With several, colour is the run and dashes do that. */
 function linesOf({ kinds = ["train"], metrics }) {
@@ -121,24 +121,48 @@ function drawFrame(chart, axis, x, y) {
   ];
 }
 
-function followPointer(plot, tip, chart, lines, axis, x) {
+const POSITIONS = {
+  step: (step) => `step ${whole(step)}`,
+  tokens: (tokens) => `${whole(tokens)} tokens`,
+  elapsed_s: (seconds) => {
+    const [unit, name] = timeUnit(seconds);
+    return `${significant(seconds / unit, 4)} ${name}`;
+  },
+};
+
+/** Each line's value nearest to the pointer, or to the point that the keys have moved to. */
+function addReadout(plot, tip, chart, lines, axis, x) {
   const cursor = plot.appendChild(svg("line", { class: "cursor", y1: PLOT.top, y2: PLOT.bottom, visibility: "hidden" }));
-  plot.onpointermove = ({ clientX }) => {
-    const box = plot.getBoundingClientRect();
-    const at = Math.min(Math.max(((clientX - box.left) / box.width) * PLOT.width, PLOT.left), PLOT.right);
+  const stops = [...new Set(lines.flatMap((line) => line.known.map((index) => x.place(line.series[axis][index]))))].sort((a, b) => a - b);
+  let stop = stops.length - 1;
+  const show = (at) => {
     fill(cursor, { x1: at, x2: at, visibility: "visible" }, []);
     tip.replaceChildren(...lines.map((line) => {
       const distance = (index) => Math.abs(x.place(line.series[axis][index]) - at);
       const index = line.known.reduce((best, other) => (distance(other) < distance(best) ? other : best));
-      const where = [manyRuns && report.runs[line.run].name, line.label, `${line.low ? "around" : "at"} step ${whole(line.series.step[index])}`];
+      const where = [manyRuns && report.runs[line.run].name, line.label, line.low ? "around" : "at", POSITIONS[axis](line.series[axis][index])];
       return html("div", {}, dot(line.paint), html("b", {}, (chart.format ?? compact)(line.mean[index])), " ", where.filter(Boolean).join(" "));
     }));
     tip.setAttribute("style", at > PLOT.width / 2 ? "left: 12px" : "right: 12px");
-    tip.hidden = false;
   };
-  plot.onpointerleave = () => {
-    tip.hidden = true;
+  const hide = () => {
+    tip.replaceChildren();
     cursor.setAttribute("visibility", "hidden");
+  };
+  plot.onpointermove = ({ clientX }) => {
+    const box = plot.getBoundingClientRect();
+    show(Math.min(Math.max(((clientX - box.left) / box.width) * PLOT.width, PLOT.left), PLOT.right));
+  };
+  plot.onpointerleave = () => (plot.matches(":focus-visible") ? show(stops[stop]) : hide());
+  plot.onfocus = () => plot.matches(":hover:not(:focus-visible)") || show(stops[stop]);
+  plot.onblur = hide;
+  plot.onkeydown = (event) => {
+    if (event.key === "Escape") return hide();
+    const move = { ArrowLeft: -1, ArrowRight: 1, PageUp: -10, PageDown: 10, Home: -Infinity, End: Infinity }[event.key];
+    if (!move || event.altKey || event.ctrlKey || event.metaKey) return;
+    event.preventDefault();
+    stop = Math.min(Math.max(stop + move, 0), stops.length - 1);
+    show(stops[stop]);
   };
 }
 
@@ -148,24 +172,26 @@ function chartCard(chart, axis, x) {
   const lines = all.map((line) => ({ ...line, known: known(line) })).filter((line) => line.known.length);
   if (!lines.length) return null;
   const y = verticalScale(chart, lines);
-  const plot = svg("svg", { class: "plot", viewBox: `0 0 ${PLOT.width} ${PLOT.height}`, role: "img", "aria-label": chart.title },
+  const plot = svg("svg", { class: "plot", viewBox: `0 0 ${PLOT.width} ${PLOT.height}`, role: "application", tabindex: 0,
+    "aria-roledescription": "chart", "aria-label": `${chart.title}. The arrow keys read its values.` },
     drawFrame(chart, axis, x, y), lines.map((line) => drawLine(line, axis, x, y)));
-  const tip = html("div", { class: "tip", hidden: "" });
-  followPointer(plot, tip, chart, lines, axis, x);
+  const tip = html("div", { class: "tip", role: "status" });
+  addReadout(plot, tip, chart, lines, axis, x);
   const key = ({ label, paint, dash }) => html("span", {},
     svg("svg", {}, svg("path", { d: "M0,4H22", style: `stroke: ${paint}`, "stroke-width": 2, "stroke-dasharray": dash })), label);
   return html("div", { class: "card chart" }, html("h3", {}, chart.title), html("div", { class: "row legend quiet" }, legend.map(key)), plot, tip);
 }
 
 function showCurves() {
+  if (!trainingRuns.length) return dropSection("curves");
   if (!report.runs.some((run) => run.curves.length)) return addTo("curves", quiet("No step has been logged yet."));
   const cards = html("div", { class: "cards charts" });
   const axes = choices([["step", "Step"], ["tokens", "Tokens"], ["elapsed_s", "Time"]], (axis) => {
     const x = horizontalScale(axis);
     cards.replaceChildren(...CHARTS.map((chart) => chartCard(chart, axis, x)).filter(Boolean));
   });
-  const names = manyRuns && report.runs.map((_, index) => html("span", {}, runName(index)));
-  addTo("curves", quiet("A long curve is the mean of neighbouring log lines, shaded from the lowest to the highest. Dotted marks are interruptions."),
+  const names = manyRuns && trainingRuns.map((index) => html("span", {}, runName(index)));
+  addTo("curves", quiet("A long curve is the mean of neighbouring log lines, shaded from the lowest to the highest. Dotted marks are interruptions. Point at a chart, or tab to it and use the arrow keys, to read its values."),
     html("div", { class: "row controls" }, axes, names), cards);
 }
 

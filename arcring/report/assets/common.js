@@ -13,12 +13,22 @@ const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 const addTo = (id, ...children) => fill(document.getElementById(id), {}, children);
 
+function dropSection(id) {
+  document.getElementById(id).remove();
+  document.querySelector(`nav a[href="#${id}"]`).remove();
+}
+
 const quiet = (...text) => html("p", { class: "quiet" }, text);
 const note = (text) => html("p", { class: "note" }, text);
 const badge = (tone, text = tone) => html("span", { class: "badge", "data-tone": tone }, text);
 const colour = (index) => `var(--line-${index % 8})`;
 const dot = (paint) => html("span", { class: "dot", style: `background: ${paint}` });
 const runName = (index) => [dot(colour(index)), report.runs[index].name];
+/** A submission is held as a run with one result and no curves. */
+const trainingRuns = [...report.runs.keys()].filter((index) => report.runs[index].kind === "run");
+const allResults = report.runs.flatMap((run, index) =>
+  run.results.map((result) => ({ ...result, run: index, label: `${run.name} on ${result.name}` })));
+const resultMenu = (label, results) => html("select", { "aria-label": label }, results.map((result) => html("option", {}, result.label)));
 
 /** Buttons of which one is pressed. `options` holds [value, label] pairs; the first is chosen at once. */
 function choices(options, choose) {

@@ -50,7 +50,7 @@ function demonstration(pair) {
 }
 
 function testRow({ attempts, wrong_cells }, [input, truth] = []) {
-  const shared = cellFor([input, truth].filter(Boolean).concat(truth ? [] : attempts), TEST_ROOM);
+  const shared = cellFor([input, truth].filter(Boolean).concat(truth ? [] : attempts.filter(Boolean)), TEST_ROOM);
   const figure = (name, grid, { remark, tone = "", against } = {}) => html("figure", {},
     html("figcaption", {}, html("b", {}, name), " ", html("span", {}, sizeOf(grid)), " ", html("span", { "data-tone": tone }, remark)),
     drawGrid(grid, Math.min(shared, cellFor([grid], TEST_ROOM)), against));
@@ -59,8 +59,10 @@ function testRow({ attempts, wrong_cells }, [input, truth] = []) {
     if (wrong == null) return { remark: "wrong size", tone: "wrong" };
     return wrong ? { remark: `${whole(wrong)} wrong`, tone: "wrong", against: truth } : { remark: "right", tone: "solved" };
   };
+  const invalid = (index) => html("figure", {},
+    html("figcaption", {}, html("b", {}, `Attempt ${index + 1}`), " ", html("span", { "data-tone": "wrong" }, "empty or not a grid")));
   return html("div", { class: "grids test" }, input && figure("Input", input),
-    attempts.map((attempt, index) => figure(`Attempt ${index + 1}`, attempt, judged(wrong_cells[index]))), truth && figure("Truth", truth));
+    attempts.map((attempt, index) => (attempt ? figure(`Attempt ${index + 1}`, attempt, judged(wrong_cells[index])) : invalid(index))), truth && figure("Truth", truth));
 }
 
 function drawTask(card, answer, task) {
@@ -73,31 +75,63 @@ function drawTask(card, answer, task) {
 }
 
 function taskCard(answer) {
-  const solved = answer.tests.filter((test) => test.verdict === "solved").length;
+  const solved = solvedTests(answer);
   return html("article", { class: "card task", "data-tone": answer.verdict },
     html("div", { class: "row" }, html("h3", {}, answer.id), badge(answer.verdict, VERDICTS[answer.verdict]),
       solved > 0 && solved < answer.tests.length && html("span", { class: "quiet" }, `${solved} of ${answer.tests.length} test inputs solved`)));
 }
 
-function showResult(result, { filters, search, list }) {
+const taskParts = {
+  menu: resultMenu("Run and set", allResults),
+  filters: html("div", {}),
+  search: html("input", { type: "search", placeholder: "Find a task", "aria-label": "Find a task" }),
+  status: html("div", { class: "row search-status", role: "status" }),
+  list: html("div", { class: "stack" }),
+};
+
+/** Says why a search shows fewer tasks than match it, with a button that shows them. */
+function explainSearch(shown, hidden, matches) {
+  const { filters, status } = taskParts;
+  const action = (text, onclick) => Object.assign(html("button", { type: "button" }, text), { onclick });
+  const elsewhere = !shown && !hidden.length && allResults.find((result) => result.answers.some(matches));
+  status.replaceChildren();
+  if (hidden.length) {
+    const verdicts = [...new Set(hidden.map((answer) => VERDICTS[answer.verdict]))].join(", ");
+    fill(status, {}, [note(`The verdict filter hides ${counted(hidden.length, "matching task")} (${verdicts}).`),
+      action("Show all verdicts", () => filters.querySelector("button").click())]);
+  } else if (elsewhere) {
+    fill(status, {}, [note(`No task matches here, but one does in ${elsewhere.label}.`), action("Show that", () => showResult(elsewhere))]);
+  } else if (!shown) {
+    fill(status, {}, [quiet("No task matches.")]);
+  }
+}
+
+let watcher;
+
+function showResult(result) {
+  const { menu, filters, search, list } = taskParts;
+  menu.selectedIndex = allResults.indexOf(result);
   const answers = new Map(result.answers.map((answer) => [taskCard(answer), answer]));
-  const watcher = new IntersectionObserver((entries) => {
-    for (const { target } of entries.filter((entry) => entry.isIntersecting && !entry.target.classList.contains("drawn"))) {
+  watcher?.disconnect();
+  watcher = new IntersectionObserver((entries) => {
+    for (const { target } of entries.filter((entry) => entry.isIntersecting && answers.has(entry.target) && !entry.target.classList.contains("drawn"))) {
       watcher.unobserve(target);
       drawTask(target, answers.get(target), report.tasks[answers.get(target).task]);
     }
   }, { rootMargin: "800px" });
-  const nothing = quiet("No task matches.");
   list.replaceChildren();
-  fill(list, {}, [result.notes.map(note), nothing]);
+  fill(list, {}, result.notes.map(note));
   for (const card of answers.keys()) watcher.observe(list.appendChild(card));
 
   let chosen;
   const filter = (verdict = chosen) => {
     chosen = verdict;
     const text = search.value.trim().toLowerCase();
-    for (const [card, answer] of answers) card.hidden = !(["all", answer.verdict].includes(chosen) && answer.id.toLowerCase().includes(text));
-    nothing.hidden = [...answers.keys()].some((card) => !card.hidden);
+    const matches = (answer) => [text, text.replace(/\.json$/, "")].some((part) => answer.id.toLowerCase().includes(part));
+    const passes = (answer) => ["all", answer.verdict].includes(chosen);
+    for (const [card, answer] of answers) card.hidden = !(passes(answer) && matches(answer));
+    const found = result.answers.filter(matches);
+    explainSearch(found.filter(passes).length, text ? found.filter((answer) => !passes(answer)) : [], matches);
     if (list.getBoundingClientRect().top < 0) document.getElementById("tasks").scrollIntoView();
   };
   const counts = Object.entries(VERDICTS).map(([verdict, name]) => [verdict, name, result.answers.filter((answer) => answer.verdict === verdict).length]);
@@ -106,18 +140,19 @@ function showResult(result, { filters, search, list }) {
   search.oninput = () => filter();
 }
 
+function goToTask(result, id) {
+  taskParts.search.value = id;
+  showResult(result);
+  document.getElementById("tasks").scrollIntoView();
+  taskParts.search.focus();
+}
+
 function showTasks() {
-  const results = report.runs.flatMap((run) => run.results.map((result) => ({ ...result, label: `${run.name} on ${result.name}` })));
-  if (!results.length) return addTo("tasks", quiet("There are no answers yet."));
-  const menu = html("select", { "aria-label": "Run and set" }, results.map((result) => html("option", {}, result.label)));
-  const parts = {
-    filters: html("div", {}),
-    search: html("input", { type: "search", placeholder: "Find a task", "aria-label": "Find a task" }),
-    list: html("div", { class: "stack" }),
-  };
+  if (!allResults.length) return addTo("tasks", quiet("There are no answers yet."));
+  const { menu, filters, search, status, list } = taskParts;
   addTo("tasks", quiet(`Wrong cells are crossed out. A near miss has the right size, and one cell or at most ${percent(report.near_miss_share)} of them wrong. A task is filed under its worst test input.`),
-    html("div", { class: "row controls" }, menu, parts.filters, parts.search), parts.list);
-  menu.onchange = () => showResult(results[menu.selectedIndex], parts);
+    html("div", { class: "row controls" }, menu, filters, search), status, list);
+  menu.onchange = () => showResult(allResults[menu.selectedIndex]);
   menu.onchange();
 }
 

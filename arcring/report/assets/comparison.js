@@ -1,0 +1,95 @@
+// Two results on the tasks that they share: which only one of them solves, and whether that is more than chance.
+
+const SIGNIFICANCE = 0.05;
+const solvedTests = (answer) => answer.tests.filter((test) => test.verdict === "solved").length;
+
+/** The answers to tasks that have all their solutions, by the task's identity. */
+function scoredAnswers(result) {
+  const isScored = (task) => task?.test.length > 0 && task.test.every((pair) => pair.length === 2);
+  return new Map(result.answers.filter((answer) => isScored(report.tasks[answer.task]))
+    .map((answer) => [report.tasks[answer.task].identity, answer]));
+}
+
+/** The exact two-sided sign test: the chance that a fair coin splits wins + losses at least this unevenly. */
+function signTest(wins, losses) {
+  const tosses = wins + losses;
+  let [logTerm, tail] = [-tosses * Math.LN2, 0];
+  for (let heads = 0; heads <= Math.min(wins, losses); heads++) {
+    tail += Math.exp(logTerm);
+    logTerm += Math.log((tosses - heads) / (heads + 1));
+  }
+  return Math.min(1, 2 * tail);
+}
+
+/** The task is the unit, since its test inputs are not independent. `pairs` holds both answers to each task. */
+function compare(pairs) {
+  const ahead = [0, 1].map((side) => pairs.filter((pair) => solvedTests(pair[side]) > solvedTests(pair[1 - side])));
+  const scores = [0, 1].map((side) => pairs.reduce((sum, pair) => sum + solvedTests(pair[side]) / pair[side].tests.length, 0) / pairs.length);
+  return { ahead, scores, p: signTest(ahead[0].length, ahead[1].length) };
+}
+
+function conclusion({ ahead, p }) {
+  const value = p < 1e-6 ? "p < 0.000001" : `p = ${significant(p, 2)}`;
+  return `The first does better on ${counted(ahead[0].length, "task")} and the second on ${whole(ahead[1].length)}. `
+    + `That is ${p < SIGNIFICANCE ? "more than chance" : "within chance"} (exact sign test, ${value}).`;
+}
+
+function aheadCard(result, side, pairs, score) {
+  const list = (title, shown) => [html("div", { class: "label" }, `${title}: ${whole(shown.length)}`),
+    html("div", { class: "choices ids" }, shown.map((pair) => {
+      const [own, other] = [pair[side], pair[1 - side]];
+      const button = html("button", { type: "button" }, own.id, own.tests.length > 1 && ` (${solvedTests(own)} to ${solvedTests(other)} of ${own.tests.length})`);
+      return Object.assign(button, { onclick: () => goToTask(result, own.id) });
+    }))];
+  const partly = pairs.filter((pair) => pair[side].verdict !== "solved");
+  return html("div", { class: "card ahead" },
+    html("div", { class: "row" }, html("h3", {}, runName(result.run), " on ", result.name), html("span", { class: "quiet" }, `${percent(score)} on these tasks`)),
+    list("Tasks that only this one solves", pairs.filter((pair) => pair[side].verdict === "solved")),
+    partly.length > 0 && list("Unsolved tasks where it has more test inputs right", partly));
+}
+
+function comparisonOf(results) {
+  const [first, second] = results.map(scoredAnswers);
+  const pairs = [...first].filter(([identity]) => second.has(identity)).map(([identity, answer]) => [answer, second.get(identity)]);
+  if (!pairs.length) return [note("These two have no task in common with the same id, test inputs and solutions.")];
+  const outcome = compare(pairs);
+  const leftOut = [first.size - pairs.length, second.size - pairs.length];
+  const answered = pairs.filter((pair) => !pair[0].absent && !pair[1].absent);
+  return [
+    html("p", { class: "conclusion" }, `On ${counted(pairs.length, "task")} in common. `, html("b", {}, conclusion(outcome))),
+    leftOut.some(Boolean) && note(`The sets differ. Left out: ${counted(leftOut[0], "task")} of the first and ${whole(leftOut[1])} of the second, which the other lacks or has with other tests.`),
+    answered.length < pairs.length && note([`A submission lacks ${whole(pairs.length - answered.length)} of these tasks, which count as unsolved. `,
+      answered.length > 0 && `On the ${whole(answered.length)} that both answer: ${conclusion(compare(answered))}`]),
+    html("div", { class: "cards" }, results.map((result, side) => aheadCard(result, side, outcome.ahead[side], outcome.scores[side]))),
+  ];
+}
+
+/** The earliest two of `results` that share a task. */
+function firstComparable(results) {
+  const holders = new Map();
+  for (const [index, result] of results.entries()) {
+    for (const identity of scoredAnswers(result).keys()) {
+      const holder = holders.get(identity) ?? index;
+      if (results[holder].run !== result.run) return [holder, index];
+      holders.set(identity, holder);
+    }
+  }
+  return [0, results.findIndex((result) => result.run !== results[0].run)];
+}
+
+function showComparison() {
+  const results = allResults.filter((result) => scoredAnswers(result).size);
+  if (new Set(results.map((result) => result.run)).size < 2) return dropSection("comparison");
+  const menus = ["First result", "Second result"].map((label) => resultMenu(label, results));
+  const body = html("div", {});
+  const update = () => {
+    body.replaceChildren();
+    fill(body, {}, comparisonOf(menus.map((menu) => results[menu.selectedIndex])));
+  };
+  firstComparable(results).forEach((selectedIndex, side) => Object.assign(menus[side], { selectedIndex, onchange: update }));
+  update();
+  addTo("comparison", quiet(`A result does better on a task if it solves more of its test inputs. "More than chance" means p < ${SIGNIFICANCE}. The test covers the choice of tasks, not the variation between seeds.`),
+    html("div", { class: "row" }, menus[0], "against", menus[1]), body);
+}
+
+showComparison();
