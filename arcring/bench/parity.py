@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from arcring.attention.check import check_kernels
 from arcring.bench.causality import look_ahead
 from arcring.bench.reference import Outcome, reference_outcome
 from arcring.config.settings import Settings
+from arcring.config.values import build, flatten
 from arcring.data.episodes import Episode
 from arcring.errors import UserError
 from arcring.files import write_atomically
@@ -87,7 +87,7 @@ def compare_steps(setup: Setup, world: World, topology: Topology, steps: int) ->
     topology's gradients, since Adam would turn rounding in a gradient near zero into a whole step of difference.
     """
     settings, task_rows = setup.record.settings, 1 + len(setup.record.task_keys)
-    settings = replace(settings, training=replace(settings.training, dropout=0.0))
+    settings = build(flatten(settings) | {"dropout": 0.0, "sparse_task_updates": False})  # The reference has neither.
     configure_arithmetic(settings.speed, world.device)
     check_kernels(world.device, compute_dtype(settings.speed.precision, world.device), settings.model.head_dim)
     weights = dict(setup.parent_weights()) if setup.parent else None

@@ -206,6 +206,8 @@ class OptimizerSettings:
     """Keep a moving average of the weights with this decay, and evaluate that. 0 turns it off."""
     optimizer_dtype: Literal["float32", "bfloat16"] = "float32"
     """How the optimizer's moments are kept between steps."""
+    sparse_task_updates: bool = False
+    """Update a task's own weights only in the steps that draw it. For many thousands of tasks."""
 
     def __post_init__(self) -> None:
         require(self, "lr embedding_lr_scale warmup_steps weight_decay gate_sparsity grad_clip final_lr_ratio", 0)

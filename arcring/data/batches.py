@@ -65,6 +65,8 @@ class MicroBatch:
     lengths: Lengths
     """Of all its episodes, over the whole job."""
     passes: list[Batch]
+    task_rows: Sequence[int] = ()
+    """Under --sparse-task-updates, the tasks for which the tokens' task rows 0, 1 and so on stand."""
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "MicroBatch":
         return replace(self, passes=[batch.map(function) for batch in self.passes])

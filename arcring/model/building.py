@@ -106,19 +106,25 @@ def require_same_tensors(settings: Settings, tensors: Mapping[str, Tensor], save
         )
 
 
-def with_task_rows(settings: Settings, weights: Mapping[str, Tensor], rows: Sequence[int]) -> dict[str, Tensor]:
-    """The same model's weights for another list of tasks, each of which takes over one of the present `rows`."""
+def rows_per_task(settings: Settings) -> dict[str, int]:
+    """The tensors that grow with the number of tasks, and how many rows each has for a task."""
     if not settings.model.task_embedding:
-        return dict(weights)
+        return {}
     one, two = (_build_without_weights(settings, count).state_dict() for count in (1, 2))
-    changed = dict(weights)
-    for name in weights.keys() & one.keys():
-        if (shape := one[name].shape) == two[name].shape:
-            continue
+    shapes = {name: tensor.shape for name, tensor in one.items() if tensor.shape != two[name].shape}
+    for name, shape in shapes.items():
         if two[name].shape != (2 * shape[0], *shape[1:]):
             raise UserError(f"{name} depends on task_rows, so its first dimension must be a multiple of task_rows.")
-        changed[name] = weights[name].unflatten(0, (-1, shape[0]))[list(rows)].flatten(0, 1)
-    return changed
+    return {name: shape[0] for name, shape in shapes.items()}
+
+
+def with_task_rows(settings: Settings, weights: Mapping[str, Tensor], rows: Sequence[int]) -> dict[str, Tensor]:
+    """The same model's weights for another list of tasks, each of which takes over one of the present `rows`."""
+    return dict(weights) | {
+        name: weights[name].unflatten(0, (-1, count))[list(rows)].flatten(0, 1)
+        for name, count in rows_per_task(settings).items()
+        if name in weights
+    }
 
 
 def has_stock_forward(module: nn.Module, kind: type[nn.Module]) -> bool:

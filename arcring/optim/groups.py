@@ -1,6 +1,7 @@
 """Which rule updates which parameter."""
 
 import logging
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from torch import nn
@@ -23,7 +24,7 @@ class ParameterGroups(NamedTuple):
     """AdamW with decay."""
 
 
-def group_parameters(model: nn.Module, uses_muon: bool) -> ParameterGroups:
+def group_parameters(model: nn.Module, names: Iterable[str], uses_muon: bool) -> ParameterGroups:
     """A block is a member of an `nn.ModuleList`."""
 
     def held_by(*kinds: type[nn.Module]) -> set[int]:
@@ -31,9 +32,9 @@ def group_parameters(model: nn.Module, uses_muon: bool) -> ParameterGroups:
 
     in_tables, in_blocks = held_by(nn.Embedding, nn.EmbeddingBag), held_by(nn.ModuleList)
     groups = ParameterGroups([], [], [], [])
-    for name, parameter in model.named_parameters():
-        if not parameter.requires_grad:
-            continue
+    parameters = dict(model.named_parameters())
+    for name in names:
+        parameter = parameters[name]
         if id(parameter) in in_tables or name.endswith(TABLE_NAMES):
             groups.embeddings.append(name)
         elif parameter.dim() < 2:

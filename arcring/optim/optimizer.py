@@ -5,6 +5,7 @@ name, so that saving and loading are plain copies and neither takes a hidden ste
 """
 
 import math
+from collections.abc import Collection
 
 import torch
 import torch.nn.functional as F
@@ -29,15 +30,62 @@ def squared_norm(shards: list[Tensor]) -> Tensor:
     return torch.stack(norms).double().square().sum()
 
 
+def gradient_factor(settings: OptimizerSettings, scale: float, norm: float) -> float:
+    """What scales a gradient and clips it. `norm` is that of the scaled gradient."""
+    return scale * (settings.grad_clip / norm if 0 < settings.grad_clip < norm else 1.0)
+
+
+def adamw_update(
+    weights: list[Tensor],
+    gradients: list[Tensor],
+    first_moments: list[Tensor],
+    second_moments: list[Tensor],
+    settings: OptimizerSettings,
+    lr: float,
+    weight_decay: float,
+    number: int,
+) -> None:
+    """Update `number`, counted from 1, in place."""
+    steps = torch.full((len(weights),), number - 1.0, device=weights[0].device).unbind()
+    adamw(
+        weights,
+        gradients,
+        first_moments,
+        second_moments,
+        [],
+        list(steps),
+        fused=True,
+        amsgrad=False,
+        beta1=settings.beta1,
+        beta2=settings.beta2,
+        lr=lr,
+        weight_decay=weight_decay,
+        eps=settings.epsilon,
+        maximize=False,
+    )
+
+
+def shrink_gates(gates: Tensor, settings: OptimizerSettings, lr: float) -> None:
+    """L1 shrinkage: the gates of features that a task does not use go to zero, which limits memorising."""
+    gates.copy_(F.softshrink(gates, lr * settings.gate_sparsity))
+
+
 class Optimizer:
     def __init__(
-        self, model: nn.Module, settings: OptimizerSettings, world: World, precision: str = "auto", updates: int = 0
+        self,
+        model: nn.Module,
+        settings: OptimizerSettings,
+        world: World,
+        precision: str = "auto",
+        ignored: Collection[str] = (),
     ) -> None:
-        """For a model that is not sharded, `world` is `World(device)`."""
-        self.settings, self.world, self.updates = settings, world, updates
-        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
+        """For a model that is not sharded, `world` is `World(device)`. `ignored` parameters are left to others."""
+        self.settings, self.world, self.updates = settings, world, 0
+        self.parameters: dict[str, Tensor] = {
+            name: each for name, each in model.named_parameters() if name not in ignored
+        }
         self._trained = [name for name, parameter in self.parameters.items() if parameter.requires_grad]
-        self._kinds = group_parameters(model, uses_muon=settings.optimizer != "adamw")
+        self._kinds = group_parameters(model, self._trained, uses_muon=settings.optimizer != "adamw")
         self._muon = self._kinds.orthogonalised
         self._orthogonalise = SharedOrthogonaliser(
             [self.parameters[name].shape for name in self._muon],
@@ -82,15 +130,12 @@ class Optimizer:
         gradients = self.gradients()
         norm = gradient_scale * (self.norm(gradients) if unscaled_norm is None else unscaled_norm)
         if math.isfinite(norm):
-            clip = self.settings.grad_clip
-            torch._foreach_mul_(gradients, gradient_scale * (clip / norm if 0 < clip < norm else 1.0))
+            torch._foreach_mul_(gradients, gradient_factor(self.settings, gradient_scale, norm))
             self.updates += 1
             embedding_lr = lr * self.settings.embedding_lr_scale
             self._adamw(self._kinds.embeddings, embedding_lr, weight_decay=0.0)
             if "task_gates" in self._kinds.embeddings:
-                # L1 shrinkage: the gates of features that a task does not use go to zero, which limits memorising.
-                [gates] = self.weights(["task_gates"])
-                gates.copy_(F.softshrink(gates, embedding_lr * self.settings.gate_sparsity))
+                shrink_gates(self.weights(["task_gates"])[0], self.settings, embedding_lr)
             self._adamw(self._kinds.vectors, lr, weight_decay=0.0)
             self._adamw(self._kinds.others, lr, self.settings.weight_decay)
             if self._muon:
@@ -120,23 +165,8 @@ class Optimizer:
             weights = self.weights(group)
             kept = self._moments(group, "exp_avg") + self._moments(group, "exp_avg_sq")
             moments = [each.float() for each in kept]
-            steps = torch.full((len(group),), self.updates - 1.0, device=weights[0].device).unbind()
-            adamw(
-                weights,
-                self.gradients(group),
-                moments[: len(group)],
-                moments[len(group) :],
-                [],
-                list(steps),
-                fused=True,
-                amsgrad=False,
-                beta1=self.settings.beta1,
-                beta2=self.settings.beta2,
-                lr=lr,
-                weight_decay=weight_decay,
-                eps=self.settings.epsilon,
-                maximize=False,
-            )
+            first, second = moments[: len(group)], moments[len(group) :]
+            adamw_update(weights, self.gradients(group), first, second, self.settings, lr, weight_decay, self.updates)
             self._keep(kept, moments)
 
     def _muon_update(self, lr: float) -> None:

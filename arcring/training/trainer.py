@@ -16,8 +16,17 @@ from arcring.data.episodes import Episode
 from arcring.data.loader import default_workers, load_batches
 from arcring.data.sampler import Sampler
 from arcring.data.tokenizer import Tokenizer
-from arcring.model.building import build_model, load_model, require_same_tensors, run_model, saved_buffers
-from arcring.optim.optimizer import Optimizer, squared_norm
+from arcring.errors import UserError
+from arcring.model.building import (
+    build_model,
+    load_model,
+    require_same_tensors,
+    rows_per_task,
+    run_model,
+    saved_buffers,
+    with_task_rows,
+)
+from arcring.optim.optimizer import Optimizer, gradient_factor, squared_norm
 from arcring.runtime.precision import compute_dtype
 from arcring.runtime.shards import gather
 from arcring.runtime.topology import Topology
@@ -27,6 +36,7 @@ from arcring.telemetry.machine import PhaseTimer
 from arcring.training.metrics import Metrics, MetricsAccumulator
 from arcring.training.parallelize import parallelize
 from arcring.training.schedule import EpisodeRange
+from arcring.training.task_tables import TaskTables
 
 
 class Trainer:
@@ -45,16 +55,34 @@ class Trainer:
         self.model = (
             build_model(settings, task_rows) if weights is None else load_model(settings, task_rows, dict(weights))
         )
+        self.parameter_count = sum(parameter.numel() for parameter in self.model.parameters())
+        tables = self._take_task_tables(task_rows) if settings.optim.sparse_task_updates else {}
         parallelize(self.model, settings, world)
+        slots = {name: self.model.get_parameter(name) for name in tables}
+        self._tables = TaskTables(tables, slots, task_rows, world) if tables else None
         self._dtype = compute_dtype(settings.speed.precision, world.device)
         self._buffer_names = list(saved_buffers(self.model))
         self._share_buffers()
-        self.optimizer = Optimizer(self.model, settings.optim, world, settings.speed.precision)
+        self.optimizer = Optimizer(self.model, settings.optim, world, settings.speed.precision, ignored=tables)
         self.metrics = MetricsAccumulator(world, settings)
         self.timer = PhaseTimer(world.device)
 
-    def prepare(self, episodes: Sequence[Episode]) -> MicroBatch:
-        return micro_batch(episodes, self.tokenizer, self.topology, self.settings.speed.token_budget)
+    def _take_task_tables(self, task_rows: int) -> dict[str, Tensor]:
+        """Replace the model by one that has rows only for the tasks of a micro-batch, and return the whole tables."""
+        weights = dict(self.model.named_parameters()) | saved_buffers(self.model)
+        tables = {name: weights[name] for name in rows_per_task(self.settings) if name in weights}
+        if fixed := [name for name, table in tables.items() if not table.requires_grad]:
+            raise UserError(f"--sparse-task-updates needs every per-task tensor to be trained, and {fixed[0]} is not.")
+        slots = min(task_rows, self.settings.training.batch_size)
+        self.model = load_model(self.settings, slots, with_task_rows(self.settings, weights, range(slots)))
+        return tables
+
+    def prepare(self, episodes: Sequence[Episode], topology: Topology | None = None) -> MicroBatch:
+        rows = sorted({episode.task_row for episode in episodes}) if self._tables else []
+        if slots := {row: slot for slot, row in enumerate(rows)}:
+            episodes = [episode._replace(task_row=slots[episode.task_row]) for episode in episodes]
+        micro = micro_batch(episodes, self.tokenizer, topology or self.topology, self.settings.speed.token_budget)
+        return replace(micro, task_rows=rows)
 
     @contextmanager
     def batches(
@@ -64,8 +92,7 @@ class Trainer:
         unconnected = replace(self.topology, group=None)  # A process group cannot travel back from a worker.
 
         def prepare(span: EpisodeRange) -> MicroBatch:
-            episodes = sampler.episodes(span.start, span.stop)
-            return micro_batch(episodes, self.tokenizer, unconnected, self.settings.speed.token_budget)
+            return self.prepare(sampler.episodes(span.start, span.stop), unconnected)
 
         def connect(micro: MicroBatch) -> MicroBatch:
             return replace(micro, passes=[replace(batch, topology=self.topology) for batch in micro.passes])
@@ -80,6 +107,8 @@ class Trainer:
         seed = derive_seed("dropout", self.settings.training.seed, number, self.world.rank)
         (torch.cuda.manual_seed if self.world.device.type == "cuda" else torch.default_generator.manual_seed)(seed)
         self.metrics.begin(micro)
+        if self._tables:
+            self._tables.fill_slots(micro.task_rows)
         for batch in micro.passes:
             with self.timer("forward"):
                 batch = batch.to(self.world.device)
@@ -87,10 +116,16 @@ class Trainer:
                 loss = self.metrics.summed_loss(logits, batch)
             with self.timer("backward"):
                 loss.backward()
+        if self._tables:
+            self._tables.collect_gradients(micro.task_rows)
         self._share_buffers()
 
     def _buffers(self) -> dict[str, Tensor]:
         return {name: self.model.get_buffer(name) for name in self._buffer_names}
+
+    def _unsharded(self) -> dict[str, Tensor]:
+        """The model's tensors of which each rank has a whole copy."""
+        return self._buffers() | (self._tables.weights if self._tables else {})
 
     def _share_buffers(self) -> None:
         """As in DDP, all ranks take rank 0's buffers. So a checkpoint's one copy is all their state."""
@@ -105,13 +140,19 @@ class Trainer:
         `earlier` are metrics taken in the middle of the step. Only here does the host wait for the device.
         """
         with self.timer("optimizer"):
-            metrics, squares = self.metrics.take_with(squared_norm(self.optimizer.gradients()))
+            squares = squared_norm(self.optimizer.gradients()) + (self._tables.squared_norm() if self._tables else 0)
+            metrics, summed_squares = self.metrics.take_with(squares)
             metrics = earlier + metrics
-            return metrics, self.optimizer.step(lr, 1 / metrics.target_tokens, math.sqrt(squares))
+            scale = 1 / metrics.target_tokens
+            norm = self.optimizer.step(lr, scale, math.sqrt(summed_squares))
+            if self._tables:
+                factor = gradient_factor(self.settings.optim, scale, norm) if math.isfinite(norm) else None
+                self._tables.update(self.settings.optim, lr, factor, self.optimizer.updates)
+            return metrics, norm
 
     def load(self, checkpoint: Checkpoint, with_gradients: bool) -> None:
         """Take the weights and the optimizer's state, and the gradients of a step that was under way."""
-        ours = self.optimizer.parameters | self._buffers()
+        ours = self.optimizer.parameters | self._unsharded()
         saved = {
             name.removeprefix("model."): shape for name, shape in checkpoint.shapes.items() if name.startswith("model.")
         }
@@ -119,10 +160,14 @@ class Trainer:
         if with_gradients:
             self.optimizer.gradients()  # This makes room for them.
         tensors = self.tensors()
+        if self._tables and with_gradients:
+            tensors |= {f"grad.{name}": gradient for name, gradient in self._tables.gradients.items()}
         # An average that this launch turns on starts from the trained weights.
         new = [name for name in tensors if name.startswith("ema.") and name not in checkpoint.shapes]
         checkpoint.load({name.replace("ema.", "model.", 1): tensors.pop(name) for name in new})
         checkpoint.load(tensors)
+        if self._tables and with_gradients:
+            self._tables.find_gradients()
 
     def gradients(self) -> dict[str, Tensor]:
         return {name: each.grad for name, each in self.optimizer.parameters.items() if each.grad is not None}
@@ -130,15 +175,20 @@ class Trainer:
     def whole_weights(self, averaged: bool) -> dict[str, Tensor]:
         """Collective. The parameters and buffers, unsharded."""
         parameters = self.optimizer.parameters | (self.optimizer.averaged if averaged else {})
-        return gather(parameters, self.world) | {name: each.detach().clone() for name, each in self._buffers().items()}
+        return gather(parameters, self.world) | {
+            name: each.detach().clone() for name, each in self._unsharded().items()
+        }
 
     def tensors(self, gradients: bool = True) -> dict[str, Tensor]:
         """All that a checkpoint holds of this trainer."""
         optimizer = self.optimizer
         groups = {
-            "model": optimizer.parameters | self._buffers(),
+            "model": optimizer.parameters | self._unsharded(),
             "ema": optimizer.averaged,
             "optimizer": optimizer.state,
             "grad": self.gradients() if gradients else {},
         }
+        if self._tables:
+            groups["optimizer"] = optimizer.state | self._tables.state
+            groups["grad"] |= self._tables.gradients if gradients and self._tables.has_gradients else {}
         return {f"{group}.{name}": tensor for group, named in groups.items() for name, tensor in named.items()}
