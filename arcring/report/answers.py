@@ -10,6 +10,7 @@ from arcring.tasks.task import Grid, Pair, Task, TaskSet
 from arcring.telemetry.records import Record
 
 NEAR_MISS_SHARE = 0.05
+MAX_DEMONSTRATIONS = 20  # Of a task on the page. Generated sets have hundreds.
 _BEST_TO_WORST = ("solved", "unknown", "near_miss", "wrong", "wrong_size", "unanswered")
 
 
@@ -36,7 +37,8 @@ class TaskStore:
                 self._indices[digest] = len(self.shown)
                 # Two results are compared on the tasks that have the same id and tests, whatever their sources.
                 identity = self._tests.setdefault(task_digest(task.id, (), task.tests), len(self._tests))
-                self.shown.append({"train": _pairs(task.demos), "test": _pairs(task.tests), "identity": identity})
+                grids = {"train": _pairs(task.demos[:MAX_DEMONSTRATIONS]), "test": _pairs(task.tests)}
+                self.shown.append(grids | {"demonstrations": len(task.demos), "identity": identity})
             found[task.id] = (self._indices[digest], task)
         return found
 

@@ -86,14 +86,15 @@ def test_names_from_files_stay_text(browser, show, tmp_path):
 def test_only_tasks_near_the_window_are_drawn(browser, show, tmp_path):
     run, grid = write_run(tmp_path / "run"), [[1, 2]]
     pairs = [{"input": grid, "output": grid}]
-    write_json(run / "tasks.json", {f"t{index}": {"train": pairs, "test": pairs} for index in range(400)})
+    write_json(run / "tasks.json", {f"t{index}": {"train": pairs * 21, "test": pairs} for index in range(400)})
     submission = {f"t{index}": [{"attempt_1": grid, "attempt_2": grid}] for index in range(400)}
     write_json(run / "results/eval/submission.json", submission)
     show(run)
     assert len(texts(browser, ".task")) == 400
     assert 0 < len(texts(browser, ".task.drawn")) < 30
     browser.evaluate(f"document.querySelector('.task:last-child').scrollIntoView(); {TWO_FRAMES}")
-    assert len(texts(browser, ".task:last-child canvas")) == 6
+    assert len(texts(browser, ".task:last-child canvas")) == 2 * 20 + 4
+    assert texts(browser, ".task:last-child .label")[0] == "The first 20 of 21 demonstrations"
 
 
 def test_runs_with_little_to_show_still_make_a_page(browser, show, tmp_path):
@@ -185,7 +186,7 @@ def test_two_submissions_are_compared_task_by_task(browser, show, tmp_path):
         "On 14 tasks in common. The first does better on 10 tasks and the second on 1. "
         "That is more than chance (exact sign test, p = 0.012)."  # 2 * (1 + 11) / 2**11
     ]
-    ahead = ["t0 (3 to 1 of 3)", "t10", *(f"t{at}" for at in range(3, 10)), "t1 (2 to 1 of 3)"]
+    ahead = ["t0 (3/3 against 1/3)", "t10", *(f"t{at}" for at in range(3, 10)), "t1 (2/3 against 1/3)"]
     assert texts(browser, ".ahead:first-child button") == ahead
     assert "lacks 1 of these tasks" in texts(browser, "#comparison .note")[0]
     click(browser, ".ahead:last-child button")

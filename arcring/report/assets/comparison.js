@@ -35,10 +35,11 @@ function conclusion({ ahead, p }) {
 }
 
 function aheadCard(result, side, pairs, score) {
+  const share = (answer) => `${solvedTests(answer)}/${answer.tests.length}`;
   const list = (title, shown) => [html("div", { class: "label" }, `${title}: ${whole(shown.length)}`),
     html("div", { class: "choices ids" }, shown.map((pair) => {
       const [own, other] = [pair[side], pair[1 - side]];
-      const button = html("button", { type: "button" }, own.id, own.tests.length > 1 && ` (${solvedTests(own)} to ${solvedTests(other)} of ${own.tests.length})`);
+      const button = html("button", { type: "button" }, own.id, own.tests.length > 1 && ` (${share(own)} against ${share(other)})`);
       return Object.assign(button, { onclick: () => goToTask(result, own.id) });
     }))];
   const partly = pairs.filter((pair) => pair[side].verdict !== "solved");
@@ -59,7 +60,7 @@ function comparisonOf(results) {
     html("p", { class: "conclusion" }, `On ${counted(pairs.length, "task")} in common. `, html("b", {}, conclusion(outcome))),
     leftOut.some(Boolean) && note(`The sets differ. Left out: ${counted(leftOut[0], "task")} of the first and ${whole(leftOut[1])} of the second, which the other lacks or has with other tests.`),
     answered.length < pairs.length && note([`A submission lacks ${whole(pairs.length - answered.length)} of these tasks, which count as unsolved. `,
-      answered.length > 0 && `On the ${whole(answered.length)} that both answer: ${conclusion(compare(answered))}`]),
+      answered.length > 0 && `Take only the ${whole(answered.length)} that both answer. ${conclusion(compare(answered))}`]),
     html("div", { class: "cards" }, results.map((result, side) => aheadCard(result, side, outcome.ahead[side], outcome.scores[side]))),
   ];
 }

@@ -69,7 +69,7 @@ function drawTask(card, answer, task) {
   const label = (text) => html("div", { class: "label" }, text);
   card.classList.add("drawn");
   fill(card, {}, [
-    task && [label("Demonstrations"), html("div", { class: "grids" }, task.train.map(demonstration))],
+    task && [label(task.demonstrations > task.train.length ? `The first ${task.train.length} of ${whole(task.demonstrations)} demonstrations` : "Demonstrations"), html("div", { class: "grids" }, task.train.map(demonstration))],
     answer.tests.map((test, index) => [label(answer.tests.length > 1 ? `Test ${index + 1}` : "Test"), testRow(test, task?.test[index])]),
   ]);
 }
