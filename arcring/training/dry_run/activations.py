@@ -77,7 +77,8 @@ def replayed(trainer: Trainer, upcoming: UpcomingBatches, update: list[int], lea
         return HEAP_FRAGMENTATION * (scaled * in_heap).cumsum().max() + (scaled * ~in_heap).cumsum().max()
 
     unseen = max(0, HEAP_FRAGMENTATION * least_resident - tensors(0))
-    return lambda load: tensors(load) + unseen
+    # A smaller batch can take more, if its tensors are just small enough for the heap.
+    return lambda load: unseen + max(tensors(share * load) for share in (0.75, 0.8, 0.85, 0.9, 0.95, 1))
 
 
 def climbed(trainer: Trainer, upcoming: UpcomingBatches, room: float, guessed_slope: float) -> StepBytes:

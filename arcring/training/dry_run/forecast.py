@@ -49,7 +49,7 @@ class Forecast:
     flags_to_fit: list[str] | None
     """None if it fits, or if no flags can make it."""
     measured: bool
-    """False if the model is too large to try, and the figures are arithmetic."""
+    """False if the model is too large to try, and the numbers are arithmetic."""
 
 
 def forecast(setup: Setup, upcoming: UpcomingBatches, world: World, topology: Topology) -> Forecast:

@@ -48,6 +48,9 @@ def time_steps(
         """Their FLOPs and seconds."""
         prepared, flops = [], upcoming.flops(lengths(episodes))
         preparing = seconds_of(lambda: prepared.append(trainer.prepare(episodes)), world)
+        if trainer.settings.speed.compile:  # A new size may be compiled again.
+            trainer.accumulate(prepared[0], 0)
+            trainer.model.zero_grad()
         computing = seconds_of(partial(trainer.accumulate, prepared[0], 0), world)
         if first_update_s < REPEAT_FOR_S:
             updates.append(seconds_of(partial(trainer.update, 0.0), world))
