@@ -63,6 +63,7 @@ def trainer_outcome(trainer: Trainer, micro_batches: Sequence[Sequence[Episode]]
     for number, episodes in enumerate(micro_batches):
         trainer.accumulate(trainer.prepare(episodes), number)
     metrics = trainer.metrics.take()
+    trainer.optimizer.gradients()  # A parameter that no rank used gets zeros.
     whole = gather(trainer.gradients(), trainer.world)
     return Outcome(
         metrics.loss / metrics.target_tokens,

@@ -8,7 +8,7 @@ import pkgutil
 import re
 import sys
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +17,7 @@ from arcring.errors import UserError
 
 PLUGIN_GROUPS = {"model_class": "model", "loss": "training", "augment": "episodes"}
 STOCK_MODEL_NAMES = ("arcring:Transformer", "arcring.model.transformer:Transformer")
+IMPORTABLE = re.compile(r"(?!\d)\w+(\.(?!\d)\w+)*:(?!\d)\w+(\.(?!\d)\w+)*")
 
 
 class Plugin(str):
@@ -24,6 +25,8 @@ class Plugin(str):
 
     @cached_property
     def target(self) -> Any:
+        if not IMPORTABLE.fullmatch(self):
+            raise UserError(f"cannot import {str(self)!r}. Write MODULE:NAME, such as my_code:Mine for my_code.py.")
         folder = str(Path.cwd())
         if folder not in sys.path:  # Python adds it for `python -m`, but not for the `arcring` command.
             sys.path.append(folder)
@@ -47,18 +50,23 @@ def as_plugin(name: str, value: object) -> Plugin | None:
         return value
     if isinstance(value, str) and value.strip().lower() == "none":
         return None
-    if callable(value):
-        named = getattr(value, "func", value)  # A functools.partial goes by its function's name.
-        named = named if hasattr(named, "__qualname__") else type(named)
-        plugin = Plugin(f"{named.__module__}:{named.__qualname__}")
-        plugin.target = value
-        is_stock = plugin in STOCK_MODEL_NAMES and named is value
-    elif isinstance(value, str) and re.fullmatch(r"(?!\d)\w+(\.(?!\d)\w+)*:(?!\d)\w+(\.(?!\d)\w+)*", value):
+    if isinstance(value, str):
         plugin = Plugin(value)
-        is_stock = plugin in STOCK_MODEL_NAMES
+    elif callable(value) and not (name == "model_class" and hasattr(value, "_parameters")):
+        plugin = Plugin(_name_of(value))
+        plugin.target = value
     else:
-        raise UserError(f"{flag(name)} is {value!r}, but must be MODULE:NAME, such as my_code:Mine for my_code.py.")
-    return None if is_stock and name == "model_class" else plugin
+        raise UserError(f"{flag(name)} is a {type(value).__name__} object. Give a class, a function or MODULE:NAME.")
+    return None if name == "model_class" and plugin in STOCK_MODEL_NAMES else plugin
+
+
+def _name_of(target: Any) -> str:
+    """A partial's arguments are part of its name, since the same class with others is another model."""
+    if isinstance(target, partial):
+        arguments = [*map(repr, target.args), *(f"{key}={value!r}" for key, value in sorted(target.keywords.items()))]
+        return f"{_name_of(target.func)}({re.sub(r' at 0x[0-9a-f]+', '', ', '.join(arguments))})"
+    named = target if hasattr(target, "__qualname__") else type(target)
+    return f"{named.__module__}:{named.__qualname__}"
 
 
 def as_given(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,10 +82,7 @@ def as_recorded(values: Mapping[str, Any]) -> dict[str, Any]:
 def load_plugin(name: str, value: str) -> Any:
     """The object for `value` of the setting `name`."""
     if not isinstance(value, Plugin):
-        raise UserError(
-            f"the checkpoint was trained with {flag(name)} {value}, and a checkpoint never imports code by itself. "
-            f"Add `{flag(name)} {value}`, or in Python pass {name}=."
-        )
+        raise _not_given({name: value})
     return value.target
 
 
@@ -85,18 +90,24 @@ def require_plugins(saved: Settings | None, settings: Settings, needed: Iterable
     """Import the `needed` ones now. Refuse one that only the checkpoint names, and another model class."""
     values = {name: getattr(getattr(settings, PLUGIN_GROUPS[name]), name) for name in needed}
     if missing := {name: value for name, value in values.items() if value and not isinstance(value, Plugin)}:
-        flags = " ".join(f"{flag(name)} {value}" for name, value in missing.items())
-        raise UserError(
-            f"the checkpoint was trained with code of your own, and a checkpoint never imports code by itself. "
-            f"Add `{flags}`, or in Python pass {' and '.join(missing)}."
-        )
-    if saved is not None and _class_name(saved) != _class_name(settings):  # A class may move to another module.
-        trained, given = (each.model.model_class or "the stock model" for each in (saved, settings))
-        raise UserError(f"the checkpoint's --model-class is {trained}, not {given}. Its weights fit only its own.")
-    for name, value in values.items():
-        if value:
-            load_plugin(name, value)
+        raise _not_given(missing)
+    targets = {name: load_plugin(name, value) for name, value in values.items() if value}
+    given = [settings.model.model_class, *([_name_of(targets["model_class"])] if "model_class" in targets else [])]
+    if saved is not None and _without_module(saved.model.model_class) not in map(_without_module, given):
+        trained, now = (each.model.model_class or "the stock model" for each in (saved, settings))
+        raise UserError(f"the checkpoint's --model-class is {trained}, not {now}. Its weights fit only its own.")
 
 
-def _class_name(settings: Settings) -> str:
-    return re.split("[:.]", settings.model.model_class or "")[-1]
+def _without_module(name: str | None) -> str:
+    """A class may move to another module, or out of a function."""
+    return re.sub(r"^[^(]*[:.]", "", name or "")
+
+
+def _not_given(recorded: Mapping[str, str]) -> UserError:
+    flags = " ".join(f"{flag(name)} {value}" for name, value in recorded.items())
+    in_python = f"in Python pass {' and '.join(recorded)}"
+    if all(IMPORTABLE.fullmatch(value) and not value.startswith("__main__:") for value in recorded.values()):
+        remedy = f"Add `{flags}`, or {in_python}"
+    else:
+        remedy = f"It had {flags}. Put that code in a module and name it with the flags, or {in_python}"
+    return UserError(f"the checkpoint was trained with code of your own, which it never imports by itself. {remedy}.")

@@ -46,7 +46,7 @@ class UserTransform(NamedTuple):
     def check(self, grid: Grid) -> Grid:
         """As `apply`, having made sure that the inverse gives `grid` back."""
         changed = self.apply(grid)
-        restored = _as_grid(self.inverse(changed.copy()))
+        restored = self.undo(changed)
         if restored is None or not np.array_equal(restored, grid):
             raise UserError(
                 f"the inverse of --augment {self.name} does not restore a grid of {grid.shape[0]}x{grid.shape[1]}, so "

@@ -27,20 +27,29 @@ def norm(x: Tensor, gain: Tensor | None = None) -> Tensor:
     return x if gain is None else x * gain
 
 
+def _normal(shape: tuple[int, ...], deviation: float) -> Tensor:
+    """For a module that is built by itself. `Transformer` builds its modules without storage, and draws by name."""
+    values = torch.empty(shape)
+    return values if values.is_meta else values.normal_(std=deviation)
+
+
 def task_table(settings: ModelSettings, task_rows: int, columns: int, wanted: bool) -> nn.Parameter | None:
     """A task's copies lie side by side in its row. For a lookup, view the table with a row for each copy."""
-    return nn.Parameter(torch.empty(task_rows, settings.task_copies * columns)) if wanted else None
+    return nn.Parameter(_normal((task_rows, settings.task_copies * columns), TABLE_DEVIATION)) if wanted else None
 
 
 class Linear(nn.Linear):
     """Without a bias. Its initial weights keep the size of its input, times `initial_gain`."""
 
     def __init__(self, in_features: int, out_features: int, initial_gain: float = 1.0) -> None:
+        self.deviation = initial_gain * in_features**-0.5
         super().__init__(in_features, out_features, bias=False)
-        self.initial_gain = initial_gain
+
+    def reset_parameters(self) -> None:
+        self.weight.data = _normal(self.weight.shape, self.deviation)
 
     def draw_weights(self, initialiser: Initialiser) -> None:
-        self.weight = initialiser.normal("weight", self.weight, self.initial_gain * self.in_features**-0.5)
+        self.weight = initialiser.normal("weight", self.weight, self.deviation)
 
 
 class Projection(Linear):

@@ -111,7 +111,11 @@ def rows_per_task(settings: Settings) -> dict[str, int]:
     if not settings.model.task_embedding:
         return {}
     one, two = (_build_without_weights(settings, count).state_dict() for count in (1, 2))
-    shapes = {name: tensor.shape for name, tensor in one.items() if tensor.shape != two[name].shape}
+    shapes = {
+        name: tensor.shape
+        for name, tensor in one.items()
+        if torch.is_tensor(tensor) and tensor.shape != two[name].shape
+    }
     for name, shape in shapes.items():
         if two[name].shape != (2 * shape[0], *shape[1:]):
             raise UserError(f"{name} depends on task_rows, so its first dimension must be a multiple of task_rows.")
@@ -127,18 +131,23 @@ def with_task_rows(settings: Settings, weights: Mapping[str, Tensor], rows: Sequ
     }
 
 
-def has_stock_forward(module: nn.Module, kind: type[nn.Module]) -> bool:
-    return getattr(module.forward, "__func__", None) is kind.forward and isinstance(module, kind)
+def keeps_methods(module: nn.Module, kind: type[nn.Module], *names: str) -> bool:
+    """Whether `module` is a `kind` in which none of these methods is replaced."""
+    return isinstance(module, kind) and all(
+        getattr(getattr(module, name), "__func__", None) is getattr(kind, name) for name in names
+    )
 
 
 def supports_cache(model: nn.Module) -> TypeGuard[Transformer]:
     """Whether decoding may go block by block through `DecoderBlock.decode`, and so bypass these modules' `forward`."""
 
-    def can_bypass(module: nn.Module, kind: type[nn.Module]) -> bool:
-        return has_stock_forward(module, kind) and not (module._forward_hooks or module._forward_pre_hooks)
+    def can_bypass(module: nn.Module, kind: type[nn.Module], *methods: str) -> bool:
+        return keeps_methods(module, kind, "forward", *methods) and not (
+            module._forward_hooks or module._forward_pre_hooks
+        )
 
     return isinstance(model, Transformer) and (
-        can_bypass(model, Transformer) and all(can_bypass(block, DecoderBlock) for block in model.decoder)
+        can_bypass(model, Transformer) and all(can_bypass(block, DecoderBlock, "_compute") for block in model.decoder)
     )
 
 
@@ -150,6 +159,11 @@ def autocast_for(model: nn.Module, dtype: torch.dtype | None = None) -> Abstract
     buffer = next((buffer for buffer in model.buffers() if buffer.is_floating_point()), None)
     if buffer is None or (dtype or next(model.parameters()).dtype) != torch.bfloat16:
         return nullcontext()
+    if norm := next((each for each in model.modules() if getattr(each, "track_running_stats", False)), None):
+        raise UserError(
+            f"{type(norm).__name__} cannot keep float32 statistics beside bfloat16 weights. Use --precision float32, "
+            "or a norm of each token alone, such as nn.RMSNorm."
+        )
     return torch.autocast(buffer.device.type, torch.bfloat16, cache_enabled=False)
 
 

@@ -134,8 +134,8 @@ class Optimizer:
             self.updates += 1
             embedding_lr = lr * self.settings.embedding_lr_scale
             self._adamw(self._kinds.embeddings, embedding_lr, weight_decay=0.0)
-            if "task_gates" in self._kinds.embeddings:
-                shrink_gates(self.weights(["task_gates"])[0], self.settings, embedding_lr)
+            for gates in self.weights([name for name in self._kinds.embeddings if name.endswith("task_gates")]):
+                shrink_gates(gates, self.settings, embedding_lr)
             self._adamw(self._kinds.vectors, lr, weight_decay=0.0)
             self._adamw(self._kinds.others, lr, self.settings.weight_decay)
             if self._muon:

@@ -23,7 +23,7 @@ Parts = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Entry:
+class SourceFile:
     name: str
     """The file as messages name it."""
     path: PurePosixPath
@@ -42,17 +42,17 @@ def without_suffix(name: str) -> str:
     return stem if removed else re.sub(r"(\.txt)?(\.gz)?$", "", name, flags=re.IGNORECASE)
 
 
-def file_entry(path: Path, folder: str = "") -> Entry:
+def file_entry(path: Path, folder: str = "") -> SourceFile:
     opener = partial(_open_zipped_file, path) if _is_zipped_file(path) else lambda: path.open("rb")
-    return Entry(str(path), PurePosixPath(folder, path.name), opener, path)
+    return SourceFile(str(path), PurePosixPath(folder, path.name), opener, path)
 
 
-def named_entry(path: Path) -> Entry:
+def named_entry(path: Path) -> SourceFile:
     """The file that a user names, which may be inside an archive."""
     archive, member = _locate(path)
     if not member:
         return file_entry(path)
-    return Entry(str(path), PurePosixPath(path.name), partial(_open_zipped_file, archive, member), archive)
+    return SourceFile(str(path), PurePosixPath(path.name), partial(_open_zipped_file, archive, member), archive)
 
 
 def files_beside(path: Path) -> list[Path]:
@@ -128,7 +128,7 @@ def is_container(path: Path) -> bool:
     return not _is_zipped_file(path) if starts_with(path, ZIP_MAGIC) else path.is_dir()
 
 
-def listings(path: Path, passed_over: list[str]) -> Iterator[list[Entry]]:
+def listings(path: Path, passed_over: list[str]) -> Iterator[list[SourceFile]]:
     """The files of each folder and archive under `path`. Hidden files and backups go to `passed_over` unread."""
     files, (file, member) = 0, _locate(path)
     for entries in _folder(path, (), set(), passed_over) if path.is_dir() else _archive(file, (), passed_over, member):
@@ -138,7 +138,7 @@ def listings(path: Path, passed_over: list[str]) -> Iterator[list[Entry]]:
         yield entries
 
 
-def _folder(path: Path, inside: Parts, seen: set[Path], passed_over: list[str]) -> Iterator[list[Entry]]:
+def _folder(path: Path, inside: Parts, seen: set[Path], passed_over: list[str]) -> Iterator[list[SourceFile]]:
     if len(inside) > MAX_DEPTH:
         raise UserError(f"{path}: folders are nested over {MAX_DEPTH} deep, which is the limit. Name a deeper one.")
     if path.resolve() in seen:
@@ -162,7 +162,7 @@ def _folder(path: Path, inside: Parts, seen: set[Path], passed_over: list[str]) 
         yield from listing
 
 
-def _archive(path: Path, inside: Parts, passed_over: list[str], folder: Parts = ()) -> Iterator[list[Entry]]:
+def _archive(path: Path, inside: Parts, passed_over: list[str], folder: Parts = ()) -> Iterator[list[SourceFile]]:
     """The files of an archive, or of one `folder` in it."""
     with _open_archive(path) as archive:
         members = _members(archive, passed_over, folder)
@@ -173,7 +173,7 @@ def _archive(path: Path, inside: Parts, passed_over: list[str], folder: Parts = 
         for parts, info in members:
             name = "/".join((str(path), *parts))
             opener = partial(_member, archive, info, name)
-            entries.append(Entry(name, PurePosixPath(*inside, *parts[top:]), opener, path))
+            entries.append(SourceFile(name, PurePosixPath(*inside, *parts[top:]), opener, path))
         yield entries
 
 

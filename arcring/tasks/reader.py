@@ -13,7 +13,15 @@ from typing import Any
 from arcring.errors import UserError
 from arcring.tasks import formats
 from arcring.tasks.documents import PARQUET_MAGIC, only_document, open_text, read_documents, reading
-from arcring.tasks.folders import JSON_SUFFIX, Entry, files_beside, is_container, is_same_file, listings, named_entry
+from arcring.tasks.folders import (
+    JSON_SUFFIX,
+    SourceFile,
+    files_beside,
+    is_container,
+    is_same_file,
+    listings,
+    named_entry,
+)
 from arcring.tasks.formats import ExtraPairs
 from arcring.tasks.parquet import NoTaskColumns, parse_parquet
 from arcring.tasks.task import Task
@@ -74,11 +82,11 @@ def reads_file(path: Path, file: Path) -> bool:
     )
 
 
-def _task_files(path: Path) -> Iterator[Entry]:
+def _task_files(path: Path) -> Iterator[SourceFile]:
     return (entry for entry, _ in _paired_files(path, []) if _holds_tasks(entry))
 
 
-def _holds_tasks(entry: Entry) -> bool:
+def _holds_tasks(entry: SourceFile) -> bool:
     """A faulty task file does too."""
     try:
         return (_is_parquet(entry) or _may_hold_tasks(entry)) and any(_parse_file(entry, "", ExtraPairs()))
@@ -86,7 +94,7 @@ def _holds_tasks(entry: Entry) -> bool:
         return not isinstance(error, _NoTasks | NoTaskColumns)
 
 
-def _named_file(path: Path) -> tuple[Entry, Entry | None]:
+def _named_file(path: Path) -> tuple[SourceFile, SourceFile | None]:
     """The file, and the solutions beside it."""
     entry, beside = named_entry(path), {}
     if _solutions_key(entry):
@@ -95,7 +103,7 @@ def _named_file(path: Path) -> tuple[Entry, Entry | None]:
     return entry, beside.get(_solutions_key(entry))
 
 
-def _paired_files(path: Path, passed_over: list[str]) -> Iterator[tuple[Entry, Entry | None]]:
+def _paired_files(path: Path, passed_over: list[str]) -> Iterator[tuple[SourceFile, SourceFile | None]]:
     """Each file under `path`, with its solutions."""
     for entries in listings(path, passed_over):
         by_key = {_key(entry): entry for entry in entries}
@@ -146,17 +154,17 @@ def _shared_names(path: Path) -> set[str]:
     return {name for name, files in ids.items() if files > 1}
 
 
-def _names_its_task(entry: Entry) -> bool:
+def _names_its_task(entry: SourceFile) -> bool:
     with reading(entry.name), entry.open() as stream:
         value, *more = (value for _, value in itertools.islice(read_documents(stream, entry.name), 2))
     return not more and formats.holds_pairs(value) and _takes_the_files_name(value)
 
 
-def _is_parquet(entry: Entry) -> bool:
+def _is_parquet(entry: SourceFile) -> bool:
     return entry.path.suffix.lower() == ".parquet"
 
 
-def _may_hold_tasks(entry: Entry) -> bool:
+def _may_hold_tasks(entry: SourceFile) -> bool:
     """A JSON or zip file must be readable. Any other is read only if it begins as tasks do."""
     if JSON_SUFFIX.search(entry.path.name) or entry.path.suffix.lower() == ".zip":
         return True
@@ -169,18 +177,18 @@ def _may_hold_tasks(entry: Entry) -> bool:
         return False
 
 
-def _key(entry: Entry) -> str:
+def _key(entry: SourceFile) -> str:
     return str(entry.path.parent / entry.stem).lower()
 
 
-def _solutions_key(entry: Entry) -> str:
+def _solutions_key(entry: SourceFile) -> str:
     """The `_key` of the X_solutions that would go with this file, if it is an X_challenges."""
     stem, replaced = re.subn("challenge(?!.*challenge)", "solution", entry.stem.lower())
     return str(entry.path.parent / stem).lower() if replaced else ""
 
 
 def _file_tasks(
-    entry: Entry, solutions: Entry | None, extra: ExtraPairs, with_folder: bool = False
+    entry: SourceFile, solutions: SourceFile | None, extra: ExtraPairs, with_folder: bool = False
 ) -> Iterator[tuple[Task, str]]:
     folders = entry.path.parent.parts
     tasks = _parse_file(entry, "/".join((*folders, entry.stem)) if with_folder else entry.stem, extra)
@@ -191,7 +199,7 @@ def _file_tasks(
     return ((replace(task, family="/".join(folders)), entry.name) for task in tasks)
 
 
-def _parse_file(entry: Entry, file_id: str, extra: ExtraPairs) -> Iterator[Task]:
+def _parse_file(entry: SourceFile, file_id: str, extra: ExtraPairs) -> Iterator[Task]:
     with reading(entry.name), entry.open() as stream:
         if stream.peek(4).startswith(PARQUET_MAGIC):  # type: ignore[attr-defined]
             yield from parse_parquet(stream, entry.name, extra)

@@ -10,7 +10,7 @@ from arcring.errors import UserError
 from arcring.files import write_atomically
 from arcring.tasks.attempts import ANSWER_FORM, Collector, Submission
 from arcring.tasks.documents import is_csv_submission, only_document, open_text, parse_documents, read_lines, reading
-from arcring.tasks.folders import JSON_SUFFIX, Entry, is_container, listings, named_entry
+from arcring.tasks.folders import JSON_SUFFIX, SourceFile, is_container, listings, named_entry
 from arcring.tasks.formats import holds_pairs
 from arcring.tasks.submission_csv import parse_csv
 from arcring.tasks.values import count, describe, plain_key, some
@@ -67,25 +67,25 @@ def _only_submission(path: Path) -> Path | None:
     return None
 
 
-def _is_json(entry: Entry) -> bool:
+def _is_json(entry: SourceFile) -> bool:
     return bool(JSON_SUFFIX.search(entry.path.name))
 
 
-def _is_csv(entry: Entry) -> bool:
+def _is_csv(entry: SourceFile) -> bool:
     return entry.path.suffix.lower() == ".csv"
 
 
-def _is_whole(entry: Entry) -> bool:
+def _is_whole(entry: SourceFile) -> bool:
     value = _read_json(entry) if _is_json(entry) else None
     return isinstance(value, Mapping) and any(map(_are_answers, value.values()))
 
 
-def _read_json(entry: Entry) -> Any:
+def _read_json(entry: SourceFile) -> Any:
     with reading(entry.name), entry.open() as stream:
         return only_document(parse_documents(*open_text(stream, entry.name), entry.name), entry.name)
 
 
-def _read_file(entry: Entry, collector: Collector) -> None:
+def _read_file(entry: SourceFile, collector: Collector) -> None:
     with reading(entry.name), entry.open() as stream:
         text, head = open_text(stream, entry.name)
         if is_csv_submission(head) or (_is_csv(entry) and "," in head and not head.lstrip().startswith(("{", "["))):
@@ -112,7 +112,7 @@ def _are_answers(value: Any) -> bool:
 
 def _read_task_files(path: Path, collector: Collector) -> None:
     """A file named for each task, as arc-agi-benchmarking writes them beside its results.json."""
-    origins: dict[str, Entry] = {}
+    origins: dict[str, SourceFile] = {}
     others = []
     for entry in (entry for entries in listings(path, []) for entry in entries):
         value = _read_json(entry) if _is_json(entry) else None

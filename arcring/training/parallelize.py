@@ -15,7 +15,7 @@ from arcring.attention.layout import split_ranges
 from arcring.config.settings import Settings
 from arcring.errors import UserError
 from arcring.model.blocks import Block, Projection
-from arcring.model.building import has_stock_forward
+from arcring.model.building import keeps_methods
 from arcring.model.transformer import Transformer
 from arcring.runtime.precision import compute_dtype
 from arcring.runtime.world import World
@@ -54,7 +54,8 @@ def _units(model: nn.Module, unit_size: int) -> list[list[nn.Module]]:
     A unit's weights exist only while it runs. So there are units only where each block is known to run once, in order,
     on weights of its own. Any other model is one unit.
     """
-    if not (isinstance(model, Transformer) and has_stock_forward(model, Transformer)) or _size([model]) <= unit_size:
+    is_stock = keeps_methods(model, Transformer, "forward", "encode", "embed", "logits")
+    if not (isinstance(model, Transformer) and is_stock) or _size([model]) <= unit_size:
         return []
     blocks = [*model.encoder, *model.decoder]
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))

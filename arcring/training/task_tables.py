@@ -87,7 +87,7 @@ class TaskTables:
                 weight, first, second = (self._by_task(table).index_select(0, index) for table in tables)
                 scaled = gradient.index_select(0, index).mul_(factor)
                 adamw_update([weight], [scaled], [first], [second], settings, lr, weight_decay=0.0, number=number)
-                if name == "task_gates":
+                if name.endswith("task_gates"):
                     shrink_gates(weight, settings, lr)
                 for table, updated in zip(tables, (weight, first, second), strict=True):
                     self._by_task(table).index_copy_(0, index, updated)

@@ -214,7 +214,8 @@ def tensors(path, prefix=""):
 
 def assert_same_tensors(ours, theirs):
     assert ours and ours.keys() == theirs.keys()
-    assert not [name for name in ours if not torch.equal(ours[name].view(torch.uint8), theirs[name].view(torch.uint8))]
+    for name in ours:
+        assert torch.equal(*(torch.atleast_1d(each[name]).view(torch.uint8) for each in (ours, theirs))), name
 
 
 def assert_same_run(run, unbroken):

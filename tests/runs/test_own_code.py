@@ -2,11 +2,12 @@
 
 import shutil
 import sys
+from functools import partial
 
 import pytest
 import torch
 
-from arcring import Solver, UserError
+from arcring import Solver, Transformer, UserError, fit
 from arcring.cli import main
 from arcring.telemetry.records import read_records
 from tests import own_code
@@ -126,6 +127,25 @@ def test_a_checkpoint_never_causes_an_import(tiny, run, tmp_path, monkeypatch):
         Solver(tmp_path / "export")
     assert not marker.exists()
     launch("--config", tmp_path / "own.toml", "--out-dir", run, "--steps", 2, hooks=importable)  # The file names it.
+
+
+def test_code_without_an_importable_name_resumes_and_solves_from_python(tiny, run):
+    class Local(Transformer):
+        def __init__(self, *args, scale):
+            super().__init__(*args)
+
+    tasks = tiny[tiny.index("--train-data") + 1]
+    code = {"model_class": partial(Local, scale=4), "loss": lambda *inputs: own_code.with_z_loss(*inputs)}
+    settings = {"config": "tiny", "train_data": [tasks], "eval_data": [], "device": "cpu", "threads": 1, "out_dir": run}
+    assert [fit(**settings, **code, steps=steps).step for steps in (1, 2)] == [1, 2]
+    assert Solver(run, device="cpu", **code).solve(tasks, views=1)
+    with pytest.raises(UserError, match="in Python pass model_class"):
+        Solver(run)
+    for other in (Local, partial(Local, scale=1)):
+        with pytest.raises(UserError, match="scale=4"):
+            Solver(run, model_class=other)
+    with pytest.raises(UserError, match="Give a class"):
+        fit(**settings, model_class=torch.nn.Linear(1, 1))
 
 
 class Importable(str):
