@@ -1,6 +1,5 @@
 """`arcring bench memory`: the bytes that torch's allocator hands out during a step. These are counted, not timed."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -22,6 +21,7 @@ from arcring.errors import UserError
 from arcring.runtime.shards import local
 from arcring.runtime.topology import Topology
 from arcring.tasks.task import Pair
+from arcring.training.dry_run.activations import allocations
 from arcring.training.trainer import Trainer
 
 MIB = 1 << 20
@@ -60,12 +60,7 @@ def peak_bytes(work: Callable[[], Any], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler announces each start and stop.
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        work()
-    assert profile.kineto_results is not None
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate((event.nbytes() for event in sorted(events, key=lambda each: each.start_ns())), initial=0))
+    return max(accumulate(allocations(work), initial=0))
 
 
 def _by_ring_size(workload: Workload, side: int, repeats: int) -> Iterator[Result]:
