@@ -37,10 +37,7 @@ CHECKS: dict[str, Check] = {  # The most telling first, since time may run out.
     "offload": (small.with_offload, 75),
     "resume": (small.resume, 100),
     "compile": (partial(small.parity, "--compile --steps 2"), 150),
-    "parity-bfloat16": (
-        partial(small.parity, "--precision bfloat16 --no-cpu-offload --recompute block --task-embedding"),
-        60,
-    ),
+    "parity-bfloat16": (small.parity_in_bfloat16, 60),
     "parity-empty": (partial(small.parity, f"{EXACT} --context-pairs 0 --batch-size 1 --ring-size 1"), 60),
     "no-offload": (small.without_offload, 75),
     "evaluate": (small.evaluate, 75),
