@@ -1,2 +1,2 @@
 def pytest_addoption(parser):
-    parser.addoption("--full-depth", action="store_true", help="Simulate the GPU presets with all their layers.")
+    parser.addini("full_depth", "Simulate the GPU presets with all their layers.", "bool", default=False)

@@ -107,6 +107,7 @@ def run_in_turn(flags, ranks):
         with closing(run.reporter):
             train(run)
         dist.destroy_process_group()
+        sys.excepthook = sys.__excepthook__  # torch adds a prefix to tracebacks for each rank.
 
     request, new_group = Request.parse([*flags, "--test-epochs", "0"]), dist.new_group
     (run_dir := Path(request.launch.out_dir)).mkdir(parents=True)

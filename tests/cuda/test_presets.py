@@ -1,7 +1,7 @@
 """The GPU presets on simulated GPUs: steps at their own widths and batches, a save, a validation and an evaluation.
 
-By default each stack has one layer. `pytest tests/cuda --full-depth -s` keeps all layers, adds more jobs, and prints
-what each job did. It needs 10 GB of memory.
+By default each stack has one layer. `pytest tests/cuda -o full_depth=true -s` keeps all layers, adds more jobs, and
+prints what each job did. Its job of 64 processes keeps one layer, and still needs about 6 GB of memory.
 """
 
 import copy
@@ -19,6 +19,7 @@ import pytest
 from tests.training.operations import Splits, stuck
 
 ROOT = Path(__file__).parents[2]
+ONE_LAYER = "--encoder-layers 1 --decoder-layers 1"
 
 
 class Job(NamedTuple):
@@ -39,14 +40,15 @@ JOBS = {
     "arc2 on 8 with offload": Job("arc2", 8, 2, "--cpu-offload", only_at_full_depth=True),
     "gpu on 8": Job("gpu", 8, 2, only_at_full_depth=True),
     "gpu on 8 with offload": Job("gpu", 8, 2, "--cpu-offload"),
+    # Before the jobs that run in turn, which leave this process large.
+    "arc2 on 64 processes": Job("arc2", 64, 2, ONE_LAYER, only_at_full_depth=True),
     "arc2 on 64": Job("arc2", 64, 2, in_turn=True),
     "gpu on 64 with offload": Job("gpu", 64, 2, "--cpu-offload", in_turn=True, only_at_full_depth=True),
-    "arc2 on 64 processes": Job("arc2", 64, 2, only_at_full_depth=True),
 }
 
 
 def pytest_generate_tests(metafunc):
-    full_depth = metafunc.config.getoption("full_depth", False)
+    full_depth = metafunc.config.getini("full_depth")
     names = [name for name, job in JOBS.items() if full_depth or not job.only_at_full_depth]
     metafunc.parametrize("name", ["arc2 on 64"] if "fault" in metafunc.fixturenames else names)
 
@@ -72,8 +74,8 @@ def results(request, tmp_path_factory):
             flags += " --data-workers 0"
         if job.preset == "arc2":
             flags += f" --train-data {folder}/train.pack --eval-data {folder}/eval.pack"
-        if not request.config.getoption("full_depth", False):
-            flags += " --encoder-layers 1 --decoder-layers 1"
+        if not request.config.getini("full_depth"):
+            flags += f" {ONE_LAYER}"
         commands[name] = job.ranks, job.in_turn, flags
     program = [sys.executable, "-m", "tests.cuda.job", folder, json.dumps(commands)]
     log = subprocess.run(program, cwd=ROOT, stderr=subprocess.PIPE, text=True, timeout=3600).stderr
