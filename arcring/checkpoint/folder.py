@@ -1,6 +1,8 @@
 """The names and links in a run folder, which are those of `cycling_utils.AtomicDirectory`."""
 
+import itertools
 import logging
+import os
 import re
 import shutil
 import uuid
@@ -16,7 +18,11 @@ FORCE = "_force"
 
 _CHECKPOINT = re.compile(r"AtomicDirectory_checkpoint_([0-9]+)(_force)?")
 _ASIDE = "damaged_"
-_TEMPORARY = re.compile(r"\..+\.[0-9a-f]{8}\.tmp")  # `arcring.files` uses the same pattern.
+_EARLIER = re.compile(r"earlier_([0-9]+)")
+_EARLIER_BEST = re.compile(r"earlier_best_[0-9]+")
+# Only what a run itself leaves, since a user's file may have the same form.
+_STAGED = ("saving", "probe", "config.json", "status.json", "metrics.jsonl", *LINKS)
+_TEMPORARY = re.compile(rf"\.({'|'.join(map(re.escape, _STAGED))}|{_CHECKPOINT.pattern})\.[0-9a-f]{{8}}\.tmp")
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +37,22 @@ def number_of(path: Path) -> int:
     return int(match[1]) if match else -1
 
 
-def numbered(run_dir: Path) -> list[Path]:
+def is_checkpoint_name(name: str) -> bool:
+    return bool(_CHECKPOINT.fullmatch(name))
+
+
+def numbered_names(run_dir: Path) -> list[str]:
     """Everything named as a checkpoint, ours or not, newest first."""
-    return sorted((path for path in run_dir.iterdir() if _CHECKPOINT.fullmatch(path.name)), key=number_of, reverse=True)
+    return [match[0] for match in sorted(_matches(run_dir, _CHECKPOINT), key=lambda each: int(each[1]), reverse=True)]
+
+
+def numbered(run_dir: Path) -> list[Path]:
+    return [run_dir / name for name in numbered_names(run_dir)]
+
+
+def _matches(run_dir: Path, pattern: re.Pattern[str]) -> list[re.Match[str]]:
+    """Every save lists the folder, and making a Path of each name would take most of that time."""
+    return list(filter(None, map(pattern.fullmatch, os.listdir(run_dir))))  # noqa: PTH208
 
 
 def saved(run_dir: Path) -> list[Path]:
@@ -47,7 +66,33 @@ def kept_aside(run_dir: Path) -> list[Path]:
 
 
 def next_number(run_dir: Path) -> int:
-    return 1 + max(map(number_of, numbered(run_dir) + kept_aside(run_dir)), default=-1)
+    matches = _matches(run_dir, re.compile(f"(?:{_ASIDE})*{_CHECKPOINT.pattern}"))
+    return 1 + max((int(match[1]) for match in matches), default=-1)
+
+
+def earlier_folders(run_dir: Path) -> list[Path]:
+    """The folders that hold what a run left behind when it went back, newest first."""
+    matches = sorted(_matches(run_dir, _EARLIER), key=lambda each: int(each[1]), reverse=True)
+    return [path for match in matches if (path := run_dir / match[0]).is_dir()]
+
+
+def next_earlier_folder(run_dir: Path) -> Path:
+    return run_dir / f"earlier_{1 + max((int(match[1]) for match in _matches(run_dir, _EARLIER)), default=0)}"
+
+
+def earlier_best_links(run_dir: Path) -> list[str]:
+    return [match[0] for match in _matches(run_dir, _EARLIER_BEST)]
+
+
+def keep_best_aside(run_dir: Path) -> Path | None:
+    """Give the best checkpoint, if there is one, a second link that keeps it for good. Returns that link."""
+    if (best := link_target(run_dir, BEST)) is None:
+        return None
+    links = (run_dir / f"earlier_best_{number}" for number in itertools.count(1))
+    link = next(each for each in links if not os.path.lexists(each) or link_target(run_dir, each.name) == best)
+    if not link.is_symlink():
+        link.symlink_to(best.name)
+    return link
 
 
 def link_target(run_dir: Path, name: str) -> Path | None:

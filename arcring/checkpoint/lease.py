@@ -36,6 +36,7 @@ class Lease:
         self._run_dir = Path(run_dir).resolve()
         self._path: Path | None = None
         self._holder: dict[str, Any] = {}
+        self._checked_at = 0.0
         self._released = threading.Event()
         self._heartbeat: threading.Thread | None = None
 
@@ -68,6 +69,13 @@ class Lease:
         if not holder or holder["token"] != self._holder.get("token"):
             cause = f"{_describe(holder)} took it over" if holder else "its lock file is gone"
             raise ArcringError(f"this job no longer holds {self._run_dir}: {cause}. It will write no more there.")
+
+    def check_if_due(self) -> None:
+        """As `check`, but cheap enough for every line of a log. A lease cannot be lost between two heartbeats."""
+        now = time.time()  # The monotonic clock stands still while a machine sleeps.
+        if not 0 <= now - self._checked_at < HEARTBEAT_SECONDS:
+            self.check()
+            self._checked_at = now
 
     def release(self) -> None:
         self._released.set()

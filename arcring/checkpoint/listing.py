@@ -1,12 +1,15 @@
 """What a run folder holds, and in what state. Changes nothing."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from arcring.checkpoint import folder
 from arcring.checkpoint.manifest import CheckpointDamaged, CheckpointVanished, NewerFormat, reading
+from arcring.checkpoint.ownership import of_other_runs
 from arcring.checkpoint.reading import is_saved
 from arcring.checkpoint.recovery import copied_links, is_single, locate, lost_targets, open_single
+from arcring.errors import UserError
 
 
 @dataclass
@@ -39,7 +42,11 @@ def _list_run(run_dir: Path, verify: bool) -> list[Entry]:
         except CheckpointVanished:
             continue  # A live run pruned it.
     entries |= {path: Entry(path.name, "missing", problem=cause) for path, cause in lost_targets(run_dir).items()}
-    for name in (folder.LATEST, folder.BEST):
+    with suppress(UserError):  # No run is known to be the folder's own.
+        for path, cause in of_other_runs(run_dir, folder.saved(run_dir)).items():
+            if path in entries:
+                entries[path].status, entries[path].problem = "foreign", cause
+    for name in (folder.LATEST, folder.BEST, *folder.earlier_best_links(run_dir)):
         if (target := folder.link_target(run_dir, name)) in entries:
             entries[target].links.append(name)
     return [entries[path] for path in sorted(entries, key=folder.number_of)]

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,11 +14,13 @@ from arcring.checkpoint.manifest import (
     METADATA,
     STATE,
     Files,
+    Manifest,
     flush_file,
     read_manifest,
     write_file,
     write_manifest,
 )
+from arcring.checkpoint.ownership import run_id_in, run_id_of
 from arcring.errors import ArcringError
 from arcring.files import sync_path
 
@@ -35,6 +37,7 @@ class SaveRequest(NamedTuple):
     step: int
     epoch: int
     best: bool
+    diverged: bool
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,10 @@ class Publisher:
     lease: Lease | None
     keep_last: int
     keep_every: int | None
+    spared: Path | None = None
+    """A checkpoint that is never pruned."""
+    _manifests: dict[str, Manifest | None] = field(default_factory=dict)
+    """By name, so that a save reads no kept checkpoint again. None for a folder that is not ours to prune."""
 
     def publish(self, request: SaveRequest, files: Files) -> None:
         partial = request.partial
@@ -51,6 +58,8 @@ class Publisher:
         number = folder.next_number(self.run_dir)
         periodic = bool(self.keep_every and (number + 1) % self.keep_every == 0)
         labels = {"number": number, "periodic": periodic, "best": request.best}
+        if request.diverged:
+            labels["diverged"] = True
         write_manifest(partial / MANIFEST, step=request.step, epoch=request.epoch, **labels, files=files)
         sync_path(partial)
         self._check_lease()
@@ -59,34 +68,49 @@ class Publisher:
         for link in (CYCLING_LINK, LATEST, BEST) if request.best else (CYCLING_LINK, LATEST):
             folder.point(link, final)
         sync_path(self.run_dir)
-        self._prune()
+        self._prune(run_id_in(request.state), request.diverged)
 
     def _check_lease(self) -> None:
         if self.lease:
             self.lease.check()
 
-    def _prune(self) -> None:
+    def _prune(self, run_id: str | None, diverged: bool) -> None:
         if self.keep_last < 0:
             return
-        best = folder.link_target(self.run_dir, BEST)
-        for path in folder.saved(self.run_dir)[max(self.keep_last, 1) :]:
-            if path != best and _may_prune(path):
-                self._check_lease()
-                try:
-                    folder.remove(path)
-                except FileNotFoundError:
-                    pass  # Some clusters prune too.
-                except OSError as error:
-                    log.warning("Could not prune %s: %s.", path, error)
+        names = folder.numbered_names(self.run_dir)
+        for name in set(names) - self._manifests.keys():
+            self._manifests[name] = self._own_manifest(name, run_id)
+        for name in self._manifests.keys() - set(names):
+            del self._manifests[name]
+        ours = [(name, manifest) for name in names if (manifest := self._manifests[name])]
+        linked = [folder.link_target(self.run_dir, name) for name in (BEST, *folder.earlier_best_links(self.run_dir))]
+        for name, manifest in ours[max(self.keep_last, 1) :]:
+            if not _may_prune(name, manifest, diverged) or (path := self.run_dir / name) in (*linked, self.spared):
+                continue
+            if self._own_manifest(name, run_id):  # A user may have put another in its place meanwhile.
+                self._remove(path)
+
+    def _own_manifest(self, name: str, run_id: str | None) -> Manifest | None:
+        try:
+            return read_manifest(self.run_dir / name) if run_id_of(self.run_dir / name) == run_id else None
+        except ArcringError:
+            return None  # Another program's, or damaged. The next start reports it.
+
+    def _remove(self, path: Path) -> None:
+        self._check_lease()
+        try:
+            folder.remove(path)
+        except FileNotFoundError:
+            pass  # Some clusters prune too.
+        except OSError as error:
+            log.warning("Could not prune %s: %s.", path, error)
 
 
-def _may_prune(path: Path) -> bool:
+def _may_prune(name: str, manifest: Manifest, diverged: bool) -> bool:
     """A `_force` folder is pruned only if it was kept just for being the best. Users add the suffix to keep one."""
-    try:
-        manifest = read_manifest(path)
-    except ArcringError:
-        return False  # The next start reports it and sets it aside.
-    return not path.name.endswith(FORCE) or bool(manifest.get("best") and not manifest.get("periodic"))
+    if diverged and not manifest.get("diverged"):
+        return False  # The run may have to go back to it.
+    return not name.endswith(FORCE) or bool(manifest.get("best") and not manifest.get("periodic"))
 
 
 def _await_files(partial: Path, files: Files) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from arcring.checkpoint import folder
 from arcring.checkpoint.folder import BEST, CYCLING_LINK, LATEST, LINKS
+from arcring.checkpoint.lease import Lease
 from arcring.checkpoint.manifest import (
     STATE,
     CheckpointDamaged,
@@ -13,6 +14,7 @@ from arcring.checkpoint.manifest import (
     read_manifest,
     reading,
 )
+from arcring.checkpoint.ownership import configured_run_id, of_other_runs, run_id_of
 from arcring.checkpoint.reading import EXPORT_WEIGHTS, Checkpoint, Export, Sharded, is_export, is_saved
 from arcring.errors import ArcringError, UserError
 from arcring.files import sync_path
@@ -57,11 +59,11 @@ def locate(path: Path) -> Path:
     raise UserError(f"{path} does not exist. Name a run folder, a checkpoint or an export.")
 
 
-def recover(run_dir: Path | str) -> Checkpoint | None:
+def recover(run_dir: Path | str, lease: Lease | None = None) -> Checkpoint | None:
     """Return the checkpoint to resume from, or None if there never was one. Call it while holding the lease."""
     run_dir = Path(run_dir).resolve()
     try:
-        return _recover(run_dir) if run_dir.exists() else None
+        return _recover(run_dir, lease) if run_dir.exists() else None
     except OSError as error:
         raise ArcringError(f"cannot put {run_dir} in order: {error}. Check its permissions and its disk.") from error
 
@@ -87,10 +89,12 @@ def _open_run(run_dir: Path, verify: bool) -> Checkpoint:
     while True:
         candidates = folder.saved(run_dir)
         faults = lost_targets(run_dir)
-        newest = _first_sound(candidates + [path for path in copied_links(run_dir) if is_saved(path)], faults, verify)
+        paths = candidates + [path for path in copied_links(run_dir) if is_saved(path)]
+        others = of_other_runs(run_dir, paths)
+        newest = _first_sound([path for path in paths if path not in others], faults, verify)
         if newest:
-            for path, cause in faults.items():
-                log.warning("Passing over %s: %s.", path, cause)
+            _warn_of_passing_over(faults | others)
+            _warn_of_other_run(run_dir, newest)
             return newest
         if folder.saved(run_dir) == candidates:  # Otherwise a live run has saved and pruned meanwhile.
             break
@@ -98,20 +102,36 @@ def _open_run(run_dir: Path, verify: bool) -> Checkpoint:
     raise UserError(f"{run_dir} holds no checkpoint. Name a run folder that has saved, a checkpoint or an export.")
 
 
-def _recover(run_dir: Path) -> Checkpoint | None:
+def refuse_single(run_dir: Path) -> None:
     if (run_dir / STATE).exists() or is_export(run_dir):
         raise UserError(f"{run_dir} is a checkpoint or an export, not a run folder. Choose another --out-dir.")
+
+
+def own_checkpoints(run_dir: Path) -> list[Path]:
+    """Those of the folder's own run, including damaged ones, newest first."""
+    paths = folder.saved(run_dir)
+    others = of_other_runs(run_dir, paths)
+    return [path for path in paths if path not in others]
+
+
+def _recover(run_dir: Path, lease: Lease | None) -> Checkpoint | None:
+    refuse_single(run_dir)
     folder.clear_temporaries(run_dir)
     for copy in copied_links(run_dir):
         _adopt(copy)
     faults = lost_targets(run_dir)
-    candidates, bests = _check_manifests(folder.saved(run_dir), faults)
+    paths = folder.saved(run_dir)
+    others = of_other_runs(run_dir, paths)
+    _warn_of_passing_over(others)
+    candidates, bests = _check_manifests([path for path in paths if path not in others], faults)
     newest = _first_sound(candidates, faults)
     if newest is None:
         _refuse_if_any_existed(run_dir, faults)
         _warn_of_foreign(run_dir, -1)
         return None
     best = newest if newest.path in bests else _first_sound([path for path in bests if path not in faults], faults)
+    if lease:  # The checksums take time, and a job that is stopped meanwhile does not wait for them.
+        lease.check()
     _repair_links(newest.path, best.path if best else None)
     for path, cause in faults.items():
         if is_saved(path):
@@ -119,8 +139,20 @@ def _recover(run_dir: Path) -> Checkpoint | None:
         else:
             log.warning("Passing over %s: %s.", path, cause)
     _warn_of_foreign(run_dir, folder.number_of(newest.path))
+    _warn_of_other_run(run_dir, newest)
     sync_path(run_dir)
     return newest
+
+
+def _warn_of_passing_over(causes: Faults) -> None:
+    for path, cause in causes.items():
+        log.warning("Passing over %s: %s.", path, cause)
+
+
+def _warn_of_other_run(run_dir: Path, taken: Checkpoint) -> None:
+    own, found = configured_run_id(run_dir), run_id_of(taken.path)
+    if own and found and own != found:
+        log.warning("Using %s of another run (%s), since this folder's run (%s) has none.", taken.path, found, own)
 
 
 def _check_manifests(paths: list[Path], faults: Faults) -> tuple[list[Path], list[Path]]:

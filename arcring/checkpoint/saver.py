@@ -32,9 +32,10 @@ class Saver:
         keep_every: int | None,
         background: bool,
         timeout: timedelta,
+        spared: Path | None = None,
     ) -> None:
         self._run_dir = Path(run_dir).resolve()
-        self._publisher = Publisher(self._run_dir, lease, keep_last, keep_every)
+        self._publisher = Publisher(self._run_dir, lease, keep_last, keep_every, spared)
         self._background = background
         self._rank = dist.get_rank()
         self._group: Any = dist.new_group(backend="gloo", timeout=timeout)
@@ -43,9 +44,19 @@ class Saver:
         self._failure: str | None = None
 
     def save(
-        self, tensors: dict[str, Tensor], state: dict[str, Any], *, step: int, epoch: int, best: bool = False
+        self,
+        tensors: dict[str, Tensor],
+        state: dict[str, Any],
+        *,
+        step: int,
+        epoch: int,
+        best: bool = False,
+        diverged: bool = False,
     ) -> None:
-        """Wait for the previous save, and copy the tensors. They and `state` may change as soon as this returns."""
+        """Wait for the previous save, and copy the tensors. They and `state` may change as soon as this returns.
+
+        A checkpoint whose weights have `diverged` displaces no sound one.
+        """
         self.wait()
         with torch.no_grad():
             if self._snapshot is None or not self._snapshot.fits(tensors):
@@ -53,7 +64,7 @@ class Saver:
                 self._snapshot = Snapshot(tensors)
             self._snapshot.take(tensors)
         content = json.dumps(state).encode() if self._rank == 0 else b""
-        request = SaveRequest(folder.temporary(self._run_dir / "saving"), content, step, epoch, best)
+        request = SaveRequest(folder.temporary(self._run_dir / "saving"), content, step, epoch, best, diverged)
         self._thread = threading.Thread(target=self._run, args=(request,), name="arcring-save", daemon=True)
         self._thread.start()
         if not self._background:

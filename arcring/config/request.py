@@ -13,7 +13,7 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
 
 from arcring.config.plugins import as_given
 from arcring.config.reading import PRESETS, read_config
-from arcring.config.settings import LaunchSettings, Settings, flag, require
+from arcring.config.settings import LaunchSettings, Settings, check_limits, flag, require
 from arcring.config.values import Values, build, build_groups, check_values, flatten, without_launch
 from arcring.errors import UserError
 
@@ -64,6 +64,7 @@ class Request:
     def launch(self) -> LaunchSettings:
         """The settings of this launch, which no saved run affects. Any value out of its range is refused here."""
         with self._naming_the_file():
+            check_limits(self.config_values | self.flags)
             launch = build_groups(self.config_values | self.flags).launch
             if launch.json and not launch.dry_run:
                 raise UserError("--json goes with --dry-run. A run's metrics are in metrics.jsonl in its folder.")

@@ -1,12 +1,24 @@
 """Every setting, with its default and its help text. A field's name is its flag and its key in a settings file."""
 
 import math
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from arcring.errors import UserError
 
 MAX_CONTEXT_PAIRS = 10
+LIMITS = {
+    **dict.fromkeys(["encoder_layers", "decoder_layers"], 4096),
+    **dict.fromkeys(["width", "heads", "head_dim", "feed_forward_width"], 2**24),
+    **dict.fromkeys(["views", "rescore_views"], 100_000),
+    "generate_tokens": 10**9,
+    "threads": 1024,
+}
+"""The largest values of the counts whose cost grows with them."""
+LARGEST_COUNT = 10**100
+"""That of every other count. It only keeps the arithmetic inside a float."""
 
 
 def flag(name: str) -> str:
@@ -22,16 +34,24 @@ def require(group: object, names: str, low: float, high: float = math.inf, *, ab
             raise UserError(f"{flag(name)} is {value}, but must be {bounds}.")
 
 
+def check_limits(values: Mapping[str, Any]) -> None:
+    """For the values that a user gives. Stored ones are not checked, so that every checkpoint opens."""
+    for name, value in values.items():
+        if isinstance(value, int) and name != "seed" and value > (limit := LIMITS.get(name, LARGEST_COUNT)):
+            stated = f"{limit:,}" if name in LIMITS else f"{limit:g}"
+            raise UserError(f"{flag(name)} is {value}, but must be at most {stated}.")
+
+
 @dataclass(frozen=True)
 class ModelSettings:
     """The model. These are fixed for the life of a run."""
 
     encoder_layers: int = 15
-    """Blocks in the encoder."""
+    """Blocks in the encoder: at most 4,096."""
     decoder_layers: int = 15
-    """Blocks in the decoder."""
+    """Blocks in the decoder: at most 4,096."""
     width: int = 64
-    """Size of a token's vector."""
+    """Size of a token's vector. This and the next three are each at most 16,777,216."""
     heads: int = 4
     """Attention heads."""
     head_dim: int = 32
@@ -243,15 +263,15 @@ class InferenceSettings:
     """How answers are generated and chosen."""
 
     views: int = 8
-    """Augmented views under which each test input is answered. The answers vote."""
+    """Augmented views under which each test input is answered: at most 100,000. The answers vote."""
     rescore_views: int = 0
-    """Views under which the leading answers' likelihood is then summed. 0 goes by votes alone."""
+    """Views under which the leading answers' likelihood is then summed: at most 100,000. 0 goes by votes alone."""
     rescore_candidates: int = 4
-    """How many of the leading answers are rescored."""
+    """How many of the leading answers are rescored. Only distinct answers count, so a large number costs no more."""
     use_ema: bool = True
     """Use the averaged weights where they exist."""
     generate_tokens: int | None = None
-    """Tokens that one rank holds in a batch of generation. The default suits the device."""
+    """Tokens that one rank holds in a batch of generation: at most 1,000,000,000. The default suits the device."""
 
     def __post_init__(self) -> None:
         require(self, "views generate_tokens", 1)
@@ -343,6 +363,8 @@ class LaunchSettings:
     """For --eval-only: a run folder, a checkpoint or an export. The default is the run folder's latest."""
     init_from: str | None = None
     """Start a new run from the weights of this run folder, checkpoint or export."""
+    rewind: int | str | None = None
+    """Go back to the checkpoint of this step, or to 0, and keep later work aside. It acts once; STEP:2 acts again."""
     time_limit: float | None = None
     """Save and stop before this many seconds have passed."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -354,9 +376,9 @@ class LaunchSettings:
     cpu_offload: bool = True
     """Keep the sharded weights, gradients and optimizer in host memory."""
     threads: int | None = None
-    """CPU threads per rank. The default shares the node's cores among its ranks."""
+    """CPU threads per rank: at most 1,024. The default shares the node's cores among its ranks."""
     data_workers: int | None = None
-    """Processes per rank that prepare batches. The default is 0 on a CPU, and on a GPU follows the job's cores."""
+    """Processes per rank that prepare batches: at most 256. The default is 0 on a CPU, and by the cores on a GPU."""
     timeout: float = 600.0
     """Seconds that a rank waits for another before the job fails."""
     dry_run: bool = False
@@ -370,6 +392,8 @@ class LaunchSettings:
         require(self, "ring_size threads", 1)
         require(self, "data_workers", 0, 257)
         require(self, "time_limit timeout", 0, above=True)
+        if self.rewind is not None and not re.fullmatch(r"[0-9]{1,100}(:[0-9]+)?", str(self.rewind)):
+            raise UserError(f"--rewind is {self.rewind!r}, but must be a step, as in 500, or as in 500:2.")
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,8 @@ def build(values: Mapping[str, Any]) -> Settings:
     for name in ("task_modulation", "task_gates", "upright_share"):
         if getattr(model, name) and not model.task_embedding:
             raise UserError(f"{flag(name)} needs --task-embedding. Turn both on, or both off.")
+    if settings.optim.sparse_task_updates and not model.task_embedding:
+        raise UserError("--sparse-task-updates needs --task-embedding. Turn both on, or both off.")
     if model.copy_head and not (model.neighbours or model.reflections or model.objects):
         raise UserError(
             "--copy-head has no features to copy. Add --neighbours, --reflections or --objects, or turn it off."

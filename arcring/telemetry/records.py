@@ -5,15 +5,15 @@ import json
 import logging
 import math
 import os
-import re
+import shutil
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from io import FileIO
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from arcring.errors import ArcringError, UserError
-from arcring.files import write_atomically, write_json
+from arcring.files import sync_path, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -25,8 +25,7 @@ AXES = ("step", "tokens", "elapsed_s")  # Every line of metrics.jsonl has these.
 
 Record = dict[str, Any]
 
-# Reads the step of a line that we wrote without parsing the JSON, which would slow a long run's resume.
-_STEP_OF_LINE = re.compile(rb'\{"kind": "\w+", "step": (\d+)[,}]')
+_BLOCK_BYTES = 1 << 16
 
 
 class MetricsLog:
@@ -34,12 +33,9 @@ class MetricsLog:
 
     def __init__(self, run_dir: Path, resume_step: int) -> None:
         self._path = Path(run_dir) / METRICS_FILE
-        self._newest: list[Record] = []
         with _writing(self._path):
-            if resume_step > 0 and self._path.exists():
-                self._truncate(resume_step)
-            else:
-                write_atomically(self._path, b"")
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._newest = truncate_metrics(run_dir, resume_step)
             self._file = FileIO(self._path, "a")
 
     def write(self, record: Mapping[str, Any]) -> None:
@@ -65,25 +61,67 @@ class MetricsLog:
         with _writing(self._path):
             self._file.close()
 
-    def _truncate(self, resume_step: int) -> None:
-        with self._path.open("rb") as file:
-            kept = [line for number, line in enumerate(file, 1) if self._keep(line, number, resume_step)]
-        # Always a new file: a suspended job that has lost its lock may continue with the old one open.
-        write_atomically(self._path, b"".join(kept))
 
-    def _keep(self, line: bytes, number: int, resume_step: int) -> bool:
-        if not line.endswith(b"\n"):
-            return False
-        start = _STEP_OF_LINE.match(line)
-        if start and int(start[1]) < resume_step and line.endswith(b"}\n") and b"\0" not in line:
-            return True
+def truncate_metrics(run_dir: Path, step: int, keep_in: Path | None = None) -> list[Record]:
+    """Remove the lines after `step`, or move them to the folder `keep_in`. Returns the lines of `step`."""
+    path = Path(run_dir) / METRICS_FILE
+    if not path.exists():
+        return []
+    if path.is_symlink() or path.stat().st_nlink > 1:  # As after `cp -al`. The other run folder must not change.
+        staged = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
+        shutil.copyfile(path, staged)
+        sync_path(staged)
+        staged.replace(path)
+    with path.open("r+b") as file:
+        size = file.seek(0, os.SEEK_END)
+        end, newest = _find_step(file, step) if step else (0, [])
+        if keep_in is not None and end < size:
+            keep_in.mkdir(exist_ok=True)
+            file.seek(end)
+            with (keep_in / METRICS_FILE).open("xb") as kept:
+                shutil.copyfileobj(file, kept)
+            sync_path(keep_in / METRICS_FILE)
+        file.truncate(end)
+    return [record for record in newest if record["step"] == step]
+
+
+def last_record(run_dir: Path, step: int) -> Record:
+    """The last line of metrics.jsonl up to `step`. Empty if there is none."""
+    with contextlib.suppress(FileNotFoundError, IndexError), (Path(run_dir) / METRICS_FILE).open("rb") as file:
+        return _find_step(file, step)[1][-1]
+    return {}
+
+
+def _find_step(file: BinaryIO, step: int) -> tuple[int, list[Record]]:
+    """Where the lines up to `step` end, and those of the last such step. Reads from the end, and no further."""
+    end, found = 0, list[Record]()
+    for line_end, line in _lines_backwards(file):
         record = _decode(line)
-        if record is None or not isinstance(record.get("step"), int):
-            logger.warning("%s: line %d is damaged and was removed.", self._path, number)
-            return False
-        if record["step"] == resume_step:
-            self._newest.append(record)
-        return record["step"] <= resume_step
+        if record is None or not isinstance(record.get("step"), int) or record["step"] > step:
+            continue
+        if found and record["step"] != found[0]["step"]:
+            break
+        end, found = end or line_end, [record, *found]
+    return end, found
+
+
+def _lines_backwards(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
+    """Each line that has its newline, last first, with the offset after it."""
+    size = position = end = file.seek(0, os.SEEK_END)
+    pieces: list[bytes] = []  # Of the line that ends at `end`, last first.
+    end += 1  # What follows the last newline is no line.
+    while position:
+        start = file.seek(max(0, position - _BLOCK_BYTES))
+        first, *others = file.read(position - start).split(b"\n")
+        for piece in reversed(others):
+            line, pieces = b"".join([piece, *reversed(pieces)]), []
+            if end <= size:
+                yield end, line
+            end -= len(line) + 1
+        pieces.append(first)
+        position = start
+    if end <= size:
+        yield end, b"".join(reversed(pieces))
 
 
 def iterate_records(path: Path) -> Iterator[Record]:

@@ -16,7 +16,7 @@ from typing import Any
 
 from arcring.errors import UserError
 from arcring.files import refuse_url, user_path, write_json
-from arcring.telemetry.records import AXES, METRICS_FILE, Record, iterate_records, plain
+from arcring.telemetry.records import AXES, Record, last_record, plain
 
 logger = logging.getLogger(__name__)
 
@@ -159,11 +159,7 @@ def _tensorboard(run_dir: Path, run_id: str, resume_step: int) -> Iterator[Send]
 
     lossy = os.environ.get("LOSSY_ARTIFACT_PATH")
     root = user_path(lossy) / "tensorboard" / run_id if lossy else run_dir / "tensorboard"
-    resumed_at: Record = dict.fromkeys(AXES, 0)
-    for record in iterate_records(run_dir / METRICS_FILE):
-        if record.get("step", 0) <= resume_step:
-            resumed_at |= record
-    resumed_at["step"] = resume_step
+    resumed_at = dict.fromkeys(AXES, 0) | last_record(run_dir, resume_step) | {"step": resume_step}
 
     def send(records: list[Record]) -> None:
         for writer, (_, axis, scale, prefix) in zip(writers, _TENSORBOARD_FOLDERS, strict=True):

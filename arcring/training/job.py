@@ -2,15 +2,18 @@
 
 import json
 import logging
+import os
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from arcring.checkpoint import Lease, recover
+from arcring.checkpoint import Lease, folder
+from arcring.checkpoint.rewinding import own_manifests
 from arcring.config.request import Request
 from arcring.errors import ArcringError, UserError
 from arcring.files import require_writable
@@ -19,15 +22,19 @@ from arcring.runtime.stopping import SECONDS_TO_EXIT, Reason, Stopped, StopSigna
 from arcring.runtime.topology import Topology
 from arcring.runtime.world import World, join_world
 from arcring.telemetry.console import phase
-from arcring.telemetry.records import METRICS_FILE, log_event, read_status, write_status
+from arcring.telemetry.records import log_event, read_status, write_status
 from arcring.training import preflight
 from arcring.training.dry_run import print_plan
 from arcring.training.eval_only import evaluate_checkpoint
 from arcring.training.loop import train
+from arcring.training.occupants import STOP_FILE, require_vacant, require_vacant_for
 from arcring.training.run import Run
 from arcring.training.setup import Setup, find_parent, prepare, results_folder, run_folder
+from arcring.training.start import Start, find_start, keep_aside
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -60,7 +67,11 @@ def run_job(request: Request, stop_signal: StopSignal) -> Result:
         if launch.dry_run:
             if (request.config_values | request.flags).get("compile"):
                 world.on_all(lambda: preflight.require_compiler(world.device))
-            print_plan(request, world, topology)
+            try:
+                print_plan(request, world, topology, stop_signal)
+            except Stopped as stop:
+                logger.warning("the dry run was %s by %s", stop.reason.state, stop.reason)
+                return Result(stop.reason.state, 0, run_dir, {})
             return Result("planned", 0, run_dir, {})
         if launch.eval_only:
             reason, step = evaluate_checkpoint(request, world, topology, stop_signal)
@@ -69,9 +80,9 @@ def run_job(request: Request, stop_signal: StopSignal) -> Result:
         return Result(reason.state, step, run_dir, world.on_main(lambda: _read_scores(results_folder(launch))))
 
 
-def _read_scores(folder: Path) -> dict[str, dict[str, Any]]:
+def _read_scores(results: Path) -> dict[str, dict[str, Any]]:
     scores = {}
-    for path in sorted(folder.glob("*/scores.json")):
+    for path in sorted(results.glob("*/scores.json")):
         with suppress(OSError, ValueError):  # A damaged file of an earlier launch must not fail this one.
             scores[path.parent.name] = json.loads(path.read_bytes())
     return scores
@@ -91,10 +102,12 @@ class TrainingJob:
                 if self.lease is not None and not leaving.is_set():
                     self.lease.acquire(leaving.is_set)
 
+        self.world.on_main(lambda: require_vacant(self.run_dir, request.launch))
+        absent = [path for path in (self.run_dir, *self.run_dir.parents) if not os.path.lexists(path)]
         try:
             # The ranks stay in touch meanwhile, since a dead job's lock may outlast --timeout.
             self.world.on_all_unless_stopped(acquire, self.stop_signal)
-            self.stop_signal.stop_file = self.run_dir / "STOP" if self.world.is_main else None
+            self.stop_signal.stop_file = self.run_dir / STOP_FILE if self.world.is_main else None
             return self._run_locked(request)
         except Stopped as stop:
             logger.info("%s by %s while waiting for the lock on %s", stop.reason.state, stop.reason, self.run_dir)
@@ -104,26 +117,49 @@ class TrainingJob:
             with acquiring:  # An abandoned attempt must not take the lock after this.
                 if self.lease is not None:
                     self.lease.release()
+                    with suppress(OSError):  # A launch that was refused leaves no new, empty folder.
+                        for path in absent:
+                            path.rmdir()
 
     def _run_locked(self, request: Request) -> tuple[Reason, int]:
         self.world.on_main(lambda: preflight.require_symlinks(self.run_dir))
         preflight.require_shared(self.run_dir, self.world)
-        with phase("find a checkpoint"):
-            path, step = self.world.on_main(self._newest_checkpoint)
-            parent = self.world.on_main(lambda: find_parent(request, resuming=path is not None))
         try:
+            with phase("find a checkpoint"):
+                start = self._on_main_unless_stopped(
+                    lambda: find_start(self.run_dir, self.lease, request.launch.rewind)
+                )
+                parent = self._on_main_unless_stopped(lambda: find_parent(request, resuming=not start.is_anew))
             with phase("load the data"):
-                setup = self.world.on_all_unless_stopped(lambda: prepare(request, path, parent), self.stop_signal)
+                setup = self.world.on_all_unless_stopped(
+                    lambda: prepare(request, start.checkpoint, parent, start.is_anew), self.stop_signal
+                )
             if self.world.on_main(lambda: self._has_finished(setup)):
                 return Reason.NONE, setup.position.step
+            self.world.on_main(lambda: require_vacant_for(setup, self.run_dir, self.world.size))
             if (launch := setup.record.settings.launch).results_dir:
                 self.world.on_main(lambda: require_writable(results_folder(launch), "--results-dir"))
             if setup.record.settings.speed.compile:
                 self.world.on_all(lambda: preflight.require_compiler(self.world.device))
             self.world.stop_if_asked(self.stop_signal)
         except Stopped as stop:
-            return self._end(stop.reason, step)
+            return self._end(stop.reason, self.world.on_main(self._saved_step))
+        self._move_to(start, setup)
         return self._end(self._train(setup), setup.position.step)
+
+    def _on_main_unless_stopped(self, action: Callable[[], T]) -> T:
+        results = self.world.on_all_unless_stopped(lambda: [action()] if self.world.is_main else [], self.stop_signal)
+        return self.world.on_main(results.pop)
+
+    def _saved_step(self) -> int:
+        return next((manifest["step"] for _, manifest in own_manifests(self.run_dir)), 0)
+
+    def _move_to(self, start: Start, setup: Setup) -> None:
+        self.world.on_main(lambda: keep_aside(self.run_dir, start))
+        if start.rewinds is not None:
+            setup.position.rewinds = start.rewinds
+            if not self.world.on_main((self.run_dir / folder.BEST).is_symlink):  # The best of that time was pruned.
+                setup.position.best = {}
 
     def _train(self, setup: Setup) -> Reason:
         position, event = setup.position, "resume" if setup.resumed else "start"
@@ -132,16 +168,12 @@ class TrainingJob:
             run = Run(setup, self.run_dir, self.world, self.topology, self.stop_signal, self.lease)
             with closing(run.reporter):
                 return train(run)
+        except Stopped as stop:  # While the model was being built or loaded.
+            return stop.reason
         except Exception as error:
             with suppress(ArcringError):  # The disk may be full, or the folder another job's by now.
                 self._record("failed", "failed", position.step, error=str(explain(error) or repr(error)))
             raise
-
-    def _newest_checkpoint(self) -> tuple[Path | None, int]:
-        checkpoint, log = recover(self.run_dir), self.run_dir / METRICS_FILE
-        if checkpoint is None and log.exists() and log.stat().st_size:
-            logger.warning("%s has logged steps but no checkpoint, so the run begins again at step 0", self.run_dir)
-        return (checkpoint.path, checkpoint.step) if checkpoint else (None, 0)
 
     def _has_finished(self, setup: Setup) -> bool:
         step, status = setup.position.step, read_status(self.run_dir) or {}
@@ -149,8 +181,8 @@ class TrainingJob:
             return False
         logger.info(
             "the run in %s has finished, at step %d. Raise --steps, --epochs or --train-minutes to extend it, "
-            "score it again with --eval-only, or give another --out-dir to begin anew.",
-            *(self.run_dir, step),
+            "score it again with --eval-only%s, or give another --out-dir to begin anew.",
+            *(self.run_dir, step, " in place of --init-from" if setup.record.settings.launch.init_from else ""),
         )
         return True
 

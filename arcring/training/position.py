@@ -29,6 +29,10 @@ class Position:
     epoch_totals: Metrics = field(default_factory=Metrics)
     best: dict[str, float] = field(default_factory=dict)
     """The best value so far of the metric that --keep-best names, under `SET/METRIC`."""
+    best_on: str | None = None
+    """The fingerprint of the tasks on which that was measured."""
+    rewinds: list[str] = field(default_factory=list)
+    """The values of --rewind that the run has acted on."""
     timed_length: TimedLength | None = None
     """Set while --train-minutes gives the run's length."""
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from arcring import __version__
+from arcring.checkpoint import Lease
 from arcring.config.values import flatten
 from arcring.data.batches import MicroBatch
 from arcring.files import write_json
@@ -32,8 +33,8 @@ CONFIG_FORMAT = 1
 
 
 class Reporter:
-    def __init__(self, setup: Setup, run_dir: Path, trainer: Trainer) -> None:
-        self._position, self._trainer = setup.position, trainer
+    def __init__(self, setup: Setup, run_dir: Path, trainer: Trainer, lease: Lease | None) -> None:
+        self._position, self._trainer, self._lease = setup.position, trainer, lease
         self._total_steps = None if setup.total_steps == UNKNOWN_STEPS else setup.total_steps
         self._settings, world, step = setup.record.settings, trainer.world, setup.position.step
         self.bar = Progress(self._total_steps or 0, step, "train", "step")
@@ -45,6 +46,10 @@ class Reporter:
         if not world.is_main:
             return
         config = self._config(setup)
+        self._config_path, self._config_values = run_dir / "config.json", config
+        self._check_lease()
+        write_json(self._config_path, config)
+        self._log = MetricsLog(run_dir, step)
         options = self._settings.logging
         self._trackers = Trackers(
             run_dir,
@@ -54,9 +59,6 @@ class Reporter:
             tensorboard=options.tensorboard,
             wandb_project=options.wandb_project,
         )
-        self._config_path, self._config_values = run_dir / "config.json", config
-        write_json(self._config_path, config)
-        self._log = MetricsLog(run_dir, step)
         self._monitor = MachineMonitor(world.device)
         dtype = compute_dtype(self._settings.speed.precision, world.device)
         self._peak = world.size * matmul_peak(world.device, dtype)
@@ -74,7 +76,7 @@ class Reporter:
             "format": CONFIG_FORMAT,
             "run_id": setup.record.run_id,
             "preset": setup.record.config,
-            "parameters": sum(each.numel() for each in self._trainer.optimizer.parameters.values()),
+            "parameters": self._trainer.parameter_count,
             "total_steps": self._total_steps,
             "settings": flatten(self._settings),
             "versions": {"arcring": __version__, "python": platform.python_version(), **libraries},
@@ -143,8 +145,14 @@ class Reporter:
             position = self._position
             clock = {"tokens": position.tokens, "elapsed_s": position.elapsed_s}
             record = {"kind": kind, "step": position.step, "epoch": position.epoch, **values, **clock}
+            self._check_lease()
             self._log.write(record)
             self._trackers.log(record)
+
+    def _check_lease(self) -> None:
+        """A job that was frozen may wake with the log of its successor open."""
+        if self._lease is not None:
+            self._lease.check_if_due()
 
     def find(self, kind: str, name: str) -> Record | None:
         """What has been logged at the current step."""

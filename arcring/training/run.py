@@ -4,12 +4,16 @@ import logging
 import math
 import time
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
+from typing import Any, NoReturn
 
 from arcring.attention.check import check_kernels
 from arcring.checkpoint import Lease, Saver
+from arcring.checkpoint.folder import keep_best_aside
 from arcring.data.batches import MicroBatch
 from arcring.errors import ArcringError
+from arcring.files import user_path
 from arcring.optim.schedule import learning_rate
 from arcring.runtime.precision import compute_dtype, configure_arithmetic
 from arcring.runtime.stopping import SECONDS_TO_EXIT, Reason, Stopped, StopSignal
@@ -18,6 +22,7 @@ from arcring.runtime.world import World
 from arcring.telemetry.console import phase
 from arcring.telemetry.trackers import CLOSE_SECONDS
 from arcring.training.cadence import what_is_due
+from arcring.training.divergence import Divergence
 from arcring.training.evaluation import Evaluator
 from arcring.training.metrics import Metrics
 from arcring.training.pace import PaceMeter
@@ -48,13 +53,18 @@ class Run:
         with phase("check the kernels"):
             configure_arithmetic(settings.speed, world.device)
             check_kernels(world.device, compute_dtype(settings.speed.precision, world.device), settings.model.head_dim)
+        world.stop_if_asked(stop_signal)
         with phase("build the model"):
             weights = world.on_all(lambda: list(setup.parent_weights())) if setup.parent is not None else None
             self.trainer = Trainer(settings, world, topology, 1 + len(self.record.task_keys), weights)
+            self._divergence, self._has_diverged = Divergence(self.trainer.optimizer), False
+        world.stop_if_asked(stop_signal)
         if (resumed := setup.resumed) is not None:
             with phase("load the checkpoint"):
                 world.on_all(lambda: self.trainer.load(resumed, with_gradients=self.position.is_inside_step))
                 self.trainer.optimizer.updates = self.position.updates
+                self._divergence.began_ruined = self._divergence.weight_norm() > self._divergence.largest_norm
+        parent = None if settings.launch.init_from is None else user_path(settings.launch.init_from)
         self.saver = Saver(
             run_dir,
             lease,
@@ -62,9 +72,10 @@ class Run:
             keep_every=saving.keep_every,
             background=saving.background_save,
             timeout=world.timeout,
+            spared=None if parent is None else parent.parent.resolve() / parent.name,
         )
         self.evaluator = Evaluator(self.record, setup.eval_sets, self.sampler.corpus, world, topology, stop_signal)
-        self.reporter = world.on_all(lambda: Reporter(setup, run_dir, self.trainer))
+        self.reporter = world.on_all(lambda: Reporter(setup, run_dir, self.trainer, lease))
         self._saved_cursor = self.position.cursor
         self._saved_at = self._batch_began = time.monotonic()
         self._longest_batch_s = 0.0
@@ -119,13 +130,18 @@ class Run:
             self.reporter.write("epoch", **position.epoch_totals.figures())
             position.epoch_totals = Metrics()
         if position.bad_steps >= settings.training.max_bad_steps:
-            self.saver.wait()
-            raise ArcringError(
-                f"the gradient was not finite in {position.bad_steps} steps in a row, up to step {position.step}. "
-                "They changed nothing and were not saved. Resume with a lower --lr, or --precision float32."
+            self._fail(
+                f"the gradient was not finite in {position.bad_steps} steps in a row, up to step {position.step}."
             )
         if fixed_length and not position.bad_steps:
             self.save()  # So that a kill cannot lose the length.
+
+    def _fail(self, cause: str) -> NoReturn:
+        self.saver.wait()
+        if compute_dtype(self.settings.speed.precision, self.world.device).itemsize < 4:
+            cause += " If the rate is not the cause, --precision float32 may help."
+        way_back = partial(self._divergence.way_back, self.run_dir, self.position, self.record.config_values.get("lr"))
+        raise ArcringError(f"{cause} {self.world.on_main(way_back)}")
 
     def _measure_pace(self, tokens: int) -> bool:
         """Under --train-minutes, time the step that has just ended. Returns whether that fixed the run's length."""
@@ -160,16 +176,40 @@ class Run:
         if missing:
             averaged = self.settings.inference.use_ema and bool(self.trainer.optimizer.averaged)
             weights = self.trainer.whole_weights(averaged)
-            self.evaluator.measure(weights, averaged, self.position.step, missing, self.reporter.write)
+            self.evaluator.measure(weights, averaged, self.position.step, missing, self._log_measurement)
+
+    def _log_measurement(self, kind: str, name: str, **metrics: Any) -> None:
+        tasks = next(each.tasks for each in self.evaluator.sets if each.name == name)
+        self.reporter.write(kind, name=name, **metrics, fingerprint=tasks.fingerprint)
 
     def _keep_if_best(self, metric: str) -> None:
-        name = self.evaluator.sets[0].name
+        position, name, fingerprint = (
+            self.position,
+            self.evaluator.sets[0].name,
+            self.evaluator.sets[0].tasks.fingerprint,
+        )
         lines = self.world.on_main(lambda: [self.reporter.find(kind, name) for kind in ("validation", "evaluation")])
-        value = next((line[metric] for line in lines if line and metric in line), None)
-        key, sign = f"{name}/{metric}", -1 if metric == "loss" else 1
-        if value is not None and sign * value > sign * self.position.best.get(key, -sign * math.inf):
-            self.position.best = {key: value}
-            self.save(best=True)
+        # An earlier launch may have logged this step for other tasks of the same name.
+        ours = (line for line in lines if line and line.get("fingerprint", position.best_on) == fingerprint)
+        value = next((line[metric] for line in ours if metric in line), None)
+        if value is None:
+            return
+        for key, best in position.best.items():
+            if position.best_on != fingerprint or key.rpartition("/")[2] != metric:
+                self._keep_best_aside(key, best)
+            elif value >= best if metric == "loss" else value <= best:
+                return
+        position.best, position.best_on = {f"{name}/{metric}": value}, fingerprint
+        self.save(best=True)
+
+    def _keep_best_aside(self, key: str, value: float) -> None:
+        self.saver.wait()
+        if link := self.world.on_main(lambda: keep_best_aside(self.run_dir)):
+            logger.warning(
+                "--keep-best begins anew, since its metric or the evaluation tasks have changed. "
+                "The earlier best (%s %.4g) is kept as %s.",
+                *(key, value, link),
+            )
 
     def save(self, best: bool = False) -> None:
         position, optimizer = self.position, self.trainer.optimizer
@@ -181,11 +221,17 @@ class Run:
             position, tensors = position.rewound(), self.trainer.tensors(gradients=False)
         else:
             tensors = self.trainer.tensors()
-        if not math.isfinite(optimizer.norm(optimizer.weights())):
-            self.saver.wait()
-            raise ArcringError(f"the weights overflowed by step {position.step} and were not saved. Lower --lr.")
+        if not math.isfinite(norm := self._divergence.weight_norm()):
+            self._fail(f"the weights overflowed by step {position.step} and were not saved.")
+        had_diverged, self._has_diverged = self._has_diverged, norm > self._divergence.largest_norm
+        if self._has_diverged and not had_diverged:
+            logger.warning(
+                "the weights have diverged by step %d (norm %.3g). Earlier checkpoints are kept for --rewind.",
+                *(position.step, norm),
+            )
         self.reporter.sync()
+        state = self.record.state(asdict(position))
         self.saver.save(
-            tensors, self.record.state(asdict(position)), step=position.step, epoch=position.epoch, best=best
+            tensors, state, step=position.step, epoch=position.epoch, best=best, diverged=self._has_diverged
         )
         self._saved_cursor, self._saved_at = self.position.cursor, time.monotonic()

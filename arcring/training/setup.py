@@ -72,15 +72,22 @@ def find_parent(request: Request, resuming: bool) -> Path | None:
     return None if named is None or resuming else open_checkpoint(user_path(named)).path
 
 
-def prepare(request: Request, checkpoint: Path | None, init_from: Path | None) -> Setup:
-    """Reads files, and neither writes nor communicates. Both paths have been verified."""
-    resumed = None if checkpoint is None else open_checkpoint(checkpoint, verify=False)
-    saved = None if resumed is None else RunRecord.from_checkpoint(resumed)
+def prepare(request: Request, checkpoint: Path | None, init_from: Path | None, anew: bool = False) -> Setup:
+    """Reads files, and neither writes nor communicates. Both paths have been verified.
+
+    With `anew`, the run of `checkpoint` begins again from its first weights.
+    """
+    stored = None if checkpoint is None else open_checkpoint(checkpoint, verify=False)
+    saved = None if stored is None else RunRecord.from_checkpoint(stored)
+    resumed = None if anew else stored
     position = Position() if resumed is None else Position.from_json(resumed.state["progress"])
     parent = None if init_from is None else open_checkpoint(init_from, verify=False)
-    if resumed is not None and saved is not None:
-        settings = continued_settings(request, saved, resumed, (*MODEL_SETTINGS, "optimizer"))
-        logger.info("resuming %s (preset %s) at step %d", resumed.path, saved.config or "none", position.step)
+    if stored is not None and saved is not None:
+        settings = continued_settings(request, saved, stored, (*MODEL_SETTINGS, "optimizer"))
+        if anew:
+            parent = parent or _first_parent(saved)
+        else:
+            logger.info("resuming %s (preset %s) at step %d", stored.path, saved.config or "none", position.step)
         report_changes(saved.settings, settings)
     else:
         settings = _new_settings(request, parent)
@@ -88,26 +95,46 @@ def prepare(request: Request, checkpoint: Path | None, init_from: Path | None) -
 
     splits = Splits.load(settings.data)
     corpus = splits.corpus(settings.model.max_side, None if saved is None else saved.excluded)
+    origin = None if parent is None else str(parent.path.resolve())
     if saved is None:
         keys = tuple(corpus.task_keys()) if settings.model.task_embedding else ()
-        origin = None if parent is None else str(parent.path.resolve())
         record = RunRecord(uuid.uuid4().hex[:12], settings, None, {}, corpus.fingerprint, corpus.excluded, keys, origin)
     elif corpus.fingerprint != saved.data_fingerprint:
         raise _other_data(saved.settings, settings)
     else:
-        record = replace(saved, settings=settings)
+        record = replace(saved, settings=settings, init_from=origin or saved.init_from)
     if request.config is not None:
         record = replace(record, config=request.config, config_values=request.config_values)
     describe_corpus(corpus, settings.model.max_side)
 
     eval_sets = [each.subset(settings.evaluation.eval_max_tasks) for each in splits.eval_sets]
     check_keep_best(settings, eval_sets)
+    if saved is not None and position.best_on is None and eval_sets:
+        is_same = _has_same_first_set(saved, settings, splits.eval_sets)
+        position.best_on = eval_sets[0].tasks.fingerprint if is_same else "unknown"
     sampler = Sampler(corpus, settings.model, settings.episodes, settings.training.seed, record.task_rows)
     schedule = BatchSchedule(settings.training, len(corpus))
     total_steps = _settle_length(settings.training, position, schedule, sampler)
     if saved is not None:
         _warn_of_lifted_rate(saved.settings, settings, position, total_steps)
     return Setup(record, position, sampler, eval_sets, schedule, total_steps, resumed, parent)
+
+
+def _first_parent(saved: RunRecord) -> Checkpoint | None:
+    if saved.init_from is not None and not Path(saved.init_from).exists():
+        raise UserError(f"the run began from {saved.init_from}, which is gone. Name its weights with --init-from.")
+    return None if saved.init_from is None else open_checkpoint(saved.init_from)
+
+
+def _has_same_first_set(saved: RunRecord, settings: Settings, whole_sets: list[EvalSet]) -> bool:
+    """For a checkpoint that has no fingerprint of it. A run does record its evaluation inputs, as `excluded`."""
+    before, now, tasks = saved.settings.data, settings.data, whole_sets[0]
+    inputs = [set(each.tasks.input_hashes[each.tasks.test_pairs].tolist()) for each in whole_sets]
+    if len({len(tasks.subset(each.evaluation.eval_max_tasks).tasks) for each in (saved.settings, settings)}) > 1:
+        return False
+    if before.eval_data == now.eval_data or len(before.eval_data) == len(now.eval_data) == 1:
+        return set().union(*inputs) == set(saved.excluded)
+    return before.eval_data[:1] == now.eval_data[:1] and inputs[0] <= set(saved.excluded)
 
 
 def _settle_length(settings: TrainingSettings, position: Position, schedule: BatchSchedule, sampler: Sampler) -> int:

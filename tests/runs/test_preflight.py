@@ -58,7 +58,7 @@ def forbid_symlinks(_rank):
 
 def test_a_file_system_without_symbolic_links_is_refused(tiny, run):
     assert "has no symbolic links" in refused(*tiny, "--out-dir", run, ranks=2, hooks=[forbid_symlinks])
-    assert not list(run.iterdir())
+    assert not run.exists()
 
 
 def allow_little_lag(_rank):
@@ -85,7 +85,7 @@ def test_ranks_must_see_one_run_folder_if_only_after_a_while(tiny, tmp_path):
     flags, apart = [*tiny, "--steps", 1, "--out-dir", "run"], partial(work_in, folders)
     message = refused(*flags, ranks=2, hooks=[apart, allow_little_lag])
     assert "do not share the run folder" in message and f"rank 1 in {folders[1] / 'run'}" in message
-    assert not list((folders[0] / "run").iterdir()) and not list(folders[1].iterdir())
+    assert not list(folders[0].iterdir()) and not list(folders[1].iterdir())
     launch(*flags, ranks=2, hooks=[apart, partial(show_late, folders[0] / "run")])
     assert ending(folders[0] / "run") == ("finished", 1)
 

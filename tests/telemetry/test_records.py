@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from arcring.errors import ArcringError, UserError
+from arcring.telemetry import records
 from arcring.telemetry.records import MetricsLog, log_event, read_records, read_status, write_status
 
 
@@ -34,13 +35,32 @@ def test_a_kill_at_any_byte_and_a_resume_give_the_log_of_an_unbroken_run(tmp_pat
         assert write_steps(tmp_path, [3, 4], resume_step=2).read_bytes() == whole
 
 
-def test_a_frozen_job_that_wakes_adds_nothing_to_its_successors_log(tmp_path):
-    frozen = MetricsLog(tmp_path, 0)
-    frozen.write({"kind": "train", "step": 1})
-    path = write_steps(tmp_path, [2], resume_step=1)
-    frozen.write({"kind": "train", "step": 2})
-    frozen.close()
-    assert [line["step"] for line in read_records(path) if line["kind"] == "train"] == [1, 2]
+def test_a_resume_reads_only_the_end_of_the_log_and_keeps_the_file(tmp_path, monkeypatch):
+    path, decoded, decode = write_steps(tmp_path, range(1, 1001)), [], records._decode
+    whole, inode = path.read_bytes(), path.stat().st_ino
+    monkeypatch.setattr(records, "_decode", lambda line: decoded.append(line) or decode(line))
+    assert write_steps(tmp_path, [999, 1000], resume_step=998).read_bytes() == whole
+    assert len(decoded) == 7 and path.stat().st_ino == inode
+
+
+@pytest.mark.parametrize("block", [1, 7, 50])
+def test_lines_that_are_cut_off_can_be_kept(tmp_path, monkeypatch, block):
+    monkeypatch.setattr(records, "_BLOCK_BYTES", block)
+    path = write_steps(tmp_path, [2, 4, 6])
+    whole = path.read_bytes() + b"\0\0\n\0"
+    for step in range(8):
+        path.write_bytes(whole)
+        assert records.last_record(tmp_path, step).get("step", 0) == step // 2 * 2
+        records.truncate_metrics(tmp_path, step, keep_in=tmp_path / str(step))
+        assert path.read_bytes().count(b"\n") == step // 2 * 2
+        assert path.read_bytes() + (tmp_path / str(step) / path.name).read_bytes() == whole
+
+
+def test_a_resume_does_not_change_a_copy_made_with_hard_links(tmp_path):
+    whole = write_steps(tmp_path, [1, 2]).read_bytes()
+    (tmp_path / "copy").hardlink_to(tmp_path / "metrics.jsonl")
+    write_steps(tmp_path, [5], resume_step=1)
+    assert (tmp_path / "copy").read_bytes() == whole
 
 
 def test_a_new_run_starts_with_an_empty_log(tmp_path):
@@ -71,10 +91,10 @@ def test_the_newest_steps_lines_are_found_before_and_after_a_resume(tmp_path):
 def test_a_damaged_line_is_named_and_the_rest_kept(tmp_path, warnings, damage):
     path = write_steps(tmp_path, [1, 2])
     lines = path.read_bytes().splitlines(keepends=True)
-    path.write_bytes(b"".join([lines[0], damage, *lines[1:]]))
+    path.write_bytes(b"".join([lines[0], damage, *lines[1:], damage]))
     assert len(read_records(path)) == 4
-    assert write_steps(tmp_path, [], resume_step=2).read_bytes() == b"".join(lines)
-    assert ["line 2" in warning for warning in warnings] == [True, True]
+    assert write_steps(tmp_path, [], resume_step=2).read_bytes() == b"".join([lines[0], damage, *lines[1:]])
+    assert ["line 2" in warning for warning in warnings] == [True]
 
 
 def test_a_line_that_is_being_written_is_no_damage(tmp_path, warnings):

@@ -14,6 +14,7 @@ from arcring.config.values import Values, build, flatten
 from arcring.data.batches import Lengths
 from arcring.model.building import count_parameters
 from arcring.runtime.precision import compute_dtype, configure_arithmetic
+from arcring.runtime.stopping import StopSignal
 from arcring.runtime.topology import Topology
 from arcring.runtime.world import World
 from arcring.telemetry.machine import MachineMonitor, matmul_peak
@@ -52,13 +53,18 @@ class Forecast:
     """False if the model is too large to try, and the numbers are arithmetic."""
 
 
-def forecast(setup: Setup, upcoming: UpcomingBatches, world: World, topology: Topology) -> Forecast:
+def forecast(
+    setup: Setup, upcoming: UpcomingBatches, world: World, topology: Topology, stop_signal: StopSignal
+) -> Forecast:
     """Collective."""
-    return _Forecaster(setup, upcoming, world, topology).run()
+    return _Forecaster(setup, upcoming, world, topology, stop_signal).run()
 
 
 class _Forecaster:
-    def __init__(self, setup: Setup, upcoming: UpcomingBatches, world: World, topology: Topology) -> None:
+    def __init__(
+        self, setup: Setup, upcoming: UpcomingBatches, world: World, topology: Topology, stop_signal: StopSignal
+    ) -> None:
+        self.stop_signal = stop_signal
         self.setup, self.upcoming, self.world, self.topology = setup, upcoming, world, topology
         self.settings, self.task_rows = setup.record.settings, 1 + len(setup.record.task_keys)
         dtype = compute_dtype(self.settings.speed.precision, world.device)
@@ -110,6 +116,8 @@ class _Forecaster:
         return float(max(needed.device / self.available.device, needed.host / self.available.host))
 
     def _fits(self, lengths: Lengths, phases: Phases = ONLY_STEPS) -> bool:
+        """Collective. It is asked before each trial, so a stop is heeded here."""
+        self.world.stop_if_asked(self.stop_signal)
         return self._fullness(self._peak({}, [np.array(lengths)], phases)) <= 1
 
     def _step_seconds(self, measured: bool) -> float:

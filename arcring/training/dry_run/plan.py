@@ -13,6 +13,7 @@ from arcring.checkpoint import open_checkpoint
 from arcring.config.request import Request
 from arcring.data.batches import share_out
 from arcring.model.cost import training_flops
+from arcring.runtime.stopping import StopSignal
 from arcring.runtime.topology import Topology
 from arcring.runtime.world import World
 from arcring.training.dry_run.batches import UpcomingBatches
@@ -24,14 +25,14 @@ logger = logging.getLogger(__name__)
 FORMAT = 1
 
 
-def print_plan(request: Request, world: World, topology: Topology) -> None:
+def print_plan(request: Request, world: World, topology: Topology, stop_signal: StopSignal) -> None:
     """Collective."""
     with redirect_stdout(sys.stderr if request.launch.json else sys.stdout):  # A user's model may print.
         checkpoint = world.on_main(lambda: _newest_checkpoint(run_folder(request.launch)))
         parent = world.on_main(lambda: find_parent(request, resuming=checkpoint is not None))
-        setup = world.on_all(lambda: prepare(request, checkpoint, parent))
-        upcoming = UpcomingBatches(setup, topology)
-        cost = forecast(setup, upcoming, world, topology)
+        setup = world.on_all_unless_stopped(lambda: prepare(request, checkpoint, parent), stop_signal)
+        upcoming = world.on_all_unless_stopped(lambda: UpcomingBatches(setup, topology), stop_signal)
+        cost = forecast(setup, upcoming, world, topology, stop_signal)
     if not world.is_main:
         return
     if request.launch.json:
@@ -66,7 +67,7 @@ def _rows(setup: Setup, upcoming: UpcomingBatches, cost: Forecast, topology: Top
     verdict = "it fits" if cost.fits else f"it does not fit. {_remedy(cost)}"
     method = "" if cost.measured else ", by arithmetic alone"
     return rows | {
-        "training time": f"about {timedelta(seconds=round(cost.train_seconds))} for the steps that are left{method}",
+        "training time": f"about {_duration(cost.train_seconds)} for the steps that are left{method}",
         "peak memory": f"about {_gib(cost.peak_memory_bytes)} on the fullest rank{method}",
         "with the last save": f"{_gib(cost.memory_needed_bytes)} of {_gib(cost.memory_available_bytes)}: {verdict}",
     }
@@ -93,6 +94,11 @@ def _remedy(cost: Forecast) -> str:
     if cost.flags_to_fit is None:
         return "It needs a machine with more memory, more GPUs, a smaller model or shorter episodes."
     return f"It will with {' '.join(cost.flags_to_fit)}"
+
+
+def _duration(seconds: float) -> str:
+    years = seconds / timedelta(days=365).total_seconds()
+    return f"{years:.3g} years" if years > 10 else str(timedelta(seconds=round(seconds)))
 
 
 def _gib(size: int) -> str:
