@@ -13,7 +13,7 @@ from arcring.attention.check import TOLERANCE
 from arcring.bench import peers
 from arcring.bench.parity import differences
 from arcring.bench.reference import pad
-from arcring.bench.results import Result, agreement, mean, ratio
+from arcring.bench.results import Measurement, agreement, mean, ratio
 from arcring.bench.ring_cost import ring_cost
 from arcring.bench.timing import OURS, Variant, time_variants
 from arcring.bench.workload import CommonOptions, Workload
@@ -58,7 +58,7 @@ class Implementation(NamedTuple):
     """From a whole packed (tokens, heads, size) tensor to what `attend` takes. Padding becomes zeros."""
 
 
-def measure(options: Options, workload: Workload) -> Iterator[Result]:
+def measure(options: Options, workload: Workload) -> Iterator[Measurement]:
     ranks = workload.world.size
     if "causal" in options.parts:
         layout = Layout([options.tokens + -options.tokens % (2 * ranks)], ranks, "zigzag")
@@ -94,7 +94,7 @@ def _compare(
     rounds: list[list[Problem]],
     efficiency: float | None,
     speed_up: float,
-) -> Iterator[Result]:
+) -> Iterator[Measurement]:
     world, single = workload.world, "varlen_attn" if _has_varlen(workload) else "SDPA"
     implementations = {OURS: _ours, single: _one_rank}
     if world.device.type == "cpu" and world.size > 1:
@@ -208,7 +208,7 @@ def _torch_ring(workload: Workload, problem: Problem) -> Implementation:
     return Implementation(lambda q, k, v: peers.TorchRing.apply(q, k, v, peers.CPU_FUSED, masks, ring.group), arrange)
 
 
-def _count_plans(workload: Workload, ring_size: int, count: int) -> Iterator[Result]:
+def _count_plans(workload: Workload, ring_size: int, count: int) -> Iterator[Measurement]:
     lengths = [
         sorted(episode.lengths(workload.settings.model) for episode in episodes)
         for episodes in workload.batches(count, PLAN_BATCH_SIZE)

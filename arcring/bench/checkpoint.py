@@ -11,7 +11,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from arcring.bench.results import Result, agreement, mean, ratio
+from arcring.bench.results import Measurement, agreement, mean, ratio
 from arcring.bench.timing import OURS, Variant, time_variants
 from arcring.bench.workload import CommonOptions, Workload
 from arcring.checkpoint import Saver, open_checkpoint
@@ -30,7 +30,7 @@ class Options(CommonOptions):
     """Write to a temporary folder in this one, which all ranks must share. The default is the system's."""
 
 
-def measure(options: Options, workload: Workload) -> Iterator[Result]:
+def measure(options: Options, workload: Workload) -> Iterator[Measurement]:
     parent = options.folder and user_path(options.folder)
     folder = Path(workload.world.on_main(lambda: tempfile.mkdtemp(prefix="arcring-bench-", dir=parent)))
     try:
@@ -40,7 +40,7 @@ def measure(options: Options, workload: Workload) -> Iterator[Result]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _measure_in(folder: Path, repeats: int, workload: Workload) -> Iterator[Result]:
+def _measure_in(folder: Path, repeats: int, workload: Workload) -> Iterator[Measurement]:
     world, trainer = workload.world, workload.trainer()
     with torch.no_grad():
         for moment in trainer.optimizer.state.values():
@@ -68,7 +68,7 @@ def _measure_in(folder: Path, repeats: int, workload: Workload) -> Iterator[Resu
     saver.close()
 
     tensors = trainer.tensors()
-    yield Result("MiB of state", sum(each.numel() * each.element_size() for each in tensors.values()) / (1 << 20))
+    yield Measurement("MiB of state", sum(each.numel() * each.element_size() for each in tensors.values()) / (1 << 20))
     yield mean("seconds that training pauses", timings[OURS].seconds)
     yield mean("seconds until the checkpoint is published", timings[WHOLE].seconds)
     yield mean("seconds of dcp.save", timings[PLAIN].seconds)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from statistics import median
 
-from arcring.bench.results import Result
+from arcring.bench.results import Measurement
 from arcring.bench.workload import CommonOptions, Workload
 from arcring.data.batches import micro_batch
 from arcring.data.sampler import Sampler
@@ -26,9 +26,9 @@ class Options(CommonOptions):
     """Rounds to measure. Each starts with nothing cached, and the result is their median."""
 
 
-def measure(options: Options, workload: Workload) -> Iterator[Result]:
+def measure(options: Options, workload: Workload) -> Iterator[Measurement]:
     speeds = [_tokens_per_second(workload) for _ in range(options.repeats)]
-    yield Result("tokens a second on one core", median(speeds), speeds)
+    yield Measurement("tokens a second on one core", median(speeds), speeds)
 
 
 def _tokens_per_second(workload: Workload) -> float:

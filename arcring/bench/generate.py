@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from arcring.bench.parity import TOLERANCES, tolerance_for
-from arcring.bench.results import Result, agreement, mean, ratio
+from arcring.bench.results import Measurement, agreement, mean, ratio
 from arcring.bench.timing import OURS, Timings, Variant, time_variants
 from arcring.bench.workload import CommonOptions, Workload
 from arcring.config.settings import require
@@ -54,7 +54,7 @@ class Options(CommonOptions):
             raise UserError("each rank generates alone, so this benchmark runs on one. Leave out --ranks.")
 
 
-def measure(options: Options, workload: Workload) -> Iterator[Result]:
+def measure(options: Options, workload: Workload) -> Iterator[Measurement]:
     model, settings = workload.plain_model(workload.dtype).eval(), workload.settings.model
     tokens = workload.settings.inference.generate_tokens or default_tokens(model, settings)
     [many] = workload.batches(1, 1000)
@@ -102,12 +102,12 @@ def measure(options: Options, workload: Workload) -> Iterator[Result]:
     yield ours
     yield mean("cells in an answer", [_cells(each) for answers in timings[OURS].results for each in answers])
     if EAGER in timings:
-        yield Result("CUDA graphs captured", decoder.graphs.captures)
+        yield Measurement("CUDA graphs captured", decoder.graphs.captures)
     for name in (name for name in (UNCACHED, EAGER) if name in timings):
         theirs = _rate(f"tokens a second with {name}", timings[name])
         samples = [a / b for a, b in zip(ours.samples, theirs.samples, strict=True)]
         yield theirs
-        yield Result(f"speed against {name}", ours.value / theirs.value, samples, 20 if name == UNCACHED else None)
+        yield Measurement(f"speed against {name}", ours.value / theirs.value, samples, 20 if name == UNCACHED else None)
         yield from _compare_answers(workload, name, timings[OURS].results, timings[name].results)
 
 
@@ -151,7 +151,7 @@ def _cells(answer: Generated) -> int:
     return answer.grid.size
 
 
-def _rate(name: str, timings: Timings) -> Result:
+def _rate(name: str, timings: Timings) -> Measurement:
     return ratio(
         name, [sum(SIZE_TOKENS + _cells(each) for each in answers) for answers in timings.results], timings.seconds
     )
@@ -159,11 +159,11 @@ def _rate(name: str, timings: Timings) -> Result:
 
 def _compare_answers(
     workload: Workload, name: str, ours: Sequence[list[Generated]], theirs: Sequence[list[Generated]]
-) -> Iterator[Result]:
+) -> Iterator[Measurement]:
     """Greedy answers differ after a near tie. That is common in 16 bits or TF32, where it is only reported."""
     pairs = [pair for both in zip(ours, theirs, strict=True) for pair in zip(*both, strict=False)]
     same = [np.array_equal(np.asarray(a.grid), np.asarray(b.grid)) for a, b in pairs]
-    yield Result(f"share of answers that are the same with {name}", sum(same) / len(same))
+    yield Measurement(f"share of answers that are the same with {name}", sum(same) / len(same))
     tolerance = tolerance_for(workload.settings, workload.world.device)
     errors = [
         abs(a.log_probability - b.log_probability) / max(1, -b.log_probability) if equal else np.inf

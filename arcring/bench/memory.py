@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from arcring.attention.kernels import candidates
 from arcring.attention.kernels.segments import Gradients, Kernel, accumulation_dtype
-from arcring.bench.results import Result, agreement
+from arcring.bench.results import Measurement, agreement
 from arcring.bench.steppers import packed_passes, trainer_step
 from arcring.bench.workload import CommonOptions, Workload, option_changes
 from arcring.config.settings import MAX_CONTEXT_PAIRS
@@ -45,7 +45,7 @@ class Options(CommonOptions):
             raise UserError("--parts needs at least one part, and --sides at least one side, each from 1.")
 
 
-def measure(options: Options, workload: Workload) -> Iterator[Result]:
+def measure(options: Options, workload: Workload) -> Iterator[Measurement]:
     if "activations" in options.parts:
         yield from _by_ring_size(workload, min(options.sides), options.repeats)
         yield from _by_length(workload, sorted(options.sides), options.repeats)
@@ -63,7 +63,7 @@ def peak_bytes(work: Callable[[], Any], device: torch.device) -> int:
     return max(accumulate(allocations(work), initial=0))
 
 
-def _by_ring_size(workload: Workload, side: int, repeats: int) -> Iterator[Result]:
+def _by_ring_size(workload: Workload, side: int, repeats: int) -> Iterator[Measurement]:
     workload = workload.changed(max_side=side)
     world, model = workload.world, workload.plain_model(workload.dtype)
     sizes = [size for size in range(1, world.size + 1) if world.size % size == 0]
@@ -73,12 +73,14 @@ def _by_ring_size(workload: Workload, side: int, repeats: int) -> Iterator[Resul
             for size in sizes
         }
     title = _title(workload, side)
-    yield Result(f"{title}: MiB on one rank", peaks[1] / MIB)
+    yield Measurement(f"{title}: MiB on one rank", peaks[1] / MIB)
     for size in sizes[1:]:
-        yield Result(f"{title}: all of a ring of {size} against one rank", size * peaks[size] / peaks[1], at_most=1.15)
+        yield Measurement(
+            f"{title}: all of a ring of {size} against one rank", size * peaks[size] / peaks[1], at_most=1.15
+        )
 
 
-def _by_length(workload: Workload, sides: list[int], repeats: int) -> Iterator[Result]:
+def _by_length(workload: Workload, sides: list[int], repeats: int) -> Iterator[Measurement]:
     """With one layer in each stack, since a deep model's longest episode would not fit one rank."""
     workload = workload.changed(max_side=sides[-1], encoder_layers=1, decoder_layers=1)
     model = workload.plain_model(workload.dtype)
@@ -87,10 +89,10 @@ def _by_length(workload: Workload, sides: list[int], repeats: int) -> Iterator[R
     per_token = {side: peak / sum(_long_episode(side).lengths(workload.settings.model)) for side, peak in peaks.items()}
     for side in sides:
         title = f"one layer, {_title(workload, side)}"
-        yield Result(f"{title}: MiB on one rank", peaks[side] / MIB)
+        yield Measurement(f"{title}: MiB on one rank", peaks[side] / MIB)
         if side != sides[0]:
             growth = per_token[side] / per_token[sides[0]]
-            yield Result(f"{title}: bytes a token against the shortest", growth, at_most=1.05)
+            yield Measurement(f"{title}: bytes a token against the shortest", growth, at_most=1.05)
     if workload.world.device.type == "cpu":
         gap = abs(_episode_peak(workload, model, sides[0], Topology(), repeats) - peaks[sides[0]]) / MIB
         room = torch.get_num_threads() * SCRATCH_PER_THREAD / MIB
@@ -119,15 +121,15 @@ def _long_episode(side: int) -> Episode:
     return Episode([Pair(grid, grid)] * MAX_CONTEXT_PAIRS, range(1, MAX_CONTEXT_PAIRS + 1), grid, grid)
 
 
-def _options(workload: Workload, repeats: int) -> Iterator[Result]:
+def _options(workload: Workload, repeats: int) -> Iterator[Measurement]:
     [episodes] = workload.batches(1)
     for name, changes in {"the settings given": {}, **option_changes(workload.settings)}.items():
         trainer = workload.trainer(**changes)
         trainer_step(trainer, [_long_episode(1)])()
         with _empty_kernel(workload):
             step = max(peak_bytes(trainer_step(trainer, episodes), workload.world.device) for _ in range(repeats))
-        yield Result(f"{name}: MiB at rest", max(workload.world.gather(_resting_bytes(trainer))) / MIB)
-        yield Result(f"{name}: MiB more in a step", max(workload.world.gather(step)) / MIB)
+        yield Measurement(f"{name}: MiB at rest", max(workload.world.gather(_resting_bytes(trainer))) / MIB)
+        yield Measurement(f"{name}: MiB more in a step", max(workload.world.gather(step)) / MIB)
 
 
 @torch.no_grad()

@@ -7,7 +7,7 @@ from arcring.errors import ArcringError
 from arcring.runtime.world import World
 
 
-class Result(NamedTuple):
+class Measurement(NamedTuple):
     name: str
     value: float
     samples: Sequence[float] = ()
@@ -37,17 +37,19 @@ def _short(value: float) -> str:
 
 def ratio(
     name: str, numerators: Sequence[float], denominators: Sequence[float], scale: float = 1.0, **target: Any
-) -> Result:
+) -> Measurement:
     """The ratio of the sums, so that a large batch counts for more than a small one."""
     samples = [scale * a / b for a, b in zip(numerators, denominators, strict=True) if b]
-    return Result(name, scale * sum(numerators) / sum(denominators) if sum(denominators) else 0.0, samples, **target)
+    return Measurement(
+        name, scale * sum(numerators) / sum(denominators) if sum(denominators) else 0.0, samples, **target
+    )
 
 
-def mean(name: str, samples: Sequence[float]) -> Result:
-    return Result(name, sum(samples) / len(samples), samples)
+def mean(name: str, samples: Sequence[float]) -> Measurement:
+    return Measurement(name, sum(samples) / len(samples), samples)
 
 
-def agreement(world: World, name: str, differences: Iterable[float], tolerance: float) -> Result:
+def agreement(world: World, name: str, differences: Iterable[float], tolerance: float) -> Measurement:
     """Collective. The largest of all ranks' differences between variants. Raises if it exceeds the tolerance."""
     everyone = [each for ours in world.gather(list(differences)) for each in ours]
     if wrong := [each for each in everyone if not each <= tolerance]:
@@ -55,4 +57,4 @@ def agreement(world: World, name: str, differences: Iterable[float], tolerance: 
             f"{name} is {max(wrong):.2g}, but rounding explains only {tolerance:g}. The variants did not compute the "
             "same, so their times are not reported. Run `arcring parity` with the same flags."
         )
-    return Result(name, max(everyone, default=0.0))
+    return Measurement(name, max(everyone, default=0.0))

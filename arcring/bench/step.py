@@ -7,7 +7,7 @@ from functools import partial
 from typing import ClassVar, Literal
 
 from arcring.bench.parity import tolerance_for
-from arcring.bench.results import Result, agreement, mean, ratio
+from arcring.bench.results import Measurement, agreement, mean, ratio
 from arcring.bench.steppers import PlainStepper, dense_ring_passes, packed_passes, padded_passes, trainer_step
 from arcring.bench.timing import OURS, Variant, time_variants
 from arcring.bench.workload import CommonOptions, Workload, option_changes
@@ -37,7 +37,7 @@ class Options(CommonOptions):
     """Padded masked SDPA; a padded ring with dense masks; one rank; no FSDP; each memory option; --compile."""
 
 
-def measure(options: Options, workload: Workload) -> Iterator[Result]:
+def measure(options: Options, workload: Workload) -> Iterator[Measurement]:
     world, model, batches = workload.world, workload.settings.model, workload.batches(options.repeats)
     peak = _peak(workload)
     changes = option_changes(workload.settings) if "options" in options.against else {}
@@ -55,8 +55,8 @@ def measure(options: Options, workload: Workload) -> Iterator[Result]:
     # Near 1 or above, one core cannot keep up with training, which then needs --data-workers.
     preparing = [_seconds_to_prepare(trainers[OURS], episodes) for episodes in batches]
     yield ratio("preparing a batch as a share of a step", preparing, ours)
-    yield Result("final loss", timings[OURS].results[-1][0])
-    yield Result("matrix-product peak of all ranks, GFLOP/s", peak / 1e9)
+    yield Measurement("final loss", timings[OURS].results[-1][0])
+    yield Measurement("matrix-product peak of all ranks, GFLOP/s", peak / 1e9)
     flops = [training_flops(model, each) for each in lengths]
     yield ratio("share of the peak", flops, ours, 1 / peak, at_least=0.5 if on_cpu else 0.4)
     for name, title, target in (

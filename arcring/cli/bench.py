@@ -17,7 +17,7 @@ import tyro
 from arcring.attention.check import check_kernels
 from arcring.bench import attention, checkpoint, data, generate, memory, step
 from arcring.bench.launch import refuse_flags_of_runs, restore_signals, run_on_ranks
-from arcring.bench.results import Result
+from arcring.bench.results import Measurement
 from arcring.bench.workload import CommonOptions, Workload
 from arcring.config.request import Request
 from arcring.errors import UserError
@@ -89,7 +89,7 @@ def _measure(name: str, benchmark: ModuleType, options: CommonOptions, request: 
         workload = Workload(request, world, Topology.connect(world, launch.ring_size, launch.layout))
         configure_arithmetic(workload.settings.speed, world.device)
         check_kernels(world.device, workload.dtype, workload.settings.model.head_dim)
-        results: list[Result] = list(benchmark.measure(options, workload))
+        results: list[Measurement] = list(benchmark.measure(options, workload))
     if not world.is_main:
         return
     about = workload.describe() | {"repeats": options.repeats}

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from arcring.config.settings import ModelSettings
 from arcring.data.batches import Attend
+from arcring.model.embedding import look_up
 from arcring.model.initial import TABLE_DEVIATION, Initialiser
 from arcring.model.rotary import rotate
 
@@ -119,7 +120,7 @@ class Block(nn.Module):
         if self.task_embedding is None:
             return x, None
         shifts, gains = self.task_embedding.view(-1, 2 * x.shape[-1]).chunk(2, dim=1)
-        return x + F.embedding(positions.task_rows, shifts.contiguous()), F.embedding(positions.task_rows, 1 + gains)
+        return x + look_up(positions.task_rows, shifts.contiguous()), look_up(positions.task_rows, 1 + gains)
 
     def _run(self, part: str, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
         if self.training and self.recompute == part:

@@ -9,6 +9,11 @@ def at_least_float32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def look_up(rows: Tensor, table: Tensor) -> Tensor:
+    """As `F.embedding`, whose backward on a CPU sums in the table's format: in bfloat16 1,000 ones make 256."""
+    return F.embedding(rows, table if table.is_cuda else at_least_float32(table)).to(table.dtype)
+
+
 def sum_by_lookup(table: Tensor, rows: Tensor, gates: Tensor | None) -> Tensor:
     weights = None if gates is None else at_least_float32(gates)
     return F.embedding_bag(rows, at_least_float32(table), mode="sum", per_sample_weights=weights)

@@ -8,7 +8,7 @@ from arcring.config.settings import ModelSettings
 from arcring.data.batches import Attend, Attention
 from arcring.data.tokenizer import FEATURES, TASK, Column, Tokenizer
 from arcring.model.blocks import Block, DecoderBlock, Linear, Positions, norm, task_table
-from arcring.model.embedding import at_least_float32, sum_by_lookup, sum_by_product
+from arcring.model.embedding import at_least_float32, look_up, sum_by_lookup, sum_by_product
 from arcring.model.initial import TABLE_DEVIATION, Initialiser, open_copy_path
 from arcring.model.rotary import frequencies, rotations
 
@@ -82,13 +82,13 @@ class Transformer(nn.Module):
         task_rows = tokens[:, TASK].contiguous()
         gates = None
         if self.task_gates is not None:
-            gates = F.embedding(
+            gates = look_up(
                 task_rows,
                 F.pad(self.task_gates.view(-1, tokens.shape[1] - FIRST_GATED), (FIRST_GATED - FEATURES, 0), value=1.0),
             )
         x = (sum_by_product if tokens.is_cuda else sum_by_lookup)(self.feature_embedding, tokens[:, FEATURES:], gates)
         if self.task_embedding is not None:
-            x = x + F.embedding(task_rows, self.task_embedding.view(-1, x.shape[1]))
+            x = x + look_up(task_rows, self.task_embedding.view(-1, x.shape[1]))
         if self._frequencies.device != tokens.device:
             self._frequencies = self._frequencies.to(tokens.device)
             self._named_symbols = self._named_symbols.to(tokens.device)
@@ -99,7 +99,7 @@ class Transformer(nn.Module):
         normed = norm(at_least_float32(x))
         scores = self.head(normed if isinstance(self.head, OutputLayer) else normed.to(x.dtype))
         if self.task_gains is not None:
-            scores = scores * F.embedding(tokens[:, TASK], self.task_gains.view(-1, scores.shape[1]))
+            scores = scores * look_up(tokens[:, TASK], self.task_gains.view(-1, scores.shape[1]))
         if not self.settings.copy_head:
             return scores
         # Each copyable feature has a score too, added to the symbol that it names. A spare column takes those of none.

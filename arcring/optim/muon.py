@@ -52,8 +52,8 @@ class SharedOrthogonaliser:
 
     def __call__(self, shards: Sequence[Tensor]) -> list[Tensor]:
         world, home = self._world, shards[0].device
-        if world.size == 1:
-            return [each.to(home) for each in orthogonalise([each.to(world.device) for each in shards], self._dtype)]
+        if world.size == 1 and home.type == world.device.type:
+            return orthogonalise(shards, self._dtype)
         outgoing = torch.cat([shards[place].flatten() for place in self._order]).to(world.device)
         received = list(map(sum, self._pieces))
         incoming = outgoing.new_empty(sum(received))

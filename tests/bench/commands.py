@@ -11,7 +11,7 @@ import numpy as np
 from arcring import cli
 
 
-class Result(NamedTuple):
+class Measurement(NamedTuple):
     status: int
     out: str
     err: str
@@ -43,7 +43,7 @@ def run(*argv):
             cli.main([str(word) for word in argv])
         except SystemExit as exit_:
             status = exit_.code
-    return Result(status, out.getvalue(), err.getvalue())
+    return Measurement(status, out.getvalue(), err.getvalue())
 
 
 def run_all(commands):

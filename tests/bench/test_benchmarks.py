@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from arcring.bench.memory import peak_bytes
-from arcring.bench.results import Result, agreement, ratio
+from arcring.bench.results import Measurement, agreement, ratio
 from arcring.bench.timing import Variant, time_variants
 from arcring.errors import ArcringError
 from arcring.runtime.world import World
@@ -137,7 +137,7 @@ def test_a_ratio_has_its_spread_and_its_verdict():
     figure = ratio("speed", [2, 10], [1, 2], at_least=5)
     assert (figure.value, figure.samples, figure.met) == (4, [2, 5], False)
     assert "(2 to 5)" in figure.describe(5)
-    assert json.loads(json.dumps(Result("pause", 0.1, at_most=0.2).as_json()))["met"]
+    assert json.loads(json.dumps(Measurement("pause", 0.1, at_most=0.2).as_json()))["met"]
 
 
 def test_the_peak_counts_what_is_held_at_once():

@@ -11,7 +11,7 @@ from arcring.data.sampler import Sampler
 from arcring.data.tokenizer import Column
 from arcring.model.building import build_model
 from arcring.model.cost import training_flops
-from arcring.model.embedding import sum_by_lookup, sum_by_product
+from arcring.model.embedding import look_up, sum_by_lookup, sum_by_product
 from arcring.model.rotary import frequencies, rotate, rotations
 from arcring.model.transformer import Transformer
 from arcring.tasks.corpus import Corpus
@@ -97,6 +97,12 @@ def test_both_ways_to_embed_agree_with_their_gradients(gated):
     torch.testing.assert_close(
         *(torch.autograd.grad(each.square().sum(), [table, gates][: 1 + gated]) for each in sums)
     )
+
+
+def test_the_gradient_of_a_row_that_many_tokens_share_is_summed_in_float32():
+    table = torch.zeros(1, 2, dtype=torch.bfloat16, requires_grad=True)
+    look_up(torch.zeros(1000, dtype=torch.int32), table).sum().backward()
+    assert table.grad.tolist() == [[1000, 1000]]
 
 
 @pytest.mark.parametrize("head_dim", [8, 24, 32, 64])

@@ -21,6 +21,7 @@ from arcring.errors import ArcringError, UserError
 Check = tuple[Callable[[Machine], str], float]  # With the most seconds that it may take.
 
 EXACT = "--precision float32 --no-tf32"
+BFLOAT16 = "--precision bfloat16 --no-cpu-offload --recompute block --task-embedding"
 RECIPE = "--optimizer normuon --task-embedding --task-modulation --task-gates --upright-share 0.3 --objects --copy-head"
 CHECKS: dict[str, Check] = {  # The most telling first, since time may run out.
     "gpu-20": (partial(presets.train_stop_resume_evaluate, "gpu-20"), 240),
@@ -37,7 +38,7 @@ CHECKS: dict[str, Check] = {  # The most telling first, since time may run out.
     "offload": (small.with_offload, 75),
     "resume": (small.resume, 100),
     "compile": (partial(small.parity, "--compile --steps 2"), 150),
-    "parity-bfloat16": (small.parity_in_bfloat16, 60),
+    "parity-bfloat16": (partial(small.parity, BFLOAT16), 60),
     "parity-empty": (partial(small.parity, f"{EXACT} --context-pairs 0 --batch-size 1 --ring-size 1"), 60),
     "no-offload": (small.without_offload, 75),
     "evaluate": (small.evaluate, 75),

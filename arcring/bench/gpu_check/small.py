@@ -22,12 +22,6 @@ def parity(flags: str, machine: Machine) -> str:
     return f"largest difference {max(report['loss'], *report['gradients'].values()):.1e} of {report['tolerance']:g}"
 
 
-def parity_in_bfloat16(machine: Machine) -> str:
-    # torch's CPU kernel sums an embedding's gradient in bfloat16, which loses more than the tolerance.
-    embedding = "--task-embedding" if machine.device == "cuda" else ""
-    return parity(f"--precision bfloat16 --no-cpu-offload --recompute block {embedding}", machine)
-
-
 def with_offload(machine: Machine) -> str:
     losses = _losses(_train(machine, "offload", "--cpu-offload"))
     if len(losses) != STEPS or not losses[-1] < losses[0]:
