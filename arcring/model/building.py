@@ -16,7 +16,7 @@ from arcring.config.plugins import load_plugin
 from arcring.config.settings import Settings
 from arcring.data.batches import Attention
 from arcring.errors import UserError
-from arcring.model.blocks import Block, DecoderBlock
+from arcring.model.blocks import Block, DecoderBlock, Projection
 from arcring.model.transformer import Transformer
 
 
@@ -146,9 +146,27 @@ def supports_cache(model: nn.Module) -> TypeGuard[Transformer]:
             module._forward_hooks or module._forward_pre_hooks
         )
 
-    return isinstance(model, Transformer) and (
-        can_bypass(model, Transformer) and all(can_bypass(block, DecoderBlock, "_compute") for block in model.decoder)
+    return (
+        isinstance(model, Transformer)
+        and can_bypass(model, Transformer)
+        and all(can_bypass(block, DecoderBlock, "_compute") for block in model.decoder)
+        and all(
+            _head_shapes(model, block, name) == {(model.settings.heads, model.settings.head_dim)}
+            for block in model.decoder
+            for name in ("qkv", "cross_q", "cross_kv")
+        )
     )
+
+
+def _head_shapes(model: Transformer, block: nn.Module, name: str) -> set[tuple[int, ...]]:
+    """The (heads, head_dim) of what a projection gives. The cache holds only those of the model's settings."""
+    projection = getattr(block, name)
+    if type(projection) is Projection:
+        return {projection.shape[1:]}
+    with torch.no_grad(), autocast_for(model):
+        token = model.feature_embedding.new_zeros(1, len(model.tokenizer.columns), dtype=torch.int32)
+        gain = () if name == "cross_kv" else (None,)
+        return {tuple(part.shape[1:]) for part in projection(*model.embed(token), *gain)}
 
 
 def autocast_for(model: nn.Module, dtype: torch.dtype | None = None) -> AbstractContextManager[Any]:

@@ -1,4 +1,5 @@
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,6 +15,9 @@ from arcring.inference.buckets import Buckets
 from arcring.inference.decoding import GreedyDecoder
 from arcring.inference.rescoring import log_probabilities
 from arcring.inference.voting import as_text
+from arcring.model.blocks import Projection, Residual
+from arcring.model.building import supports_cache
+from arcring.model.transformer import Transformer
 from tests import own_code
 from tests.inference.examples import random_model, random_tasks
 
@@ -192,3 +196,31 @@ def test_dropout_works_after_a_failed_capture(monkeypatch):
     torch.cuda.manual_seed(0)
     assert_greedy(loaded, episodes, next(decoder.generate([episodes])))  # Its experts make the host wait.
     assert decoder.graphs.capture_failed and torch.equal(nn.functional.dropout(ones), expected)
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *inputs):
+        return self.inner(*inputs)
+
+
+@pytest.mark.parametrize(("heads", "wrap"), [(1, False), (1, True), (2, True)])
+@pytest.mark.parametrize(("name", "parts"), [("qkv", 3), ("cross_kv", 2)])
+def test_only_projections_with_the_models_heads_use_the_cache(name, parts, heads, wrap):
+    class Replaced(Transformer):
+        def __init__(self, settings, *rest):
+            super().__init__(settings, *rest)
+            projection = Projection(replace(settings, heads=heads), parts, parts - 1)
+            setattr(self.decoder[0], name, Wrapped(projection) if wrap else projection)
+            out = Residual(heads * settings.head_dim, settings.width, 0.0)
+            setattr(self.decoder[0], "attention_out" if name == "qkv" else "cross_out", out)
+            if name == "cross_kv":
+                self.decoder[0].cross_q = Projection(replace(settings, heads=heads), 1, 1)
+
+    loaded = random_model(model_class=Replaced, max_side=4, decoder_layers=1, neighbours=True, task_embedding=True)
+    assert supports_cache(loaded.model) == (heads == 2)
+    episodes = episodes_of(loaded)[:5]
+    assert_greedy(loaded, episodes, generate(loaded, episodes))
