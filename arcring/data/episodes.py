@@ -1,6 +1,6 @@
 """An episode: what the model reads, and the answer that it must write."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from arcring.config.settings import MAX_CONTEXT_PAIRS, EpisodeSettings, ModelSettings
@@ -94,11 +94,18 @@ def query_episodes(
     upright: bool = False,
 ) -> list[Episode]:
     """`query` under at most `count` different views like those of training, without an answer. The first is plain."""
+    return list(filter(None, draw_query_episodes(task, query, count, task_row, model, settings, upright)))
+
+
+def draw_query_episodes(
+    task: Task, query: Grid, count: int, task_row: int, model: ModelSettings, settings: EpisodeSettings, upright: bool
+) -> Iterator[Episode | None]:
+    """The draws of `query_episodes` one by one, with None for each that repeats an earlier one."""
     demos = [pair for pair in task.demos if fits(pair, model.max_side)]
     pairs = min(len(demos), settings.most_context_pairs)
     free = free_colours(demos, model.task_embedding)
     orientations = 1 if upright else DIHEDRAL_COUNTS[settings.symmetries]
-    episodes: dict[object, Episode] = {}
+    seen: set[object] = set()
     for number in range(count):
         draws = Draws("test", number)
         round_, dihedral = divmod(number, orientations)
@@ -108,5 +115,6 @@ def query_episodes(
         chosen, slots = draws.sample(len(demos), pairs), draw_slots(pairs, draws)
         episode = Episode([demos[index] for index in chosen], slots, query, None, view, task_row, upright)
         episode = episode.augmented(settings.augment if number else None, model.max_side, "test", number)
-        episodes.setdefault((episode.view, *chosen, *slots), episode)
-    return list(episodes.values())
+        draw = (episode.view, *chosen, *slots)
+        yield None if draw in seen else episode
+        seen.add(draw)

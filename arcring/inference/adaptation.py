@@ -1,7 +1,8 @@
 """Test-time training: a copy of the model learns from a group of tasks' demonstrations, on one rank."""
 
+import itertools
 import math
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 
 import torch
@@ -15,6 +16,7 @@ from arcring.data.loader import prefetch
 from arcring.data.sampler import Sampler
 from arcring.data.tokenizer import NO_TARGET, Tokenizer
 from arcring.errors import ArcringError, UserError
+from arcring.inference.budget import Length
 from arcring.inference.loading import LoadedModel
 from arcring.inference.options import AdaptationSettings
 from arcring.inference.packed import CancelCheck
@@ -30,21 +32,26 @@ from arcring.tasks.task import Task, TaskSet
 from arcring.tasks.values import some
 
 SHARE_OF_RUN_LR = 1 / 3
+EPISODES_PER_PASS = 128
+"""A larger batch accumulates its gradient, so that neither memory nor the wait for a stop grows with it."""
+SLOW_PASS_TOKENS = 20_000
 
 
 def can_adapt_to(task: Task, max_side: int) -> bool:
     return any(fits(pair, max_side) for pair in task.demos)
 
 
-def adapt(loaded: LoadedModel, tasks: TaskSet, settings: AdaptationSettings, check_cancel: CancelCheck) -> LoadedModel:
-    """A copy of `loaded` whose `model` has learnt `tasks`. It depends on the arguments alone."""
+def adapt(
+    loaded: LoadedModel, tasks: TaskSet, settings: AdaptationSettings, length: Length, check_cancel: CancelCheck
+) -> LoadedModel:
+    """A copy of `loaded` whose `model` has learnt `tasks`. With a length in steps it depends on the arguments alone."""
     adapted, device = _with_own_rows(loaded, tasks), loaded.device
     if any(can_adapt_to(task, loaded.settings.model.max_side) for task in tasks):
         seed = derive_seed("adaptation", loaded.settings.training.seed, *tasks.keys)
         with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
             (torch.cuda.manual_seed if device.type == "cuda" else torch.default_generator.manual_seed)(seed)
             try:
-                _train(adapted, tasks, settings, seed, check_cancel)
+                _train(adapted, tasks, settings, length, seed, check_cancel)
             except torch.OutOfMemoryError:
                 raise ArcringError("adaptation ran out of memory. Lower --adapt-batch-size.") from None
     return adapted
@@ -61,7 +68,12 @@ def _with_own_rows(loaded: LoadedModel, tasks: TaskSet) -> LoadedModel:
 
 
 def _train(
-    loaded: LoadedModel, tasks: TaskSet, settings: AdaptationSettings, seed: int, check_cancel: CancelCheck
+    loaded: LoadedModel,
+    tasks: TaskSet,
+    settings: AdaptationSettings,
+    length: Length,
+    seed: int,
+    check_cancel: CancelCheck,
 ) -> None:
     model, run, device, size = loaded.model.train(), loaded.settings, loaded.device, settings.adapt_batch_size
     corpus = Corpus([(TaskSet.from_tasks(replace(task, tests=[]) for task in tasks), 1.0)], run.model.max_side)
@@ -70,7 +82,7 @@ def _train(
         run.optim,
         lr=settings.adapt_lr or SHARE_OF_RUN_LR * run.optim.lr,
         lr_schedule="wsd",
-        warmup_steps=settings.adapt_steps // 10,
+        warmup_steps=length.total // 10,
         lr_decay_share=0.5,
         final_lr_ratio=0.1,
         ema_decay=0.0,
@@ -81,23 +93,44 @@ def _train(
     optimizer = Optimizer(master, optim, World(device), run.speed.precision)
     tokenizer = Tokenizer(run.model)
 
-    def prepare(step: int) -> Batch:
-        return micro_batch(sampler.episodes(step * size, (step + 1) * size), tokenizer, Topology()).passes[0]
+    starts = range(0, size, EPISODES_PER_PASS)
 
-    with closing(prefetch(prepare, range(settings.adapt_steps))) as batches:
-        for step, on_host in enumerate(batches, 1):
-            check_cancel()
-            batch = on_host.to(device)
-            logits = run_model(model, batch.encoder, batch.decoder, batch.attention())
-            check_cancel()
-            _mean_loss(run, logits, batch).backward()
-            for rounded, weight in copies:  # A frozen or unused parameter has no gradient.
-                weight.grad, rounded.grad = None if rounded.grad is None else rounded.grad.float(), None
-            if not math.isfinite(optimizer.step(learning_rate(optim, step, settings.adapt_steps, 0))):
+    def prepare(number: int) -> Batch:
+        step, part = divmod(number, len(starts))
+        first, end = step * size + starts[part], step * size + min(size, starts[part] + EPISODES_PER_PASS)
+        return micro_batch(sampler.episodes(first, end), tokenizer, Topology()).passes[0]
+
+    with closing(prefetch(prepare, itertools.count())) as batches:
+        for step in length.schedule():
+            targets = []
+            for on_host in itertools.islice(batches, len(starts)):
+                check_cancel()
+                batch = on_host.to(device)
+                targets.append(len(batch.target_rows))
+                with _checking_within_a_pass(batch, check_cancel):
+                    loss = _mean_loss(run, run_model(model, batch.encoder, batch.decoder, batch.attention()), batch)
+                (loss * (targets[-1] / targets[0])).backward()
+                for rounded, weight in copies:  # A frozen or unused parameter has no gradient.
+                    if rounded.grad is not None:
+                        weight.grad = rounded.grad.float() if weight.grad is None else weight.grad + rounded.grad
+                    rounded.grad = None
+            rate = learning_rate(optim, step, length.total, 0)
+            if not math.isfinite(optimizer.step(rate, gradient_scale=targets[0] / sum(targets))):
                 raise UserError(f"adaptation to {some(list(tasks.ids))} diverged. Set --adapt-lr below {optim.lr:g}.")
             for rounded, weight in copies:
                 rounded.detach().copy_(weight.detach())
     model.eval()
+
+
+def _checking_within_a_pass(batch: Batch, check_cancel: CancelCheck) -> AbstractContextManager[object]:
+    """A long pass takes a CPU many seconds. Check whenever it saves a tensor, and whenever its backward reads one."""
+
+    def check(tensor: Tensor) -> Tensor:
+        check_cancel()
+        return tensor.detach()
+
+    is_slow = batch.decoder.is_cpu and len(batch.encoder) + len(batch.decoder) > SLOW_PASS_TOKENS
+    return torch.autograd.graph.saved_tensors_hooks(check, check) if is_slow else nullcontext()
 
 
 def _mean_loss(settings: Settings, logits: Tensor, batch: Batch) -> Tensor:

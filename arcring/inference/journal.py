@@ -18,12 +18,17 @@ SUFFIX = ".journal"
 Results = dict[str, Any]
 
 
+def digest(value: object) -> str:
+    """A short name for bytes or a JSON value."""
+    content = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
 class Journal:
-    def __init__(self, folder: Path, identity: object) -> None:
-        """`identity` is a JSON value with everything that the results depend on. Files of other work are ignored."""
-        self._folder = folder
-        self._prefix = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
-        self._own = folder / f"{self._prefix}-{uuid.uuid4().hex[:12]}{SUFFIX}"
+    def __init__(self, folder: Path, work: str, weights_id: str) -> None:
+        """`work` is the `digest` of everything that the results depend on. Files of other work are left alone."""
+        self._folder, self._prefix, self._weights = folder, work, digest(weights_id)[:8]
+        self._own = folder / f"{work}-{self._weights}{uuid.uuid4().hex[:12]}{SUFFIX}"
 
     def read(self) -> Results:
         results: Results = {}
@@ -41,13 +46,14 @@ class Journal:
             error.filename = str(self._own)  # A failed write names no file.
             raise
 
-
-def forget_journal(folder: Path) -> None:
-    """Remove a journal, once the answers are safely written. One rank calls this."""
-    for path in folder.glob(f"*{SUFFIX}"):
-        path.unlink(missing_ok=True)
-    with contextlib.suppress(OSError):  # It is absent, or holds files that are not ours.
-        folder.rmdir()
+    def forget(self, also_other_weights: bool = False) -> None:
+        """Remove this work's files, once its answers are safely written. One rank calls this."""
+        for path in self._folder.glob(f"{'[0-9a-f]' * len(self._prefix)}-*{SUFFIX}"):
+            work, _, rest = path.name.partition("-")
+            if work == self._prefix or (also_other_weights and not rest.startswith(self._weights)):
+                path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # It is absent, or holds other files.
+            self._folder.rmdir()
 
 
 def _parse(line: bytes, path: Path) -> Results:

@@ -1,24 +1,29 @@
 """A trained model's settings and weights, from a checkpoint or an export."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from arcring.checkpoint import Checkpoint, CheckpointVanished, open_checkpoint
 from arcring.checkpoint.record import RunRecord
-from arcring.config.plugins import require_plugins
-from arcring.config.settings import Settings
+from arcring.config.plugins import PLUGIN_GROUPS, require_plugins
+from arcring.config.settings import Settings, flag
 from arcring.config.values import Values, build, flatten
+from arcring.errors import UserError
 from arcring.model.building import load_model
 from arcring.runtime.precision import compute_dtype
+from arcring.runtime.stopping import StopSignal
 from arcring.runtime.world import World
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 RETRIES = 4
 
@@ -45,12 +50,21 @@ class LoadedModel:
 
 
 def read_checkpoint(
-    path: Path, world: World, choose_settings: Callable[[RunRecord, Checkpoint], Settings]
+    path: Path,
+    world: World,
+    choose_settings: Callable[[RunRecord, Checkpoint], Settings],
+    stop_signal: StopSignal | None = None,
 ) -> tuple[Checkpoint, RunRecord, LoadedModel]:
     """Collective. Only rank 0 reads files. Each rank chooses its own settings, which may not be picklable."""
 
+    def on_main(action: Callable[[], T]) -> T:
+        if stop_signal is None:
+            return world.on_main(action)
+        result = world.on_all_unless_stopped(lambda: action() if world.is_main else None, stop_signal)
+        return world.on_main(lambda: cast(T, result))
+
     def read() -> tuple[Checkpoint, RunRecord, LoadedModel]:
-        checkpoint = world.on_main(lambda: open_checkpoint(path))
+        checkpoint = on_main(lambda: open_checkpoint(path))
         saved = RunRecord.from_checkpoint(checkpoint)
         settings = world.on_all(lambda: choose_settings(saved, checkpoint))
         if checkpoint.manifest.get("averaged") and not settings.inference.use_ema:
@@ -64,6 +78,31 @@ def read_checkpoint(
         except CheckpointVanished:
             logger.info("the checkpoint was pruned while it was being read; taking the newest again")
     return read()
+
+
+def read_ensemble(
+    paths: Sequence[Path], world: World, changes: Values, adapts: bool, stop_signal: StopSignal | None = None
+) -> list[tuple[Checkpoint, LoadedModel]]:
+    """Collective. One model or several. Of several, only those that were trained with own code get what is named."""
+
+    def choose(saved: RunRecord, _: Checkpoint) -> Settings:
+        stock = [name for name in PLUGIN_GROUPS if len(paths) > 1 and flatten(saved.settings)[name] is None]
+        return solving_settings(saved.settings, {name: changes[name] for name in changes if name not in stock}, adapts)
+
+    members = []
+    for path in paths:
+        try:
+            checkpoint, _, loaded = read_checkpoint(path, world, choose, stop_signal)
+            world.on_all(partial(getattr, loaded, "model"))  # Weights that do not fit are refused here.
+        except UserError as error:
+            if len(paths) == 1:
+                raise
+            raise UserError(f"{path} cannot join the ensemble: {error}") from None
+        members.append((checkpoint, loaded))
+    for name in PLUGIN_GROUPS:
+        if changes.get(name) and not any(flatten(loaded.settings)[name] for _, loaded in members):
+            raise UserError(f"no member of the ensemble was trained with a {flag(name)}. Leave it out.")
+    return members
 
 
 def solving_settings(saved: Settings, changes: Values, adapts: bool = False) -> Settings:

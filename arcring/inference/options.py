@@ -9,27 +9,30 @@ import tyro
 
 from arcring.config.plugins import PLUGIN_GROUPS, as_given
 from arcring.config.request import only_named, parse_flags
-from arcring.config.settings import EpisodeSettings, InferenceSettings, LaunchSettings, require
+from arcring.config.settings import EpisodeSettings, InferenceSettings, LaunchSettings, check_limits, require
 from arcring.config.values import Values
+from arcring.errors import UserError
 
 
 @dataclass(frozen=True)
 class AdaptationSettings:
     """Test-time training of a copy of the model on the tasks' demonstrations."""
 
-    adapt_steps: int = 0
-    """Optimizer steps for each group of tasks. 0 turns adaptation off."""
+    adapt_steps: int | Literal["auto"] = 0
+    """Optimizer steps for each group of tasks, at most 1,000,000,000. 0 turns adaptation off. `auto` shares the time
+    that --time-limit allows among the tasks."""
     adapt_lr: float | None = None
     """The peak learning rate. The default is a third of the run's --lr."""
     adapt_batch_size: int = 16
-    """Episodes per step."""
+    """Episodes per step, at most 1,000,000."""
     adapt_tasks: int = 1
-    """Tasks in a group, which share one copy of the model."""
+    """Tasks in a group, which share one copy of the model. A number above that of the tasks means all."""
 
     def __post_init__(self) -> None:
-        require(self, "adapt_steps", 0)
+        require(self, "adapt_steps", 0, 1_000_000_001)
         require(self, "adapt_lr", 0, above=True)
-        require(self, "adapt_batch_size adapt_tasks", 1)
+        require(self, "adapt_batch_size", 1, 1_000_001)
+        require(self, "adapt_tasks", 1)
 
 
 @dataclass(frozen=True)
@@ -40,12 +43,14 @@ class Options:
     is shown here.
     """
 
-    checkpoint: Path
-    """A run folder, a checkpoint or an export."""
+    checkpoint: Annotated[tuple[Path, ...], tyro.conf.arg(metavar="PATH [PATH ...]")]
+    """A run folder, a checkpoint or an export. Several are an ensemble, whose views vote and rescore together."""
     tasks: Annotated[str, tyro.conf.arg(metavar="SRC")]
     """arc1:train, arc1:eval, arc2:train, arc2:eval, a folder or a file. Solutions are used only to print scores."""
     submission: Path
     """The file to write, in Kaggle's form. It is complete at every moment, and improves as work finishes."""
+    candidates: Path | None = None
+    """Also write each test input's candidates, with their votes and log-probabilities, to this JSON Lines file."""
     context_pairs: int | Literal["all"] = "all"
     """Pairs that the encoder reads. `all` is at most 10."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -61,7 +66,7 @@ class Options:
     time_limit: float | None = None
     """Write the best answers so far and stop before this many seconds have passed."""
     threads: int | None = None
-    """CPU threads per rank. The default shares the node's cores among its ranks."""
+    """CPU threads per rank, at most 1,024. The default shares the node's cores among its ranks."""
     timeout: float = LaunchSettings.timeout
     """Seconds that a rank waits for another before the job fails."""
     inference: InferenceSettings = field(default_factory=InferenceSettings)
@@ -70,6 +75,11 @@ class Options:
     def __post_init__(self) -> None:
         EpisodeSettings(self.context_pairs)
         LaunchSettings(time_limit=self.time_limit, threads=self.threads, timeout=self.timeout)
+        check_limits(asdict(self.inference) | {"threads": self.threads})
+        if not self.checkpoint:
+            raise UserError("--checkpoint needs a run folder, a checkpoint or an export.")
+        if self.adaptation.adapt_steps == "auto" and self.time_limit is None:
+            raise UserError("--adapt-steps auto shares a time limit among the tasks. Add --time-limit SECONDS.")
 
 
 def parse_options(argv: Sequence[str], quiet: bool = False) -> tuple[Options, Values]:

@@ -1,16 +1,16 @@
-"""The test inputs of a set of tasks as batches of work, and the results as candidates. Nothing here knows of ranks."""
+"""One model's work on the test inputs of a set of tasks, in batches. Nothing here knows of ranks."""
 
 import bisect
-from collections.abc import Iterator, Sequence
+import math
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from arcring.config.settings import InferenceSettings
-from arcring.data.episodes import NULL_TASK_ROW, SIZE_TOKENS, Episode, query_episodes
+from arcring.data.episodes import NULL_TASK_ROW, SIZE_TOKENS, Episode, draw_query_episodes
 from arcring.data.tokenizer import Tokenizer
 from arcring.errors import ArcringError
 from arcring.inference.batching import Row, batches, buckets_for, default_tokens, expected_cells, uses_buckets
@@ -18,107 +18,143 @@ from arcring.inference.buckets import Buckets
 from arcring.inference.decoding import Generated, GreedyDecoder
 from arcring.inference.journal import Results
 from arcring.inference.loading import LoadedModel
-from arcring.inference.packed import CancelCheck
+from arcring.inference.packed import CancelCheck, never_cancel
 from arcring.inference.rescoring import log_probabilities
-from arcring.inference.voting import Ranking, Vote, as_grid, as_text, count_votes, merge, rank
+from arcring.inference.voting import Vote, as_grid, as_text
 from arcring.inference.work_queue import WorkItem
-from arcring.tasks.task import Grid, Task, TaskSet
+from arcring.tasks.task import Task, TaskSet
 
 ROUNDS = (1, 8)
 """Every test input gets this many views before any gets more, so that work cut short is spread evenly."""
+EPISODES_PER_PART = 65_536
+"""More than these are planned in parts, each when it is due, so that planning does not grow with the views."""
 
-Candidates = dict[str, list[list[Grid]]]
-"""For each task and test input, the distinct grids, best first."""
+
+class Question(NamedTuple):
+    """A test input, put to the augmented or the upright copy of its task. The votes on each are counted apart."""
+
+    task: str
+    test: int
+    upright: bool
+
+
+class ViewSeries:
+    """Distinct episodes, drawn when they are needed. The key of each one's result is `prefix` and its number."""
+
+    def __init__(self, prefix: str, draws: Iterator[Episode | None], count: int) -> None:
+        self.prefix, self.count = prefix, count
+        """`count` falls as draws turn out to repeat earlier ones."""
+        self._draws, self._drawn = draws, 0
+        self._waiting: deque[tuple[int, Episode]] = deque()
+
+    def draw(self, end: int, check_cancel: CancelCheck) -> None:
+        while self._drawn < min(end, self.count):
+            check_cancel()
+            if (episode := next(self._draws)) is None:
+                self.count -= 1
+            else:
+                self._waiting.append((self._drawn, episode))
+                self._drawn += 1
+        if self._drawn == self.count:
+            self._draws = iter(())  # Free what it remembers.
+
+    def take(self, end: int, check_cancel: CancelCheck) -> Iterator[tuple[int, str, Episode]]:
+        """The number, key and episode of each view below `end` that has not been taken yet."""
+        self.draw(end, check_cancel)
+        while self._waiting and self._waiting[0][0] < end:
+            check_cancel()
+            number, episode = self._waiting.popleft()
+            yield number, f"{self.prefix}{number}", episode
 
 
 class Views(NamedTuple):
-    """One test input's episodes for one copy of its task, augmented or upright, by the keys of their results."""
-
-    generation: dict[str, Episode]
-    rescoring: dict[str, Episode]
+    generation: ViewSeries
+    rescoring: ViewSeries
     expected_cells: int
-
-    def votes(self, results: Results) -> list[Vote]:
-        return [Vote(*results[key]) for key in self.generation if results.get(key)]
-
-    def ranking(self, results: Results) -> Ranking:
-        scores = [results[key] for key in self.rescoring if results.get(key)]
-        shared = set.intersection(*map(set, scores)) if scores else set()
-        votes = self.votes(results)
-        grids = rank(votes, {grid: [view[grid] for view in scores] for grid in shared})
-        return Ranking(grids, sum(vote.grid == grids[0] for vote in votes) / max(1, len(votes)))
 
 
 class GenerationPlan:
     def __init__(self, loaded: LoadedModel, tasks: TaskSet, settings: InferenceSettings, name: str = "") -> None:
         """`name` keeps apart the results of two plans for the same tasks."""
-        self._loaded, self._settings = loaded, settings
+        self._loaded, self.settings = loaded, settings
         self._tokens = settings.generate_tokens or default_tokens(loaded.model, loaded.settings.model)
         self._bucketed = uses_buckets(loaded.model)
-        self._by_task = {
-            task.id: [
-                self._views(task, pair.input, loaded.task_rows.get(key, NULL_TASK_ROW), f"{task.id}/{index}/{name}")
-                for index, pair in enumerate(task.tests)
-            ]
-            for task, key in zip(tasks, tasks.keys, strict=True)
-        }
-        tests = [test for task in self._by_task.values() for test in task]
-        self._all_views = [views for test in tests for views in test]
-        self.keys = [key for task in self._by_task for key in self.keys_of(task)]
-        self.too_large = sum(not test for test in tests)
-        """Test inputs over the model's largest side."""
+        self.views: dict[Question, Views] = {}
+        """A test input over the model's largest side has none."""
+        for task, key in zip(tasks, tasks.keys, strict=True):
+            for test, pair in enumerate(task.tests):
+                if max(pair.input.shape) <= loaded.settings.model.max_side:
+                    self._add_views(task, test, loaded.task_rows.get(key, NULL_TASK_ROW), name)
+        self.buckets = Buckets(self._tokens)
+        """Those of the part that was planned last."""
         self.captures = 0
         """CUDA graphs that this rank has captured."""
 
-    def _views(self, task: Task, query: Grid, row: int, name: str) -> list[Views]:
-        """The views of each copy of the task that gets any. A query that is too large gets none."""
-        model, episodes = self._loaded.settings.model, self._loaded.settings.episodes
-        counts = np.array([self._settings.views, self._settings.rescore_views]) * (max(query.shape) <= model.max_side)
-        upright_counts = np.minimum(np.ceil(counts * model.upright_share).astype(int), (counts - 1).clip(0))
+    def _add_views(self, task: Task, test: int, row: int, name: str) -> None:
+        model, episodes, query = self._loaded.settings.model, self._loaded.settings.episodes, task.tests[test].input
+
+        def series(kind: str, views: int, upright: bool) -> ViewSeries:
+            upright_views = min(math.ceil(views * model.upright_share), max(0, views - 1))
+            count = upright_views if upright else views - upright_views
+            draws = draw_query_episodes(task, query, count, row, model, episodes, upright)
+            return ViewSeries(f"{task.id}/{test}/{name}{'u' * upright}{kind}", draws, count)
+
         cells = expected_cells(task, query, model.max_side) if self._bucketed else query.size
-        copies = []
-        for upright, shares in enumerate([counts - upright_counts, upright_counts]):
-            groups = [query_episodes(task, query, share, row, model, episodes, bool(upright)) for share in shares]
-            generation, rescoring = (
-                {f"{name}{'u' * upright}{kind}{number}": episode for number, episode in enumerate(group)}
-                for kind, group in zip("gr", groups, strict=True)
-            )
-            copies.append(Views(generation, rescoring, cells))
-        return [views for views in copies if views.generation]
+        for upright in (False, True):
+            if (generation := series("g", self.settings.views, upright)).count:
+                rescoring = series("r", self.settings.rescore_views, upright)
+                self.views[Question(task.id, test, upright)] = Views(generation, rescoring, cells)
 
-    def keys_of(self, task: str) -> list[str]:
-        return [key for test in self._by_task[task] for views in test for key in (*views.generation, *views.rescoring)]
+    @property
+    def total(self) -> int:
+        """The number of results when all is done. Until every view is drawn, it is an upper bound."""
+        return sum(views.generation.count + views.rescoring.count for views in self.views.values())
 
-    @cached_property
-    def _rounds(self) -> list[list[Row]]:
+    def draw_if_few(self, check_cancel: CancelCheck) -> None:
+        """Make `total` exact, if that is quick."""
+        if self.total <= EPISODES_PER_PART:
+            for views in self.views.values():
+                views.generation.draw(EPISODES_PER_PART, check_cancel)
+                views.rescoring.draw(EPISODES_PER_PART, check_cancel)
+
+    def _end_of(self, part: int, views: int) -> int:
+        """The number of the first view after this part."""
+        size = max(ROUNDS[-1], EPISODES_PER_PART // max(1, len({question[:2] for question in self.views})))
+        return size * (part + 1) if views <= size else ROUNDS[-1] + size * part
+
+    def parts(self, views: int) -> int:
+        """In how many parts so many views are planned."""
+        first = self._end_of(0, views)
+        return views and 1 + math.ceil(max(0, views - first) / (self._end_of(1, views) - first))
+
+    def generation_work(
+        self, part: int = 0, check_cancel: CancelCheck = never_cancel
+    ) -> list[list[WorkItem[list[Row]]]]:
+        """The batches of each round. Ask for each part once, in order."""
+        model, end = self._loaded.settings.model, self._end_of(part, self.settings.views)
         rounds: list[list[Row]] = [[] for _ in range(len(ROUNDS) + 1)]
-        for views in self._all_views:
-            for number, (key, episode) in enumerate(views.generation.items()):
-                read, prompt = episode.lengths(self._loaded.settings.model)
+        for views in self.views.values():
+            for number, key, episode in views.generation.take(end, check_cancel):
+                read, prompt = episode.lengths(model)
                 written = prompt + SIZE_TOKENS + _viewed_cells(episode, views.expected_cells)
                 rounds[bisect.bisect(ROUNDS, number)].append(Row(key, episode, read, written))
-        return rounds
+        if self._bucketed and any(rounds):
+            self.buckets = buckets_for([row for rows in rounds for row in rows], model, self._tokens)
+        return [[self._work_item(batch) for batch in batches(rows, self.buckets)] for rows in rounds]
 
-    @cached_property
-    def buckets(self) -> Buckets:
-        rows = [row for rows in self._rounds for row in rows]
-        if self._bucketed and rows:
-            return buckets_for(rows, self._loaded.settings.model, self._tokens)
-        return Buckets(self._tokens)
-
-    def generation_work(self) -> list[WorkItem[list[Row]]]:
-        return [self._work_item(batch) for rows in self._rounds for batch in batches(rows, self.buckets)]
-
-    def rescoring_work(self, results: Results) -> list[WorkItem[list[Row]]]:
-        """`results` has those of generation. The first item is the views with nothing to decide, and costs nothing."""
+    def rescoring_work(
+        self, leaders: Mapping[Question, list[str]], part: int, check_cancel: CancelCheck
+    ) -> list[WorkItem[list[Row]]]:
+        """The first item is the views with nothing to decide, and costs nothing. Ask for each part once, in order."""
         model, rows, settled = self._loaded.settings.model, [], []
-        for views in self._all_views:
-            leaders = list(count_votes(views.votes(results)))[: self._settings.rescore_candidates]
-            for key, episode in views.rescoring.items():
-                if len(leaders) > 1 and all(_fits(episode, grid, model.max_side) for grid in leaders):
+        end = self._end_of(part, self.settings.rescore_views)
+        for question, views in self.views.items():
+            grids = leaders[question]
+            for _, key, episode in views.rescoring.take(end, check_cancel):
+                if len(grids) > 1 and all(_fits(episode, grid, model.max_side) for grid in grids):
                     read, prompt = episode.lengths(model)
-                    written = sum(prompt + _viewed_cells(episode, len(grid)) for grid in leaders)
-                    rows.append(Row(key, episode, read, written, leaders))
+                    written = sum(prompt + _viewed_cells(episode, len(grid)) for grid in grids)
+                    rows.append(Row(key, episode, read, written, grids))
                 else:
                     settled.append(Row(key, episode, 0, 0))
         return [self._work_item(batch) for batch in (settled, *batches(rows, Buckets(self._tokens))) if batch]
@@ -130,11 +166,11 @@ class GenerationPlan:
 
     def generate(self, work: Sequence[list[Row]], check_cancel: CancelCheck) -> Iterator[Results]:
         settings = self._loaded.settings.model
-        decoder = GreedyDecoder(self._loaded.model, settings, self.buckets)
+        decoder, captured = GreedyDecoder(self._loaded.model, settings, self.buckets), self.captures
         episodes = ([row.episode for row in batch] for batch in work)
         with self._explaining_out_of_memory():
             for batch, answers in zip(work, decoder.generate(episodes, check_cancel), strict=True):
-                self.captures = decoder.graphs.captures
+                self.captures = captured + decoder.graphs.captures
                 yield {row.key: _as_vote(each, settings.max_side) for row, each in zip(batch, answers, strict=True)}
 
     def rescore(self, work: Sequence[list[Row]], check_cancel: CancelCheck) -> Iterator[Results]:
@@ -145,12 +181,6 @@ class GenerationPlan:
                 yield {
                     row.key: dict(zip(row.grids, each, strict=True)) for row, each in zip(batch, scores, strict=True)
                 }
-
-    def candidates(self, results: Results) -> Candidates:
-        return {
-            task: [[as_grid(text) for text in merge([views.ranking(results) for views in test])] for test in tests]
-            for task, tests in self._by_task.items()
-        }
 
     @contextmanager
     def _explaining_out_of_memory(self) -> Iterator[None]:
@@ -177,4 +207,6 @@ def _viewed_cells(episode: Episode, cells: int) -> int:
 
 
 def _fits(episode: Episode, answer: str, max_side: int) -> bool:
-    return episode.view.transform is None or max(episode.view.apply(as_grid(answer)).shape) <= max_side
+    """--augment may enlarge a grid, and another member of an ensemble may write larger ones."""
+    grid = as_grid(answer)
+    return max((grid if episode.view.transform is None else episode.view.apply(grid)).shape) <= max_side

@@ -1,20 +1,21 @@
 """Solving from Python, in one process and with no process group."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any, get_type_hints
 
 import torch
 
-from arcring.config.settings import InferenceSettings
+from arcring.config.settings import InferenceSettings, check_limits
 from arcring.config.values import check_values, typed
 from arcring.errors import UserError
 from arcring.files import user_path
-from arcring.inference.loading import read_checkpoint, solving_settings
+from arcring.inference.loading import read_ensemble, solving_settings
 from arcring.inference.options import AdaptationSettings
 from arcring.inference.runner import Runner
-from arcring.runtime.world import World, choose_device
+from arcring.runtime.device import choose_device
+from arcring.runtime.world import World
 from arcring.tasks.sources import load_source, parse_tasks
 from arcring.tasks.submission import as_json
 
@@ -23,7 +24,7 @@ RUN_SETTINGS = [*(field.name for field in fields(InferenceSettings) if field.nam
 
 
 class Solver:
-    """A trained model, from a run folder, a checkpoint or an export.
+    """A trained model, from a run folder, a checkpoint or an export. A list of them is an ensemble.
 
     `device` is "auto", "cpu" or "cuda". `precision` and `use_ema` are as the flags, and by default the run's.
     A run that was trained with `model_class` or `augment` needs them again, and `loss` in order to adapt. Each is a
@@ -32,7 +33,7 @@ class Solver:
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
         *,
         device: str = "auto",
         precision: str | None = None,
@@ -47,9 +48,11 @@ class Solver:
         wanted = changes.pop("device")
         gpu = torch.cuda.current_device() if wanted != "cpu" and torch.cuda.is_available() else 0
         self._world = World(choose_device(wanted, gpu))
-        *_, self._loaded = read_checkpoint(
-            user_path(path), self._world, lambda saved, _: solving_settings(saved.settings, changes)
-        )
+        paths = list(path) if isinstance(path, Iterable) and not isinstance(path, str) else [path]
+        if not paths or not all(isinstance(each, str | os.PathLike) for each in paths):
+            raise UserError(f"Solver: {path!r} is not the path of a model, or a list of such paths.")
+        members = read_ensemble([user_path(each) for each in paths], self._world, changes, adapts=False)
+        self._members = [replace(loaded) for _, loaded in members]  # Only the weights: each call builds its models.
 
     def solve(
         self, tasks: Mapping[str, Any] | str | os.PathLike[str], **settings: Any
@@ -66,13 +69,19 @@ class Solver:
                 )
         given = {name: value for name, value in settings.items() if value is not None}
         changes = check_values([item for item in given.items() if item[0] in RUN_SETTINGS], "solve")
+        check_limits(changes)
         adaptation = AdaptationSettings(
             **{name: typed(given[name], ADAPTATION[name], "solve", name) for name in ADAPTATION if name in given}
         )
-        run_settings = solving_settings(self._loaded.settings, changes, adaptation.adapt_steps > 0)
+        if adaptation.adapt_steps == "auto":
+            raise UserError('solve: adapt_steps="auto" needs the --time-limit of `arcring solve`. Give a number.')
+        members = [
+            replace(loaded, settings=solving_settings(loaded.settings, changes, bool(adaptation.adapt_steps)))
+            for loaded in self._members
+        ]
         task_set = (
             load_source(os.fspath(tasks)) if isinstance(tasks, str | os.PathLike) else parse_tasks(tasks, "tasks")
         )
-        runner = Runner(replace(self._loaded, settings=run_settings), task_set, self._world, adaptation)
+        runner = Runner(members, task_set, self._world, adaptation)
         runner.run()
         return as_json(runner.answers().submission)

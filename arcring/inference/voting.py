@@ -28,6 +28,15 @@ class Ranking(NamedTuple):
     """The first grid's share of the votes."""
 
 
+class Candidate(NamedTuple):
+    grid: Grid
+    votes: int
+    log_probability: float | None
+    """The mean under the views that voted for it."""
+    rescored_log_probability: float | None
+    """The mean under the rescoring views."""
+
+
 def as_text(grid: Grid) -> str:
     return f"{grid.shape[1]}:{(grid + _ZERO).tobytes().decode()}"
 
@@ -61,6 +70,31 @@ def rank(votes: Sequence[Vote], rescored: Mapping[str, Sequence[float]]) -> list
 
     leaders = sorted((grid for grid in counts if grid in rescored), key=score, reverse=True)
     return leaders + [grid for grid in counts if grid not in rescored]
+
+
+def ranked_candidates(copies: Sequence[tuple[Sequence[Vote], Sequence[Mapping[str, float]]]]) -> list[Candidate]:
+    """One test input's grids, best first, from each copy's votes and the scores of its rescoring views."""
+    rankings = []
+    voted: dict[str, list[float]] = {}
+    rescored: dict[str, list[float]] = {}
+    for votes, scores in copies:
+        shared = set.intersection(*map(set, scores)) if scores else set()
+        by_grid = {grid: [view[grid] for view in scores] for grid in shared}
+        grids = rank(votes, by_grid)
+        rankings.append(Ranking(grids, sum(vote.grid == grids[0] for vote in votes) / max(1, len(votes))))
+        for vote in votes:
+            voted.setdefault(vote.grid, []).append(vote.log_probability)
+        for grid, values in by_grid.items():
+            rescored.setdefault(grid, []).extend(values)
+    return [
+        Candidate(as_grid(grid), len(voted.get(grid, ())), _mean(voted.get(grid)), _mean(rescored.get(grid)))
+        for grid in merge(rankings)
+    ]
+
+
+def _mean(values: Sequence[float] | None) -> float | None:
+    """None also for what JSON cannot hold."""
+    return sum(values) / len(values) if values and math.isfinite(sum(values)) else None
 
 
 def merge(rankings: Sequence[Ranking]) -> list[str]:

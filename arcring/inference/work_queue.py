@@ -38,6 +38,12 @@ class WorkQueue:
         self._world, self._stop_signal, self._journal = world, stop_signal, journal
         self.results: Results = world.on_main(journal.read) if journal else {}
 
+    def plan(self, action: Callable[[CancelCheck], T]) -> T:
+        """Collective. The result of `action`, which every rank computes, and which a stop can interrupt."""
+        heartbeat, outcome = Heartbeat(self._world, self._stop_signal), []
+        heartbeat.run(lambda: outcome.append(action(heartbeat.check_cancel)))
+        return outcome[0]
+
     def run(
         self,
         items: Sequence[WorkItem[T]],

@@ -31,9 +31,12 @@ def evaluate_checkpoint(
     launch = request.launch
     with phase("load the checkpoint"):
         path = user_path(launch.checkpoint or run_folder(launch))
-        checkpoint, saved, loaded = read_checkpoint(
-            path, world, partial(continued_settings, request, fixed=MODEL_SETTINGS)
-        )
+        choose_settings = partial(continued_settings, request, fixed=MODEL_SETTINGS)
+        try:
+            checkpoint, saved, loaded = read_checkpoint(path, world, choose_settings, stop_signal)
+        except Stopped as stop:
+            logger.info("%s by %s while the checkpoint was being read", stop.reason.state, stop.reason)
+            return stop.reason, 0
     settings = loaded.settings
     logger.info("evaluating %s (preset %s) at step %d", checkpoint.path, saved.config or "none", checkpoint.step)
     report_changes(saved.settings, settings)

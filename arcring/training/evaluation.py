@@ -3,6 +3,7 @@
 import logging
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ from torch import Tensor
 from arcring.checkpoint.record import RunRecord
 from arcring.data.episodes import fits
 from arcring.files import write_json
-from arcring.inference.journal import forget_journal
+from arcring.inference.journal import digest
 from arcring.inference.loading import LoadedModel
+from arcring.inference.results import EVAL_ONLY_JOURNAL, RUN_JOURNAL, refuse_foreign_results, replacing_results
 from arcring.inference.runner import Runner
 from arcring.runtime.stopping import StopSignal
 from arcring.runtime.topology import Topology
@@ -49,6 +51,10 @@ class Evaluator:
         self.world, self.topology, self.stop_signal = world, topology, stop_signal
         self.results_dir = results_folder(self.settings.launch)
         self._protocols = {each.name: self._protocol(each, corpus) for each in sets}
+        cadence = self.settings.evaluation
+        if self.settings.launch.eval_only or cadence.test_epochs or cadence.test_every_steps:
+            for each in sets:
+                world.on_main(partial(refuse_foreign_results, self.results_dir / each.name))
 
     def measure(
         self,
@@ -69,11 +75,14 @@ class Evaluator:
             if validation is not None and ("validation", each.name) in wanted:
                 log("validation", name=each.name, **validation)
             if ("evaluation", each.name) in wanted:
-                journal = self.results_dir / each.name / (".eval-only" if settings.launch.eval_only else ".partial")
+                journal = (
+                    self.results_dir / each.name / (EVAL_ONLY_JOURNAL if settings.launch.eval_only else RUN_JOURNAL)
+                )
                 runner = self._run(loaded, each, journal)
-                scores = self.world.on_main(partial(self._write, each, runner, step, averaged, validation))
+                scores = self.world.on_main(partial(self._publish, each, runner, step, averaged, validation))
                 log("evaluation", name=each.name, **scores, cuda_graphs=runner.captures)
-                self.world.on_main(partial(forget_journal, journal))
+                # A run never comes back to weights that it has left.
+                self.world.on_main(partial(runner.forget, also_other_weights=not settings.launch.eval_only))
 
     def _validate(self, loaded: LoadedModel, eval_set: EvalSet, step: int) -> dict[str, float] | None:
         episodes = validation_episodes(eval_set.tasks, self.settings, self.record.task_rows)
@@ -88,10 +97,24 @@ class Evaluator:
 
     def _run(self, loaded: LoadedModel, eval_set: EvalSet, journal: Path) -> Runner:
         weights_id = self.world.on_main(partial(_weights_id, loaded))
-        runner = Runner(loaded, eval_set.tasks, self.world, None, self.stop_signal, journal, weights_id)
+        runner = Runner([loaded], eval_set.tasks, self.world, None, self.stop_signal, journal, weights_id)
+        runner.prepare()
         with Progress(runner.total, runner.done, f"evaluate {eval_set.name}", "answer") as progress:
-            runner.run(progress.update)
+            runner.run(lambda done: progress.report(done, runner.total))
         return runner
+
+    def _publish(
+        self, eval_set: EvalSet, runner: Runner, step: int, averaged: bool, validation: dict[str, float] | None
+    ) -> dict[str, Any]:
+        settings, tasks = self.settings, eval_set.tasks
+        series: list[object] = [self.record.run_id, tasks.fingerprint]
+        if settings.launch.eval_only:
+            series += [settings.launch.checkpoint, settings.speed.precision]
+            series += [asdict(settings.inference), asdict(settings.episodes)]
+        own_set = None if settings.launch.eval_only else (eval_set.source, set(tasks.ids))
+        work = digest([runner.work, tasks.fingerprint])  # The runner never sees the solutions.
+        with replacing_results(self.results_dir / eval_set.name, digest(series), work, own_set):
+            return self._write(eval_set, runner, step, averaged, validation)
 
     def _write(
         self, eval_set: EvalSet, runner: Runner, step: int, averaged: bool, validation: dict[str, float] | None

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import chain
 from types import SimpleNamespace
 
 import torch
@@ -43,7 +44,7 @@ def test_an_evaluation_of_the_gpu_preset_has_a_dozen_shapes_and_bounded_padding(
     inference = replace(run.inference, generate_tokens=H100_TOKENS, rescore_views=0)
     generation = plan.GenerationPlan(loaded, tasks.without_solutions(), inference)
     sizes = {f"{task.id}/{index}": pair.output.size for task in tasks for index, pair in enumerate(task.tests)}
-    work, used, needed, groups = generation.generation_work(), [], 0, 0
+    work, used, needed, groups = list(chain(*generation.generation_work())), [], 0, 0
     for item in work:
         cells, encoder = [sizes[row.key.rpartition("/")[0]] for row in item.data], [row.encoder for row in item.data]
         needed += sum(
@@ -54,6 +55,6 @@ def test_an_evaluation_of_the_gpu_preset_has_a_dozen_shapes_and_bounded_padding(
             used += map(generation.buckets.smallest, steps)
             groups += 1
     padding = sum(map(cost, used)) / needed
-    print(f"{len(generation.keys)} episodes, {len(work)} batches, {groups} groups, {len(used)} steps")
+    print(f"{generation.total} episodes, {len(work)} batches, {groups} groups, {len(used)} steps")
     print(f"{len(set(used))} graphs, {padding:.2f} times the unpadded work")
     assert len(set(used)) <= 12 and padding < 2 and groups < 1.5 * len(work)

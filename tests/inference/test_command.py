@@ -1,22 +1,32 @@
+import io
 import json
+import logging
 import re
+import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
+from contextlib import chdir, nullcontext, redirect_stdout
 
 import pytest
+import torch
 
 from arcring import Solver, UserError
+from arcring.checkpoint import open_checkpoint, write_export
 from arcring.config.values import build
 from arcring.inference import command
 from arcring.inference.journal import Journal
 from arcring.inference.loading import solving_settings
 from arcring.inference.options import parse_options
+from arcring.optim.optimizer import Optimizer
 from arcring.runtime import heartbeat
 from arcring.runtime.stopping import StopSignal
+from arcring.runtime.world import World
 from arcring.tasks.submission import read_submission
 from tests import own_code
+from tests.inference.test_released import EXPORT
 from tests.inference.trained import swap_task
 from tests.ranks import run_ranks
 
@@ -45,23 +55,44 @@ def placeholders(submission):
 
 
 def solve(argv, stop_after_lines=None):
-    """The command, on a rank. Its time is up once the journal has so many lines."""
-    options, changes = parse_options(argv)
-    stop_signal = StopSignal()
-    if stop_after_lines is not None:
-        heartbeat.SECONDS_BETWEEN_ROUNDS, append = 0.0, Journal.append
+    """The command, on a rank. Its time is up once it has added so many lines to its journal. Returns any error."""
+    stop_signal, append, lines = StopSignal(), Journal.append, []
 
-        def append_and_count(journal, results):
-            append(journal, results)
-            if sum(len(path.read_bytes().splitlines()) for path in folder.iterdir()) >= stop_after_lines:
-                stop_signal.time_limit = 0
+    def append_and_count(journal, results):
+        append(journal, results)
+        lines.append(results)
+        if len(lines) == stop_after_lines:
+            stop_signal.time_limit = 0
 
-        folder = options.submission.with_name("submission.json.progress")
-        Journal.append = append_and_count
-    try:
-        command.run(options, changes, stop_signal)
-    except UserError as error:
-        return str(error)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Journal, "append", append_and_count)
+        patch.setattr(heartbeat, "SECONDS_BETWEEN_ROUNDS", 0.0)
+        try:
+            command.run(*parse_options(argv), stop_signal)
+        except UserError as error:
+            return str(error)
+
+
+def solve_here(*argv, stop_after_lines=None):
+    """In this process, as a world of one rank. Returns what it printed, and then any error."""
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as out:
+        patch.setattr(command, "join_world", lambda *_: nullcontext(World(torch.device("cpu"))))
+        patch.setattr(command, "configure_logging", lambda _: None)
+        patch.setattr(command, "configure_arithmetic", lambda *_: None)
+        package = logging.getLogger("arcring")
+        patch.setattr(package, "handlers", [logging.StreamHandler(out)])
+        level = package.level
+        package.setLevel(logging.INFO)
+        named = {str(each).partition("=")[0]: str(each) for each in argv}  # The last of a flag wins.
+        try:
+            error = solve(list(named.values()), stop_after_lines)
+        finally:
+            package.setLevel(level)
+    return out.getvalue() + (error or "")
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_a_solve_that_is_cut_short_resumes_on_other_ranks_with_the_same_answers(run, flags, tmp_path):
@@ -74,7 +105,7 @@ def test_a_solve_that_is_cut_short_resumes_on_other_ranks_with_the_same_answers(
     assert not any(placeholders(partial)) and partial["new0"] == expected["new0"] and partial != expected
     run_ranks(solve, 2, flags)
     assert written(tmp_path) == expected
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["submission.json"]
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {"submission.json", ".submission.json.work"}
 
 
 def test_a_signal_leaves_a_complete_submission_and_scores(flags, tmp_path):
@@ -121,13 +152,170 @@ def test_only_one_rank_names_a_value_that_cannot_be_read(capsys):
     assert capsys.readouterr() == ("", "")
 
 
-def test_mistakes_are_refused_and_overwrite_nothing(flags, tmp_path):
-    for flag, message in [
-        (f"--submission={tmp_path / 'tasks.json'}", "would overwrite the tasks"),
+def test_mistakes_are_refused_and_overwrite_nothing(run, flags, tmp_path):
+    run, export = shutil.copytree(run, tmp_path / "run", symlinks=True), tmp_path / "export"
+    write_export(open_checkpoint(run), export)
+    shutil.copytree(export, tmp_path / "damaged")
+    (tmp_path / "damaged/model.safetensors").write_bytes(b"cut")
+    (tmp_path / "link.json").symlink_to(run / "config.json")
+    for name in ("mine.json.progress", ".notes.json.work", "mine.py"):
+        (tmp_path / name).write_text("the user's")
+    flags[0], path = f"--checkpoint={run}", tmp_path / "out/submission.json"
+    solve_here(*flags, "--views=1")
+    before, shard = files(tmp_path), next(run.glob("latest/*.distcp"))
+    of_the_run = [
+        run / "config.json",
+        run / "metrics.jsonl",
+        run / "latest/manifest.json",
+        shard,
+        tmp_path / "link.json",
+    ]
+    for *changes, message in [
+        *(
+            (f"--{flag}={tmp_path / 'tasks.json'}", "would overwrite the tasks")
+            for flag in ("submission", "candidates")
+        ),
+        *(
+            (f"--{flag}={file}", f"{file} would overwrite")
+            for flag in ("submission", "candidates")
+            for file in of_the_run
+        ),
+        (f"--checkpoint={run / 'latest'}", f"--submission={run / 'status.json'}", "would overwrite"),
+        (f"--checkpoint={export}", f"--submission={export / 'config.json'}", "would overwrite"),
+        (f"--checkpoint={export}", f"--candidates={export / 'model.safetensors'}", "would overwrite"),
+        ("--augment=mine:flip", f"--submission={tmp_path / 'mine.py'}", "would overwrite"),
+        (f"--candidates={path.parent}/../out/submission.json", "clashes"),
+        (f"--candidates={path}.progress", "clashes"),
+        (f"--submission={tmp_path / 'mine.json'}", "mine.json.progress is a file"),
+        (f"--submission={tmp_path / 'notes.json'}", ".notes.json.work is not arcring's"),
         (f"--submission={tmp_path}", "is a folder"),
         ("--submission=/proc/nowhere/submission.json", "another path for --submission"),
         (f"--checkpoint={tmp_path / 'absent'}", "absent"),
+        ("--views=100000000", "--time-limit=10", "at most 100,000"),
+        ("--threads=100000", "at most 1,024"),
+        ("--adapt-steps=auto", "Add --time-limit"),
+        ("--adapt-steps=9", "--adapt-lr=1e30", "diverged"),
     ]:
-        others = [each for each in flags if each.split("=")[0] != flag.split("=")[0]]
-        assert message in run_ranks(solve, 1, [*others, flag])[0]
-    assert json.loads((tmp_path / "tasks.json").read_text()) == TASKS and not (tmp_path / "out").exists()
+        with chdir(tmp_path):
+            assert message in solve_here(*flags, *changes), changes
+        assert {file: text for file, text in files(tmp_path).items() if file.suffix != ".journal"} == before, changes
+    for other in (tmp_path / "damaged", tmp_path / "absent"):
+        assert f"{other} cannot join the ensemble" in solve_here("--checkpoint", run, other, *flags[1:])
+    assert "no member" in solve_here("--checkpoint", run, export, *flags[1:], "--model-class=tests.own_code:Everything")
+    assert path.read_bytes() == before[path]
+    for folder in (run, export):  # A new file beside theirs is the user's to write, also a second time.
+        for _ in range(2):
+            assert "Wrote" in solve_here(*flags, f"--checkpoint={folder}", f"--submission={folder}/s.json", "--views=1")
+
+
+def test_a_finished_solve_survives_a_stopped_one_and_other_work_keeps_it_aside(flags, tmp_path):
+    path, candidates = tmp_path / "out/submission.json", tmp_path / "out/candidates.jsonl"
+    flags += [f"--candidates={candidates}", "--views=3"]
+    solve_here(*flags)
+    complete = path.read_bytes(), candidates.read_bytes()
+    for output in (solve_here(*flags, "--time-limit=0.001"), solve_here(*flags, stop_after_lines=1)):
+        assert "keeps its earlier answers" in output or "stays as it was" in output
+        assert (path.read_bytes(), candidates.read_bytes()) == complete
+    for _ in range(2):
+        solve_here(*flags, "--views=8", "--generate-tokens=100", stop_after_lines=1)
+    kept = [
+        file.read_bytes() for file in sorted(tmp_path.glob("out/*.progress/*earlier*"), key=lambda file: file.suffix)
+    ]
+    assert candidates.read_bytes() != complete[1] and tuple(kept) == complete
+    solve_here(*flags, "--generate-tokens=20", stop_after_lines=1)
+    assert (path.read_bytes(), candidates.read_bytes()) == complete
+
+
+def test_an_unknown_submission_gives_way_to_answers_but_to_placeholders_only_if_it_is_for_other_tasks(flags, tmp_path):
+    path = tmp_path / "out/submission.json"
+    path.parent.mkdir()
+    ones = {name: [{"attempt_1": [[1]], "attempt_2": [[1]]}] * len(task["test"]) for name, task in TASKS.items()}
+    path.write_text(json.dumps(ones))
+    solve_here(*flags, "--time-limit=0.001")
+    assert written(tmp_path) == ones
+    path.write_text(json.dumps({"other": ones["new0"]}))
+    solve_here(*flags, "--time-limit=0.001")
+    assert all(placeholders(written(tmp_path)))
+    path.write_text(json.dumps(ones))
+    solve_here(*flags, stop_after_lines=1)
+    assert written(tmp_path) != ones and not any(placeholders(written(tmp_path)))
+    kept = [json.loads(file.read_text()) for file in tmp_path.glob("out/*.progress/*earlier*")]
+    assert len(kept) == 2 and ones in kept
+
+
+def test_a_long_solve_resumes_after_a_short_one_has_finished_in_its_place(flags, tmp_path):
+    solve_here(*flags, "--views=8", stop_after_lines=1)
+    assert "Stopped" not in solve_here(*flags, "--views=1")
+    assert "Resuming after 6 of 48" in solve_here(*flags, "--views=8")
+    assert not list(tmp_path.glob("out/*.progress"))
+
+
+def test_a_stop_while_the_model_is_read_leaves_placeholders_or_the_earlier_submission(flags, tmp_path, monkeypatch):
+    def slow_disk(*_):
+        released.wait(60)
+
+    released = threading.Event()
+    with monkeypatch.context() as patch:
+        patch.setattr("arcring.inference.loading.open_checkpoint", slow_disk)
+        assert "while the model was being read" in solve_here(*flags, "--time-limit=0.001")
+        assert all(placeholders(written(tmp_path)))
+        patch.undo()
+        solve_here(*flags, "--views=1")
+        patch.setattr("arcring.inference.loading.open_checkpoint", slow_disk)
+        assert "stays as it was" in solve_here(*flags, "--views=1", "--time-limit=0.001")
+    released.set()
+    assert not any(placeholders(written(tmp_path)))
+
+
+def test_an_ensemble_adapts_stops_and_resumes_and_writes_its_candidates(run, flags, tmp_path):
+    candidates, settings = tmp_path / "candidates.jsonl", {"views": 2, "rescore_views": 1, "adapt_steps": 2}
+    argv = ["--checkpoint", str(run), str(EXPORT), *flags[1:], f"--candidates={candidates}", "--adapt-batch-size=2"]
+    argv += [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    assert "Adapted 1 of 4 tasks, with 2 steps each" in solve_here(*argv, stop_after_lines=3)
+    assert run_ranks(solve, 2, argv) == [None, None]
+    submission = written(tmp_path)
+    assert submission == Solver([run, EXPORT], device="cpu").solve(TASKS, adapt_batch_size=2, **settings)
+    lines = [json.loads(line) for line in candidates.read_text().splitlines()]
+    assert [(line["task"], line["test"]) for line in lines] == [
+        (name, test) for name, task in TASKS.items() for test in range(len(task["test"]))
+    ]
+    for line in lines:
+        assert [each["grid"] for each in line["candidates"][:2]] == [*submission[line["task"]][line["test"]].values()]
+        assert sum(each["votes"] for each in line["candidates"]) == 4
+        assert all(each["log_probability"] <= 0 for each in line["candidates"] if each["votes"])
+    assert any(each["rescored_log_probability"] for line in lines for each in line["candidates"])
+
+
+class StepClock:
+    """Time that passes only in optimizer steps, 0.1 seconds each."""
+
+    now = 0.0
+
+    @classmethod
+    def monotonic(cls):
+        return cls.now
+
+
+def solve_on_the_step_clock(argv, stop_after_lines=None):
+    step = Optimizer.step
+
+    def timed_step(*arguments, **keywords):
+        StepClock.now += 0.1
+        return step(*arguments, **keywords)
+
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as out:
+        patch.setattr(Optimizer, "step", timed_step)
+        for module in ("runtime.stopping", "inference.runner", "inference.budget"):
+            patch.setattr(f"arcring.{module}.time", StepClock)
+        assert solve(argv, stop_after_lines) is None
+    return out.getvalue(), StepClock.now
+
+
+def test_auto_adapts_the_tasks_that_the_time_allows_and_goes_on_with_the_rest_on_other_ranks(flags, tmp_path):
+    flags += ["--adapt-steps=auto", "--views=1", "--adapt-batch-size=2"]
+    [(output, seconds)] = run_ranks(solve_on_the_step_clock, 1, [*flags, "--time-limit=5.5"])
+    assert "Adapted 1 of 4 tasks, with 10 steps each" in output
+    assert seconds < 2 and not any(placeholders(written(tmp_path)))
+    (output, seconds), (_, other_seconds) = run_ranks(solve_on_the_step_clock, 2, [*flags, "--time-limit=8"])
+    assert "Resuming after" in output and re.search(r"Adapted 4 of 4 tasks, with 10 to 3\d steps each", output)
+    assert 2.8 < seconds < 3.3 and 2.8 < other_seconds < 3.3 and not list(tmp_path.glob("out/*.progress"))

@@ -3,7 +3,9 @@ import json
 import os
 import signal
 import time
+from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,14 +14,18 @@ import torch.nn.functional as F
 
 from arcring.config.settings import InferenceSettings
 from arcring.errors import ArcringError, UserError
-from arcring.inference import plan
-from arcring.inference.journal import Journal, forget_journal
+from arcring.inference import adaptation, plan
+from arcring.inference.budget import FEWEST_STEPS, Cost, Seconds, Steps, TimeBudget
+from arcring.inference.ensemble import Ensemble
+from arcring.inference.journal import Journal
 from arcring.inference.options import AdaptationSettings
+from arcring.inference.packed import never_cancel
 from arcring.inference.runner import Runner
 from arcring.inference.voting import as_grid, as_text
 from arcring.runtime import heartbeat
 from arcring.runtime.stopping import Reason, Stopped, StopSignal
 from arcring.runtime.world import World, join_world
+from arcring.tasks.sources import load_source
 from arcring.tasks.submission import as_json
 from arcring.tasks.task import Pair, Task, TaskSet
 from tests import own_code
@@ -36,7 +42,8 @@ def loaded_from(settings=SETTINGS, **options):
 
 
 def answer(world=ALONE, tasks=None, stop_signal=None, journal=None, identity="weights", progress=None, **model):
-    runner = Runner(loaded_from(**model), tasks or random_tasks(), world, None, stop_signal, journal, identity)
+    runner = Runner([loaded_from(**model)], tasks or random_tasks(), world, None, stop_signal, journal, identity)
+    runner.prepare()
     runner.run(lambda done: progress and progress(done, runner.total))
     return runner.answers()
 
@@ -124,14 +131,25 @@ def test_a_journal_serves_only_the_same_work_and_survives_a_torn_line(expected, 
     file.write_text('{"format": 2, "results": {}}\n')
     with pytest.raises(UserError, match="format 2"):
         answer(journal=journal)
-    forget_journal(journal)
-    assert not journal.exists()
+
+
+def test_finished_work_forgets_only_its_own_journal_and_a_run_also_those_of_weights_that_it_has_left(tmp_path):
+    works = [("a", "new"), ("b", "new"), ("c", "old")]
+    journals = [Journal(tmp_path / "journal", work * 16, weights) for work, weights in works]
+    for journal in journals:
+        journal.append({"key": 1})
+    journals[0].forget()
+    assert [bool(journal.read()) for journal in journals] == [False, True, True]
+    journals[0].forget(also_other_weights=True)
+    assert [bool(journal.read()) for journal in journals] == [False, True, False]
+    journals[1].forget()
+    assert not (tmp_path / "journal").exists()
 
 
 def test_every_test_input_gets_two_attempts_and_too_large_ones_are_counted():
     large = Task("large", [], [Pair(np.ones((6, 2), np.uint8), None), Pair(np.ones((2, 2), np.uint8), None)])
     tasks = TaskSet.from_tasks([*random_tasks(2), large, Task("no tests", random_tasks(2)[1].demos, [])])
-    assert plan.GenerationPlan(loaded_from(), tasks, SETTINGS).too_large == 1
+    assert Ensemble([loaded_from()], tasks).too_large == 1
     answers = answer(tasks=tasks, settings=InferenceSettings(views=1))
     assert answers.candidates["large"][0] == []
     assert {task: len(entries) for task, entries in answers.submission.items()} == {
@@ -155,7 +173,7 @@ def test_a_task_uses_its_row_and_an_unknown_one_the_null_row(monkeypatch):
 
 def test_every_test_input_gets_one_view_before_any_gets_two():
     work = plan.GenerationPlan(loaded_from(), random_tasks(), SETTINGS).generation_work()
-    keys = [key for item in work for key in item.keys]
+    keys = [key for items in work for item in items for key in item.keys]
     assert [key.endswith("/g0") for key in keys] == [True] * 7 + [False] * 63
 
 
@@ -164,14 +182,15 @@ def test_the_upright_copy_gets_its_share_of_the_views(views, upright):
     options = {"task_embedding": True, "upright_share": 0.25, "settings": replace(SETTINGS, views=views)}
     tasks = random_tasks(3).select([2])
     work = plan.GenerationPlan(loaded_from(**options), tasks, options["settings"]).generation_work()
-    seen = [row.episode for item in work for row in item.data]
+    seen = [row.episode for items in work for item in items for row in item.data]
     assert len(seen) == views and [each.view.dihedral for each in seen if each.upright] == [0] * upright
     assert not np.array_equal(*answer(tasks=tasks, **options).submission["t2"][0])
 
 
 def test_the_batches_of_a_gpu_give_the_same_answers(expected, monkeypatch):
     monkeypatch.setattr(plan, "uses_buckets", lambda model: True)
-    assert plan.GenerationPlan(loaded_from(), random_tasks(), SETTINGS).buckets.shapes
+    generation = plan.GenerationPlan(loaded_from(), random_tasks(), SETTINGS)
+    assert generation.generation_work() and generation.buckets.shapes
     assert plain(answer()) == expected
 
 
@@ -202,7 +221,100 @@ def test_any_model_adapts_with_the_runs_own_loss(model_class, precision):
 
     options = {"model_class": model_class, "loss": pull_to_seven, "precision": precision, "recolour_rate": 0}
     loaded = loaded_from(replace(SETTINGS, views=2), task_embedding=True, dropout=0, **options)
-    adaptation = AdaptationSettings(adapt_steps=20, adapt_lr=0.05, adapt_batch_size=4)
-    runner = Runner(loaded, random_tasks(3).select([2]), ALONE, adaptation)
+    settings = AdaptationSettings(adapt_steps=20, adapt_lr=0.05, adapt_batch_size=4)
+    runner = Runner([loaded], random_tasks(3).select([2]), ALONE, settings)
     runner.run()
     assert (runner.answers().submission["t2"][0][0] == 7).all()
+
+
+def test_work_that_is_planned_in_parts_gives_the_same_answers(monkeypatch):
+    options = {"tasks": random_tasks(2), "settings": replace(SETTINGS, views=19, rescore_views=9)}
+    whole = plain(answer(**options))
+    monkeypatch.setattr(plan, "EPISODES_PER_PART", 20)
+    assert plain(first_progress(**options)[1]) == whole
+
+
+def test_the_most_views_on_400_tasks_are_planned_only_when_due_and_planning_can_be_stopped(monkeypatch):
+    drawn, draw, stop_signal = [], plan.draw_query_episodes, StopSignal()
+
+    def counted(*arguments):
+        for episode in draw(*arguments):
+            drawn.append(1)
+            stop_signal.signalled = Reason.PREEMPTION if len(drawn) >= 100 else Reason.NONE
+            yield episode
+
+    monkeypatch.setattr(plan, "draw_query_episodes", counted)
+    monkeypatch.setattr(heartbeat, "SECONDS_BETWEEN_ROUNDS", 0.0)
+    loaded = loaded_from(replace(SETTINGS, views=100_000, rescore_views=100_000), max_side=30)
+    tasks = load_source("arc1:eval")
+    runner = Runner([loaded], tasks, ALONE, AdaptationSettings(), stop_signal)
+    runner.prepare()
+    assert not drawn and runner.total == 200_000 * tasks.test_counts.sum()
+    with pytest.raises(Stopped):
+        runner.run()
+    assert len(drawn) == 100 and len(runner.answers().submission) == 400
+    first_part = Ensemble([loaded], tasks[:20]).plans[0].generation_work()
+    assert sum(len(item.keys) for items in first_part for item in items) == 8 * tasks[:20].test_counts.sum()
+
+
+def test_members_of_different_shapes_vote_and_rescore_together():
+    tasks, settings = random_tasks(3), replace(SETTINGS, views=3)
+    large = Task("large", tasks[2].demos, [Pair(np.ones((6, 2), np.uint8), None)])
+    tasks = TaskSet.from_tasks([*tasks, large])
+    members = [loaded_from(settings), loaded_from(settings, width=24, objects=True, task_embedding=True, max_side=6)]
+
+    def ranked(members):
+        runner = Runner(members, tasks, ALONE)
+        runner.run()
+        return [test for tests in runner.answers().ranked.values() for test in tests]
+
+    def votes(candidates):
+        return Counter({as_text(each.grid): each.votes for each in candidates if each.votes})
+
+    for both, first, second in zip(ranked(members), ranked(members[:1]), ranked(members[1:]), strict=True):
+        assert votes(both) == votes(first) + votes(second)
+    ensemble = Ensemble(members, tasks)
+    results = ensemble.answer(never_cancel)
+    shared = 0
+    for each in ensemble.candidates(results)["t2"][0] + ensemble.candidates(results)["t0"][0]:
+        for task in ("t0", "t2"):
+            scores = [results[f"{task}/0/{key}"].get(as_text(each.grid)) for key in ("r0", "r1", "m1r0", "m1r1")]
+            if None not in scores:
+                shared += each.rescored_log_probability == pytest.approx(np.mean(scores))
+    assert shared >= 3
+
+
+def test_a_large_batch_of_adaptation_is_split_and_learns_the_same(monkeypatch):
+    loaded, checks = loaded_from(dropout=0, epsilon=1.0, grad_clip=0), []
+    settings = AdaptationSettings(adapt_lr=0.1, adapt_batch_size=7)
+
+    def weights():
+        adapted = adaptation.adapt(loaded, random_tasks(4).select([3]), settings, Steps(2), lambda: checks.append(1))
+        return torch.nn.utils.parameters_to_vector(adapted.model.parameters())
+
+    whole = weights()
+    assert len(checks) == 2 and (whole - torch.nn.utils.parameters_to_vector(loaded.model.parameters())).norm() > 0.01
+    monkeypatch.setattr(adaptation, "EPISODES_PER_PASS", 3)
+    monkeypatch.setattr(adaptation, "SLOW_PASS_TOKENS", 0)
+    torch.testing.assert_close(weights(), whole)
+    assert len(checks) > 100
+
+
+@pytest.mark.parametrize("slowdown", [0.5, 1, 1.8])
+def test_a_time_limit_is_used_up_and_gives_tasks_of_different_costs_as_many_steps(slowdown, monkeypatch):
+    """On a simulated clock, where answering takes `slowdown` times as long as it did when it was timed."""
+    costs, now, steps = [Cost(size, 2 * size) for size in range(1, 21)], 0.0, []
+    budget = TimeBudget(costs)
+    monkeypatch.setattr("arcring.inference.budget.time", SimpleNamespace(monotonic=lambda: now))
+    budget.note_answering(0, 0.1 * costs[0].answering)
+    for number, cost in enumerate(costs):
+        length, places = Seconds(budget.training_seconds(number, 300 - now)), []
+        for place in length.schedule():
+            now += 0.01 * cost.training
+            places.append(place)
+        now += 0.1 * slowdown * cost.answering
+        budget.note_answering(number, 0.1 * slowdown * cost.answering)
+        assert places == sorted(places) and places[-1] == length.total
+        steps.append(length.steps)
+    assert 285 < now < 300 and max(steps) < 1.25 * min(steps)
+    assert len(list(Seconds(0).schedule())) == FEWEST_STEPS

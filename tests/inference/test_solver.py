@@ -39,7 +39,7 @@ def test_known_tasks_are_solved_whatever_their_id(run, settings):
 def test_views_are_undone(run):
     *_, loaded = read_checkpoint(run, World(torch.device("cpu")), lambda saved, _: saved.settings)
     plan = GenerationPlan(loaded, parse_tasks({"one": KNOWN["renamed"]}, "tasks"), InferenceSettings(views=8))
-    batches = plan.generate([item.data for item in plan.generation_work()], never_cancel)
+    batches = plan.generate([item.data for items in plan.generation_work() for item in items], never_cancel)
     votes = [vote for batch in batches for vote in batch.values()]
     assert len(votes) == 16 and len({vote.grid for vote in votes}) == 2
 
@@ -106,10 +106,14 @@ def test_tasks_that_cannot_be_learnt_or_read_still_get_entries(run):
     ("settings", "message"),
     [
         ({"view": 2}, "no setting 'view'"),
+        ({"rescore_views": 10**8}, "at most 100,000"),
         ({"views": 0}, "--views is 0"),
         ({"views": "many"}, "whole number"),
         ({"adapt_steps": 1.5}, "whole number"),
         ({"adapt_steps": -1}, "--adapt-steps is -1"),
+        ({"adapt_steps": "auto"}, "--time-limit"),
+        ({"adapt_steps": 10**400}, "--adapt-steps is 1000|adapt_steps is 1000"),
+        ({"adapt_batch_size": 10**8}, "--adapt-batch-size is 100000000"),
         ({"adapt_steps": 9, "adapt_lr": 1e30}, "diverged"),
     ],
 )

@@ -53,6 +53,17 @@ def test_eval_only_takes_an_export_or_an_earlier_checkpoint(unbroken, tiny, tmp_
     assert [each["protocol"]["test_inputs_trained_on"] for each in (held, seen)] == [0, 2] and "seen: " in job.err
 
 
+def test_other_work_under_the_same_name_keeps_the_runs_results_aside(finished, unbroken, tiny):
+    other = ["--eval-only", "--out-dir", finished, "--eval-data", tiny[-3], "--eval-max-tasks", 1, "--views", 1]
+    out = launch(*other).out
+    launch(*other)
+    (aside,) = finished.glob("results/eval/earlier/*")
+    assert str(aside) in out and list(finished.glob("results/*/scores.json")) == [finished / "results/eval/scores.json"]
+    assert read_json(finished / "results/eval/scores.json")["tasks"] == 1
+    for name in ("scores.json", "submission.json"):
+        assert read_json(aside / name) == read_json(unbroken / "results/eval" / name)
+
+
 def let_the_run_prune(run, gate):
     gate.touch()
     wait_until(lambda: saved_steps(run) == [2], "the next save")

@@ -141,7 +141,7 @@ def test_a_stop_in_validation_or_evaluation_saves_and_no_answer_is_generated_twi
     launch(*flags, hooks=[partial(note_generation, generated)])
     assert len(generated.read_text()) == 3 * 2  # Tasks times views.
     assert_same_run(run, unbroken)
-    assert sorted(contents(run / "results")) == ["eval/scores.json", "eval/submission.json"]
+    assert sorted(contents(run / "results")) == ["eval/.work.json", "eval/scores.json", "eval/submission.json"]
 
 
 def test_a_second_job_is_kept_out_until_the_first_is_killed(standard, unbroken, run):
