@@ -1,0 +1,36 @@
+"""The manual's recipe for a notebook with no network."""
+
+import json
+import shutil
+import subprocess
+
+from arcring.cli import main as arcring
+from arcring.tasks.submission import read_submission
+from tests.inference.trained import swap_task
+from tests.launch.commands import ENV, ROOT
+from tests.test_docs import blocks
+
+
+def test_an_export_and_a_wheel_give_a_submission_with_no_index(run, tmp_path, monkeypatch):
+    recipe = "".join(block for block in blocks("bash", [ROOT / "docs/solving.md"]) if "offline/" in block)
+    export, wheel, _download, install, solve = recipe.replace("\\\n", " ").splitlines()
+    clone, notebook = tmp_path / "clone", tmp_path / "notebook"
+    shutil.copytree(ROOT / "arcring", clone / "arcring", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, clone)
+    shutil.copytree(run, clone / "checkpoints/demo", symlinks=True)
+
+    def shell(line, folder, **variables):
+        env = ENV | {"PIP_NO_INDEX": "1", "PYTHONPATH": str(notebook / "site")} | variables
+        return subprocess.check_output(line, shell=True, cwd=folder, env=env, text=True, timeout=300)
+
+    monkeypatch.chdir(clone)
+    arcring(export.split()[1:])
+    shell(f"{wheel} --no-build-isolation", clone)
+    shutil.copytree(clone / "offline", notebook / "offline")
+    (notebook / "test_challenges.json").write_text(json.dumps({"new": swap_task(1, 4, seed=0)}))
+    # The dependencies are this environment's, which must stay as it is.
+    shell(f"{install} --no-deps --no-compile --target site", notebook)
+    assert shell("python -c 'import arcring; print(arcring.__file__)'", notebook).startswith(str(notebook / "site"))
+    assert "Wrote submission.json" in shell(solve.replace("42000", "10"), notebook)
+    assert len(read_submission(notebook / "submission.json")["new"]) == 2
