@@ -20,6 +20,18 @@ Values = dict[str, Any]
 GROUPS: dict[str, type] = typing.get_type_hints(Settings)
 TYPES = {name: hint for group in GROUPS.values() for name, hint in typing.get_type_hints(group).items()}
 GROUP_OF = {field.name: name for name, group in GROUPS.items() for field in dataclasses.fields(group)}
+# What other tools call these settings.
+_USUAL_NAMES = {
+    "learning_rate": "lr",
+    **dict.fromkeys(["num_epochs", "max_epochs", "num_train_epochs"], "epochs"),
+    **dict.fromkeys(["max_steps", "max_iters"], "steps"),
+    "output_dir": "out_dir",
+    "num_workers": "data_workers",
+    "model": "model_class",
+    "gradient_accumulation_steps": "grad_accum",
+    "max_grad_norm": "grad_clip",
+    **dict.fromkeys(["hidden_size", "d_model"], "width"),
+}
 _DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): '"none"'}
 
 
@@ -65,8 +77,9 @@ def check_values(items: Iterable[tuple[str, Any]], origin: str) -> Values:
     for key, value in items:
         name = key.strip().lstrip("-").replace("-", "_").lower()
         if name not in TYPES:
-            close = difflib.get_close_matches(name, TYPES, n=1)
-            remedy = f"Did you mean {close[0]!r}?" if close else "See `arcring train --help`."
+            close = difflib.get_close_matches(name, [*TYPES, *_USUAL_NAMES], n=1)
+            meant = [_USUAL_NAMES.get(each, each) for each in close]
+            remedy = f"Did you mean {meant[0]!r}?" if meant else "See `arcring train --help`."
             raise UserError(f"{origin}: there is no setting {key!r}. {remedy}")
         if name in values:
             raise UserError(f"{origin}: {name} is set twice. Remove one.")

@@ -145,3 +145,12 @@ def test_keyword_values_are_read_like_a_files(tmp_path):
     assert settings.data.train_data == settings.data.eval_data == (str(tmp_path),)
     with pytest.raises(UserError, match=r"fit: there is no setting 'stepz'. Did you mean 'steps'"):
         Request.from_values({"stepz": 3}, "fit")
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [("learning-rate", "lr"), ("lerning_rate", "lr"), ("max_steps", "steps"), ("model", "model_class")],
+)
+def test_another_tools_name_for_a_setting_leads_to_ours(given, meant):
+    with pytest.raises(UserError, match=f"Did you mean '{meant}'"):
+        Request.from_values({given: 1}, "fit")
