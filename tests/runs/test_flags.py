@@ -8,7 +8,7 @@ from tests.runs.jobs import launch, tensors
 
 BASE = "--steps 5 --save-freq 0 --decoder-layers 1 --task-embedding --task-gates --optimizer normuon --ema-decay 0.05"
 STEP = f"{BASE} --lr-step-epochs 1"
-SWITCHES = "task-modulation no-task-gates view-embedding neighbours reflections objects copy-init"
+SWITCHES = "task-modulation no-task-gates view-embedding neighbours reflections objects copy-init sparse-task-updates"
 VALUES = """
 encoder-layers=2 decoder-layers=2 width=16 heads=1 head-dim=8 feed-forward-width=8 max-side=5 query-in=encoder
 context-pairs=1 min-context-pairs=0 symmetries=none recolour-rate=0 small-task-bias=2 null-task-rate=0.5
@@ -38,7 +38,8 @@ def trained(tiny, tmp_path_factory):
 def test_no_such_setting_is_left_out():
     named = {change.partition("=")[0].removeprefix("no-").replace("-", "_") for _, change in CHANGES}
     wanted = {name for name, group in GROUP_OF.items() if group in ("model", "episodes", "optim")}
-    assert wanted - named == {"task_embedding"}  # Without it, the gates of every run here would be refused.
+    # Without a task embedding the gates of every run here would be refused. test_own_code.py has the other two.
+    assert wanted - named == {"task_embedding", "model_class", "augment"}
 
 
 @pytest.mark.parametrize(("base", "change"), CHANGES, ids=[change for _, change in CHANGES])

@@ -71,7 +71,7 @@ def let_time_pass(seconds, _rank):
 
     def accumulate(original, run, *args):
         run.stop_signal.started -= seconds
-        run._lap_start -= seconds
+        run._batch_began -= seconds
         return original(run, *args)
 
     wrap(MICRO_BATCH, accumulate)
