@@ -19,8 +19,7 @@ class AdaptationSettings:
     """Test-time training of a copy of the model on the tasks' demonstrations."""
 
     adapt_steps: int | Literal["auto"] = 0
-    """Optimizer steps for each group of tasks, at most 1,000,000,000. 0 turns adaptation off. `auto` shares the time
-    that --time-limit allows among the tasks."""
+    """Steps for each group of tasks, at most a billion. 0 is off. `auto` shares --time-limit among the tasks."""
     adapt_lr: float | None = None
     """The peak learning rate. The default is a third of the run's --lr."""
     adapt_batch_size: int = 16

@@ -44,24 +44,26 @@ class ViewSeries:
     def __init__(self, prefix: str, draws: Iterator[Episode | None], count: int) -> None:
         self.prefix, self.count = prefix, count
         """`count` falls as draws turn out to repeat earlier ones."""
-        self._draws, self._drawn = draws, 0
+        self._draws, self._drawn, self._distinct = draws, 0, 0
         self._waiting: deque[tuple[int, Episode]] = deque()
 
     def draw(self, end: int, check_cancel: CancelCheck) -> None:
-        while self._drawn < min(end, self.count):
+        """`end` counts repeats too: some tasks have very few distinct views, and would use up all their draws."""
+        while self._drawn < end and self._distinct < self.count:
             check_cancel()
+            self._drawn += 1
             if (episode := next(self._draws)) is None:
                 self.count -= 1
             else:
-                self._waiting.append((self._drawn, episode))
-                self._drawn += 1
-        if self._drawn == self.count:
+                self._waiting.append((self._distinct, episode))
+                self._distinct += 1
+        if self._distinct == self.count:
             self._draws = iter(())  # Free what it remembers.
 
     def take(self, end: int, check_cancel: CancelCheck) -> Iterator[tuple[int, str, Episode]]:
-        """The number, key and episode of each view below `end` that has not been taken yet."""
+        """Draw up to `end`, and give the number, key and episode of each view that has not been taken yet."""
         self.draw(end, check_cancel)
-        while self._waiting and self._waiting[0][0] < end:
+        while self._waiting:
             check_cancel()
             number, episode = self._waiting.popleft()
             yield number, f"{self.prefix}{number}", episode
@@ -118,7 +120,7 @@ class GenerationPlan:
                 views.rescoring.draw(EPISODES_PER_PART, check_cancel)
 
     def _end_of(self, part: int, views: int) -> int:
-        """The number of the first view after this part."""
+        """The number of draws up to the end of this part."""
         size = max(ROUNDS[-1], EPISODES_PER_PART // max(1, len({question[:2] for question in self.views})))
         return size * (part + 1) if views <= size else ROUNDS[-1] + size * part
 

@@ -253,8 +253,10 @@ def test_the_most_views_on_400_tasks_are_planned_only_when_due_and_planning_can_
     with pytest.raises(Stopped):
         runner.run()
     assert len(drawn) == 100 and len(runner.answers().submission) == 400
-    first_part = Ensemble([loaded], tasks[:20]).plans[0].generation_work()
-    assert sum(len(item.keys) for items in first_part for item in items) == 8 * tasks[:20].test_counts.sum()
+    drawn.clear()
+    only_one_view = loaded_from(loaded.settings.inference, context_pairs=0, symmetries="none", recolour_rate=0)
+    first_part = Ensemble([only_one_view], random_tasks()).plans[0].generation_work()
+    assert sum(len(item.keys) for items in first_part for item in items) == 7 and len(drawn) == 7 * 8
 
 
 def test_members_of_different_shapes_vote_and_rescore_together():
