@@ -97,7 +97,8 @@ def test_settings_files_parse(tmp_path):
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+        for target, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
             linked = page.parent / target if target else page
             assert linked.exists(), (page.name, target)
             assert not heading or f"# {heading.replace('-', ' ')}\n" in linked.read_text().lower(), (page.name, heading)

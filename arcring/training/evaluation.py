@@ -88,7 +88,7 @@ class Evaluator:
         episodes = validation_episodes(eval_set.tasks, self.settings, self.record.task_rows)
         if not episodes:
             return None
-        metrics = validate(loaded, episodes, self.world, self.topology, self.stop_signal).figures()
+        metrics = validate(loaded, episodes, self.world, self.topology, self.stop_signal).as_logged()
         logger.info(
             "validation of %s at step %d: loss %.4f, top-1 %.4f, %d of %d examples solved when teacher-forced",
             *(eval_set.name, step, metrics["loss"], metrics["top1"], metrics["solved"], metrics["examples"]),

@@ -37,8 +37,7 @@ class Metrics:
         terms = {name: self.terms.get(name, 0.0) + other.terms.get(name, 0.0) for name in {**self.terms, **other.terms}}
         return Metrics(**sums, log_z_max=max(peaks, default=None), terms=terms)
 
-    def figures(self) -> dict[str, float]:
-        """As the log has them."""
+    def as_logged(self) -> dict[str, float]:
         targets = self.target_tokens or math.nan
         return {
             "loss": self.loss / targets,

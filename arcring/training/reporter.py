@@ -117,7 +117,7 @@ class Reporter:
         flops, tokens, self._flops, self._tokens = self._flops, self._tokens, 0.0, 0
         if self._log is None:
             return
-        skipped, means = not math.isfinite(grad_norm), metrics.figures()
+        skipped, means = not math.isfinite(grad_norm), metrics.as_logged()
         if skipped:
             logger.warning("skipped step %d, whose gradient is not finite", position.step)
         if skipped or self._logs_this_step():

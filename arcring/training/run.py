@@ -115,19 +115,19 @@ class Run:
         position.step, position.epoch, position.ended_epoch = position.step + 1, epochs_done + 1, span.ends_epoch
         position.lr = learning_rate(settings.optim, position.step, self.total_steps, epochs_done)
         with self.reporter.watching_update():
-            totals, grad_norm = self.trainer.update(position.lr, position.step_totals)
+            metrics, grad_norm = self.trainer.update(position.lr, position.step_totals)
         position.updates = self.trainer.optimizer.updates
         position.step_start = position.cursor = position.epoch * self.schedule.tasks if span.ends_epoch else span.stop
         position.step_totals = Metrics()
-        position.tokens += totals.tokens
+        position.tokens += metrics.tokens
         position.bad_steps = 0 if math.isfinite(grad_norm) else position.bad_steps + 1
         if not position.bad_steps:
-            position.epoch_totals += totals
+            position.epoch_totals += metrics
         self._count_time()
-        fixed_length = self._measure_pace(totals.tokens)
-        self.reporter.step(totals, grad_norm)
+        fixed_length = self._measure_pace(metrics.tokens)
+        self.reporter.step(metrics, grad_norm)
         if span.ends_epoch:
-            self.reporter.write("epoch", **position.epoch_totals.figures())
+            self.reporter.write("epoch", **position.epoch_totals.as_logged())
             position.epoch_totals = Metrics()
         if position.bad_steps >= settings.training.max_bad_steps:
             self._fail(
