@@ -24,38 +24,58 @@ def test_every_shell_script_passes_shellcheck():
     assert result.returncode == 0, result.stdout
 
 
+def installer(root, driver, capability):
+    """install.sh in a copy of the checkout, whose pip notes its calls and has one index, `good`."""
+    (root / "launch").mkdir()
+    for name in ("pyproject.toml", "launch/install.sh", "launch/constraints.txt"):
+        shutil.copy(ROOT / name, root / name)
+    answer = f'case "$1" in *driver_version) echo {driver};; *) echo {capability};; esac' if driver else "exit 9"
+    python = """echo "$*" >> calls; mkdir -p .venv/bin; ln -s "$0" .venv/bin/ 2>&-; torch=${*: -1}
+        [[ $* = *index-url* ]] || exit 0
+        [[ $* = *good* ]] && mkdir -p ".venv/lib/python/site-packages/${torch/==/-}.dist-info"
+    """
+    for name, body in {"nvidia-smi": answer, "python": python}.items():
+        (root / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
+        (root / name).chmod(0o755)
+
+    def install(index=""):
+        (root / "calls").write_text("")
+        env = ENV | {"PATH": f"{root}:{ENV['PATH']}", "PYTHON": str(root / "python"), "TORCH_INDEX_URL": index}
+        result = subprocess.run([root / "launch/install.sh"], env=env, capture_output=True, text=True, check=True)
+        calls = (root / "calls").read_text()
+        return re.findall(r"--index-url (\w+) torch==[\d.]+(\S*)", calls), "--editable" in calls, result.stderr
+
+    return install
+
+
 @pytest.mark.parametrize(
-    ("driver", "capability", "index_works", "build", "warning"),
+    ("driver", "capability", "index", "build", "warning"),
     [
-        (None, None, True, None, ""),
-        ("580.65.06", "9.0", True, None, ""),
-        ("535.104.05", "8.0", True, "+cu126", ""),
-        ("580.65.06", "7.0", True, "+cu126", ""),
-        ("535.104.05", "8.0", False, "+cu126", "TORCH_INDEX_URL"),
-        ("470.82.01", "Field compute_cap is not a valid field to query.", True, None, "driver 525 or later"),
-        ("570.86.10", "10.0", True, None, "driver 580 or later"),
+        (None, None, "", "", ""),
+        ("580.65.06", "9.0", "", "", ""),
+        ("580.65.06", "9.0", "good", "", ""),
+        ("535.104.05", "8.0", "good", "+cu126", ""),
+        ("580.65.06", "7.0", "good", "+cu126", ""),
+        ("535.104.05", "8.0", "bad", "+cu126", "correct TORCH_INDEX_URL"),
+        ("470.82.01", "Field compute_cap is not a valid field to query.", "", "", "driver 525 or later"),
+        ("570.86.10", "10.0", "", "", "driver 580 or later"),
     ],
 )
-def test_the_installer_picks_a_torch_for_the_driver(tmp_path, driver, capability, index_works, build, warning):
-    (tmp_path / "launch").mkdir()
-    for name in ("pyproject.toml", "launch/install.sh", "launch/constraints.txt"):
-        shutil.copy(ROOT / name, tmp_path / name)
-    answer = f'case "$1" in *driver_version) echo {driver};; *) echo {capability};; esac' if driver else "exit 9"
-    python = 'echo "$*" >> calls; mkdir -p .venv/bin; ln -s "$0" .venv/bin/ 2>&-; [[ $* != *index-url* ]] || '
-    for name, body in {"nvidia-smi": answer, "python": python + str(index_works).lower()}.items():
-        (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    env = ENV | {"PATH": f"{tmp_path}:{ENV['PATH']}", "PYTHON": str(tmp_path / "python"), "TORCH_INDEX_URL": ""}
+def test_the_installer_picks_a_torch_for_the_driver(tmp_path, driver, capability, index, build, warning):
+    install = installer(tmp_path, driver, capability)
+    torches, installed, warnings = install(index)
+    assert torches == ([(index, build)] if index else [])
+    assert installed and warning in warnings and bool(warnings) == bool(warning)
+    assert install(index)[1] == (index == "bad")
 
-    def install():
-        (tmp_path / "calls").write_text("")
-        result = subprocess.run([tmp_path / "launch/install.sh"], env=env, capture_output=True, text=True, check=True)
-        return (tmp_path / "calls").read_text(), result.stderr
 
-    calls, warnings = install()
-    assert re.findall(r"--index-url \S+/(\w+) torch==[\d.]+(\S+)", calls) == ([(build[1:], build)] if build else [])
-    assert "--editable" in calls and warning in warnings and bool(warnings) == bool(warning)
-    assert bool(install()[0]) != index_works
+def test_the_installers_advice_for_an_old_driver_replaces_torch(tmp_path):
+    install = installer(tmp_path, "535.104.05", "8.0")
+    torches, installed, warning = install()
+    assert not torches and installed and "set TORCH_INDEX_URL to the CUDA 12.6 index" in warning
+    assert install() == ([], False, warning)
+    assert install("good") == ([("good", "+cu126")], True, "")
+    assert install()[::2] == ([], "")
 
 
 def test_the_slurm_script_asks_for_all_of_a_nodes_memory():
