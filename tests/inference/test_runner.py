@@ -259,6 +259,21 @@ def test_the_most_views_on_400_tasks_are_planned_only_when_due_and_planning_can_
     assert sum(len(item.keys) for items in first_part for item in items) == 7 and len(drawn) == 7 * 8
 
 
+def test_only_the_grids_with_most_votes_are_rescored():
+    def rescored(**changes):
+        ranked = answer(tasks=random_tasks(3), settings=replace(SETTINGS, **changes)).ranked
+        return [
+            {as_text(each.grid): each.rescored_log_probability is not None for each in test}
+            for tests in ranked.values()
+            for test in tests
+        ]
+
+    by_votes = rescored(rescore_views=0)
+    assert min(map(len, by_votes)) > SETTINGS.rescore_candidates
+    for counted, grids in zip(by_votes, rescored(), strict=True):
+        assert {grid for grid in grids if grids[grid]} == set(list(counted)[: SETTINGS.rescore_candidates])
+
+
 def test_members_of_different_shapes_vote_and_rescore_together():
     tasks, settings = random_tasks(3), replace(SETTINGS, views=3)
     large = Task("large", tasks[2].demos, [Pair(np.ones((6, 2), np.uint8), None)])

@@ -3,7 +3,7 @@ import pytest
 
 from arcring.inference.batching import Row, batches
 from arcring.inference.buckets import Buckets
-from arcring.inference.voting import Ranking, Vote, as_grid, as_text, merge, rank
+from arcring.inference.voting import Ranking, Vote, as_grid, as_text, merge, rank, ranked_candidates
 from arcring.inference.work_queue import assign
 
 
@@ -27,6 +27,20 @@ def test_rescoring_can_overturn_votes_but_only_among_the_leaders():
     cast = votes(("a", -1), ("a", -1), ("a", -1), ("b", -1), ("b", -1), ("c", 0))
     assert rank(cast, {"a": [-1, -30], "b": [-5, -5]}) == ["b", "a", "c"]
     assert rank(cast, {"a": [-5, -5], "b": [-5, -4.9]}) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("views", [1, 8])
+def test_twice_the_votes_are_worth_log_two_of_mean_log_probability_under_any_number_of_views(views):
+    cast = votes(("a", -1), ("a", -1), ("b", -1))
+    assert rank(cast, {"a": [-5.69] * views, "b": [-5] * views}) == ["a", "b"]
+    assert rank(cast, {"a": [-5.70] * views, "b": [-5] * views}) == ["b", "a"]
+
+
+@pytest.mark.parametrize(("agreeing", "attempts"), [(60, [1, 3]), (59, [3, 1])])
+def test_the_upright_copy_leads_when_the_others_best_grid_has_under_60_of_100_votes(agreeing, attempts):
+    augmented = votes(*[("1:1", -1)] * agreeing, *[("1:2", -1)] * (100 - agreeing))
+    ranked = ranked_candidates([(augmented, []), ([Vote("1:3", -1, "1:4", 1.0)], [])])
+    assert [each.grid.item() for each in ranked[:2]] == attempts
 
 
 def test_a_unanimous_answer_is_followed_by_the_closest_runner_up():

@@ -75,6 +75,15 @@ def test_a_non_finite_gradient_on_one_rank_skips_the_step_on_all(standard, run):
     assert all(tensor.isfinite().all() for tensor in tensors(run).values())
 
 
+def test_a_run_that_has_skipped_a_step_resumes_bit_for_bit(tiny, run, tmp_path):
+    flags, skip = [*tiny, "--steps", 5, "--ema-decay", 0.9, "--out-dir"], partial(poison, (2,), 0)
+    launch(*flags, tmp_path / "unbroken", hooks=[skip])
+    launch(*flags, run, hooks=[skip, signal_in(3)])
+    assert [line["skipped"] for line in lines(run, "train")] == [False, True, False]
+    launch(*flags, run)
+    assert_same_run(run, tmp_path / "unbroken")
+
+
 def test_several_bad_steps_in_a_row_fail_the_run_and_are_not_saved(standard, unbroken, run):
     job = launch(*standard, "--out-dir", run, "--max-bad-steps", 3, hooks=[partial(poison, (3, 4, 5), 0)], status=1)
     assert "not finite in 3 steps in a row" in job.err

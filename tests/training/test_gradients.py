@@ -106,10 +106,11 @@ def run_cases(references):
                 watched = (name, topology.layout) in RECORDED and world.size > 1
                 with recording() if watched else nullcontext([]) as events:
                     outcome = trainer_outcome(trainer, micro_batches)
-                    trainer.update(0.0, Metrics(target_tokens=outcome.counts["target_tokens"]))
+                    _, norm = trainer.update(0.0, Metrics(target_tokens=outcome.counts["target_tokens"]))
                 results[name, topology.ring_size, topology.layout] = {
                     "loss": outcome.loss,
                     "counts": outcome.counts,
+                    "norm": norm,
                     "gradients": differences(outcome.gradients, references[name].gradients),
                     "weights": max(weights.values()),
                     "events": events,
@@ -134,6 +135,13 @@ def test_loss_counts_and_raw_gradients_equal_the_padded_reference(ranks):
                 name for name, each in plain_model(CASES[case[0]][0]).named_parameters() if each.requires_grad
             }
             assert max(result["gradients"].values()) <= 1e-4, (case, result["gradients"])
+
+
+def test_the_update_takes_the_gradient_of_the_mean_loss(ranks):
+    for results in ranks:
+        for case, result in results.items():
+            norm = torch.nn.utils.get_total_norm(expected()[case[0]].gradients.values())
+            assert result["norm"] == pytest.approx(norm.item(), rel=1e-4), case
 
 
 def test_initial_weights_do_not_depend_on_the_topology(ranks):
