@@ -1,21 +1,23 @@
-"""The public `ring_attention`. It checks its arguments, and caches plans, kernel checks and groups' warm-ups."""
+"""The public `ring_attention`. It checks its arguments, and caches plans."""
 
 from functools import lru_cache
-from weakref import WeakSet
+from math import inf
+from numbers import Integral, Real
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from arcring.attention.blocks import Window
 from arcring.attention.check import check_kernels
+from arcring.attention.exchange import find_ring
 from arcring.attention.layout import Layout
 from arcring.attention.plan import check_layouts, plan_attention
-from arcring.attention.ring import planned_attention, warm_up
+from arcring.attention.ring import planned_attention
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 _cached_plan = lru_cache(maxsize=16)(plan_attention)
-_warm_groups: dict[str, WeakSet[dist.ProcessGroup]] = {}  # By device type.
 
 
 def ring_attention(
@@ -26,52 +28,52 @@ def ring_attention(
     keys: Layout,
     causal: bool = False,
     group: dist.ProcessGroup | None = None,
+    *,
+    scale: float | None = None,
+    window: Window | None = None,
 ) -> Tensor:
-    """Exact, differentiable softmax(q k^T / sqrt(head_dim)) v, for sequences that are shared by a ring of ranks.
+    """Exact, differentiable softmax(scale q k^T) v, for sequences that are shared by a ring of ranks.
 
-    `q` is (tokens, heads, head_dim) and holds the rows `queries.indices(rank)` of the packed stream; `k` and `v` hold
-    `keys.indices(rank)`. Sequence i of the queries attends to sequence i of the keys, and a query with no key gets
-    zeros. Every rank of `group` (by default, the world) must make the same calls, forward and backward, with the same
+    `q` is (tokens, heads, head_dim) and holds the rows `queries.shard(stream, rank)` of the packed stream; `k` and `v`
+    hold those of `keys`. They may have fewer heads, each shared by consecutive query heads. `scale` is by default
+    1 / sqrt(head_dim).
+
+    Sequence i of the queries attends to sequence i of the keys, and the two are aligned at their ends: query i of n
+    stands at key position i + m - n of m. `causal` hides the keys after that position, and `window=(left, right)` those
+    more than `left` before it or `right` after it. A side of None has no limit. A query that sees no key gets zeros.
+
+    Every rank of `group` (by default, the world) must make the same calls, forward and backward, with the same
     layouts, even if it holds no tokens. A ring of one needs no group.
     """
     if torch.compiler.is_compiling():  # Tracing would compile anew for every layout.
-        return torch.compiler.disable(ring_attention)(q, k, v, queries, keys, causal, group)
+        return torch.compiler.disable(ring_attention)(q, k, v, queries, keys, causal, group, scale=scale, window=window)
     _check_tensors(q, k, v)
-    check_layouts(queries, keys, causal)
-    rank = 0
-    if queries.ring_size > 1:
-        group = _ring_group(group, queries.ring_size, q.device)
-        rank = dist.get_rank(group)
-    elif group is not None and dist.get_world_size(group) != 1:
-        raise _wrong_size(1, dist.get_world_size(group))
+    check_layouts(queries, keys)
+    scale, window = _check_scale(scale), _check_window(window)
+    if scale is not None and scale <= 0:  # The kernels scale their masks too.
+        q, scale = q * scale, 1.0
+    group, rank = find_ring(group, queries.ring_size, q.device)
     check_kernels(q.device, q.dtype, q.shape[2])
-    return planned_attention(q, k, v, _cached_plan(queries, keys, causal=bool(causal), rank=rank), group)
+    plan = _cached_plan(queries, keys, causal=bool(causal), rank=rank, window=window)
+    return planned_attention(q, k, v, plan, group, scale)
 
 
-def _ring_group(group: dist.ProcessGroup | None, ring_size: int, device: torch.device) -> dist.ProcessGroup:
-    if not dist.is_initialized():
-        raise ValueError(
-            f"A ring of {ring_size} needs a process group. Call torch.distributed.init_process_group first, "
-            "or use layouts with ring_size=1."
-        )
-    if dist.get_rank(group) < 0:
-        raise ValueError("This rank is not in the group. Pass the group that holds this rank's ring.")
-    if dist.get_world_size(group) != ring_size:
-        raise _wrong_size(ring_size, dist.get_world_size(group))
-    group = group or dist.group.WORLD
-    assert group is not None
-    warm = _warm_groups.setdefault(device.type, WeakSet())
-    if group not in warm:
-        warm_up(group, device)
-        warm.add(group)
-    return group
+def _check_window(window: Window | None) -> Window:
+    if window is None:
+        return None, None
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise ValueError(f"window must be a pair (left, right), not {window!r}. A causal one of n keys is (n - 1, 0).")
+    for side in window:
+        if side is not None and (not isinstance(side, Integral) or isinstance(side, bool) or side < 0):
+            raise ValueError(f"Each side of window must be an integer from 0, or None for no limit, not {side!r}.")
+    left, right = (None if side is None else int(side) for side in window)
+    return left, right
 
 
-def _wrong_size(ring_size: int, group_size: int) -> ValueError:
-    return ValueError(
-        f"The layouts are for a ring of {ring_size}, but the group has {group_size} ranks. "
-        "Pass a group of that size, or change ring_size."
-    )
+def _check_scale(scale: float | None) -> float | None:
+    if scale is not None and (not isinstance(scale, Real) or isinstance(scale, bool) or not -inf < scale < inf):
+        raise ValueError(f"scale must be a finite number, or None for 1 / sqrt(head_dim), not {scale!r}.")
+    return None if scale is None else float(scale)
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -80,11 +82,13 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
             raise ValueError(f"{name} must be a tensor, not {type(x).__name__}.")
         if x.dim() != 3 or 0 in x.shape[1:]:
             raise ValueError(f"{name} must have the shape (tokens, heads, head_dim), not {tuple(x.shape)}.")
-    if k.shape != v.shape or q.shape[1:] != k.shape[1:]:
+    if k.shape != v.shape or q.shape[2] != k.shape[2]:
         raise ValueError(
-            "q, k and v must have the same heads and head_dim, and k and v the same tokens, but their shapes are "
+            "k and v must have the same shape, and the head_dim of q, but the shapes of q, k and v are "
             f"{tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}."
         )
+    if q.shape[1] % k.shape[1]:
+        raise ValueError(f"The heads of q ({q.shape[1]}) must be a multiple of the heads of k and v ({k.shape[1]}).")
     if not q.dtype == k.dtype == v.dtype or q.dtype not in DTYPES:
         raise ValueError(f"q, k and v must have one floating-point dtype, not {q.dtype}, {k.dtype} and {v.dtype}.")
     if not q.device == k.device == v.device:

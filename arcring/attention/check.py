@@ -10,13 +10,14 @@ from queue import SimpleQueue
 import torch
 from torch import Tensor
 
-from arcring.attention.blocks import MaskBlock
+from arcring.attention.blocks import MaskBlock, Window
+from arcring.attention.exchange import Wait
 from arcring.attention.kernels import candidates
 from arcring.attention.kernels.plain import PLAIN
 from arcring.attention.kernels.segments import Kernel, Segments
 from arcring.attention.layout import Layout, plan_layouts
 from arcring.attention.plan import Plan, plan_attention
-from arcring.attention.ring import Wait, ring_backward, ring_forward
+from arcring.attention.ring import ring_backward, ring_forward
 
 log = logging.getLogger(__name__)
 
@@ -51,15 +52,16 @@ def _first_correct_kernel(device: torch.device, dtype: torch.dtype, head_dim: in
 @torch.no_grad()
 def _kernel_error(kernel: Kernel, device: torch.device, dtype: torch.dtype, head_dim: int) -> float:
     errors = []
-    for causal in False, True:
-        heights = [37] if device.type == "cpu" else [37, 1, 70]
+    for causal, key_heads in (False, 4), (False, 2), (True, 2):
+        heights = [37] if device.type == "cpu" else [37, 1, 150]  # Above 128, torch may choose another kernel.
         widths = heights if causal else [45, 9, 33][: len(heights)]
         segments = Segments([MaskBlock((0, h), (0, w), causal) for h, w in zip(heights, widths, strict=True)], device)
-        inputs = _random_inputs(sum(heights), sum(widths), 2, head_dim, dtype)
-        *expected, expected_lse = _dense(inputs, heights, widths, causal)
+        inputs = _random_inputs(sum(heights), sum(widths), 4, key_heads, head_dim, dtype)
+        scale = 0.8 * head_dim**-0.5
+        *expected, expected_lse = _dense(inputs, heights, widths, (None, 0 if causal else None), scale)
         dout, q, k, v = (x.to(device) for x in inputs)
-        out, lse = kernel.forward(q, k, v, segments)
-        grads = kernel.backward(dout, q, k, v, out, lse, segments)
+        out, lse = kernel.forward(q, k, v, segments, scale)
+        grads = kernel.backward(dout, q, k, v, out, lse, segments, scale)
         errors.append(_largest_error([out, *grads, lse], [*expected, expected_lse]))
     return max(errors)
 
@@ -75,24 +77,40 @@ def ring_error(
     encoder_lengths: Sequence[int] = (37, 1, 300, 0, 130),
     decoder_lengths: Sequence[int] = (5, 2, 200, 3, 0),
 ) -> float:
-    """The largest error of out, dq, dk and dv, over self-, causal and cross-attention. Compare with `TOLERANCE`.
+    """The largest error of out, dq, dk and dv, over self-, causal, cross- and windowed attention.
 
-    Every rank's sends and kernel calls run in this process, on one device.
+    Compare it with `TOLERANCE`. Every rank's sends and kernel calls run in this process, on one device.
     """
     encoder, decoder = plan_layouts(encoder_lengths, decoder_lengths, ring_size, kind)
     errors = []
-    for queries, keys, causal in (encoder, encoder, False), (decoder, decoder, True), (decoder, encoder, False):
-        plans = [plan_attention(queries, keys, causal=causal, rank=rank).to(device) for rank in range(ring_size)]
-        errors.append(plans_error(plans, queries, keys, causal, dtype, heads, head_dim))
+    for queries, keys, window, key_heads in (
+        (encoder, encoder, (None, None), heads),
+        (decoder, decoder, (None, 0), heads),
+        (decoder, encoder, (None, None), heads),
+        (decoder, encoder, (40, 3), 1),
+    ):
+        plans = [
+            plan_attention(queries, keys, causal=False, rank=n, window=window).to(device) for n in range(ring_size)
+        ]
+        errors.append(plans_error(plans, queries, keys, window, dtype, (heads, key_heads, head_dim)))
     return max(errors)
 
 
 def plans_error(
-    plans: Sequence[Plan], queries: Layout, keys: Layout, causal: bool, dtype: torch.dtype, heads: int, head_dim: int
+    plans: Sequence[Plan],
+    queries: Layout,
+    keys: Layout,
+    window: Window,
+    dtype: torch.dtype,
+    shape: tuple[int, int, int],
+    scale: float | None = None,
 ) -> float:
-    """Run each rank's plan in a thread, with queues in place of the network."""
-    inputs = _random_inputs(sum(queries.lengths), sum(keys.lengths), heads, head_dim, dtype)
-    expected = _dense(inputs, queries.lengths, keys.lengths, causal)[:4]
+    """Run each rank's plan in a thread, with queues in place of the network.
+
+    `shape` is (heads, key heads, head_dim).
+    """
+    inputs = _random_inputs(sum(queries.lengths), sum(keys.lengths), *shape, dtype)
+    expected = _dense(inputs, queries.lengths, keys.lengths, window, scale or shape[2] ** -0.5)[:4]
     queues: dict[tuple[int, int], SimpleQueue[Tensor | Exception]]
     queues = {(sender, receiver): SimpleQueue() for sender, receiver in product(range(len(plans)), repeat=2)}
 
@@ -112,8 +130,8 @@ def plans_error(
         rows = [queries.indices(plan.rank)] * 2 + [keys.indices(plan.rank)] * 2
         try:
             dout, q, k, v = (x[index].to(plan.device) for x, index in zip(inputs, rows, strict=True))
-            out, kept = ring_forward(q, k, v, plan, post)
-            grads = ring_backward(dout, q, k, v, out, kept, plan, post)
+            out, kept = ring_forward(q, k, v, plan, post, scale)
+            grads = ring_backward(dout, q, k, v, out, kept, plan, post, scale)
         except Exception as failure:
             for peer in range(len(plans)):
                 queues[plan.rank, peer].put(failure)
@@ -124,29 +142,38 @@ def plans_error(
         return max(pool.map(run, plans))
 
 
-def _random_inputs(queries: int, keys: int, heads: int, head_dim: int, dtype: torch.dtype) -> list[Tensor]:
+def _random_inputs(
+    queries: int, keys: int, heads: int, key_heads: int, head_dim: int, dtype: torch.dtype
+) -> list[Tensor]:
     """dout, q, k and v. The caller's random state is left alone."""
     generator = torch.Generator().manual_seed(0)
-    shapes = [(count, heads, head_dim) for count in (queries, queries, keys, keys)]
+    shapes = [(queries, heads, head_dim)] * 2 + [(keys, key_heads, head_dim)] * 2
     return [torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu").to(dtype) for shape in shapes]
 
 
-def _dense(inputs: list[Tensor], heights: Sequence[int], widths: Sequence[int], causal: bool) -> list[Tensor]:
+def _dense(
+    inputs: list[Tensor], heights: Sequence[int], widths: Sequence[int], window: Window, scale: float
+) -> list[Tensor]:
     """out, dq, dk, dv and lse. Autograd is not used, since the caller may be recording or have turned it off."""
     dout, q, k, v = (x.double().transpose(0, 1) for x in inputs)
+    key_heads = len(k)
+    k, v = (x.repeat_interleave(len(q) // key_heads, 0) for x in (k, v))
     out, dq, dk, dv, lse = map(torch.zeros_like, (q, q, k, v, q[..., 0]))
-    scale, top, left = q.shape[2] ** -0.5, 0, 0
+    top = left = 0
     for height, width in zip(heights, widths, strict=True):
         rows, columns = slice(top, top + height), slice(left, left + width)
         top, left = rows.stop, columns.stop
         scores = scale * q[:, rows] @ k[:, columns].mT
-        if causal:
-            scores += torch.full_like(scores, -torch.inf).triu(1)
-        weights, dweights = scores.softmax(2), dout[:, rows] @ v[:, columns].mT
+        if window[0] is not None:
+            scores += torch.full_like(scores, -torch.inf).tril(width - height - window[0] - 1)
+        if window[1] is not None:
+            scores += torch.full_like(scores, -torch.inf).triu(width - height + window[1] + 1)
+        weights, dweights = scores.softmax(2).nan_to_num(0), dout[:, rows] @ v[:, columns].mT
         dscores = scale * weights * (dweights - (weights * dweights).sum(2, keepdim=True))
         out[:, rows], lse[:, rows] = weights @ v[:, columns], scores.logsumexp(2)
         dq[:, rows], dk[:, columns] = dscores @ k[:, columns], dscores.mT @ q[:, rows]
         dv[:, columns] = weights.mT @ dout[:, rows]
+    dk, dv = (x.unflatten(0, (key_heads, -1)).sum(1) for x in (dk, dv))
     return [x.transpose(0, 1) for x in (out, dq, dk, dv, lse)]
 
 

@@ -7,9 +7,12 @@ from itertools import accumulate
 from typing import Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from arcring.attention.balance import choose_ranks
+from arcring.attention.exchange import GatherRows, find_ring
+from arcring.attention.kernels.rows import upload
 from arcring.attention.spans import Holding, Span, expand
 
 KINDS = ("contiguous", "zigzag", "balanced")
@@ -63,6 +66,28 @@ class Layout:
         starts = list(accumulate(self.lengths, initial=0))
         spans = [(starts[n] + a, starts[n] + b) for n, held in self._holding(rank).items() for a, b in held]
         return torch.from_numpy(expand(spans))
+
+    def shard(self, stream: Tensor, rank: int) -> Tensor:
+        """The rows of a packed stream that `rank` holds. Differentiable."""
+        if not isinstance(stream, Tensor) or stream.shape[:1] != (sum(self.lengths),):
+            raise ValueError(
+                f"stream must be a tensor with a row for each of the layout's {sum(self.lengths)} tokens, "
+                f"not {_describe(stream)}."
+            )
+        return stream.index_select(0, upload(self.indices(rank).numpy(), stream.device))
+
+    def gather(self, x: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
+        """The whole stream on every rank of `group` (by default, the world), from each rank's rows `x`.
+
+        Backward adds up the gradients of all ranks, so the job's loss is the sum of the ranks' losses.
+        """
+        if not isinstance(x, Tensor) or x.dim() == 0:
+            raise ValueError(f"x must be a tensor with a row for each of this rank's tokens, not {_describe(x)}.")
+        group, rank = find_ring(group, self.ring_size, x.device)
+        rows = [self.indices(peer) for peer in range(self.ring_size)]
+        if len(x) != len(rows[rank]):
+            raise ValueError(f"Rank {rank} of the ring holds {len(rows[rank])} tokens, but x has {len(x)} rows.")
+        return GatherRows.apply(x, rows, rank, group)
 
     @cached_property
     def _holders(self) -> tuple[Sequence[int], ...]:
@@ -125,6 +150,10 @@ def _part(length: int, parts: int, part: int) -> Span:
     size, longer = divmod(length, parts)
     start = part * size + min(part, longer)
     return start, start + size + (part < longer)
+
+
+def _describe(value: object) -> str:
+    return f"one of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
 
 
 def _integer(name: str, value: int, least: int) -> int:

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from arcring.attention.blocks import MaskBlock, find_blocks
+from arcring.attention.blocks import Band, MaskBlock, Window, find_blocks, visible_keys
 from arcring.attention.kernels.calls import Call, cpu_calls, varlen_calls
 from arcring.attention.kernels.rows import Rows
 from arcring.attention.layout import Layout
-from arcring.attention.spans import Holding, Span, before, first_rows, total
+from arcring.attention.spans import Holding, Span, count_before, first_rows, total
 
 # With balanced keys, a rank may receive this many in one stage, or as many as the fullest rank holds if that is more.
 STAGE_TOKENS = 16384
@@ -81,16 +81,18 @@ class Plan:
         return replace(self, device=device, device_stages=device_stages)
 
 
-def plan_attention(queries: Layout, keys: Layout, *, causal: bool, rank: int) -> Plan:
+def plan_attention(queries: Layout, keys: Layout, *, causal: bool, rank: int, window: Window = (None, None)) -> Plan:
     """Plan `rank`'s part in the attention of each sequence of `queries` to the same sequence of `keys`."""
-    check_layouts(queries, keys, causal)
+    check_layouts(queries, keys)
+    window = (window[0], 0) if causal else window
+    bands = [Band.of(*lengths, window) for lengths in zip(queries.lengths, keys.lengths, strict=True)]
     own_queries, own_keys = queries._holding(rank), keys._holding(rank)
-    stages = [Stage({}, {}, [], find_blocks(own_queries, own_keys, causal))]
-    stages += [_plan_stage(queries, keys, causal, rank, hops) for hops in _group_hops(queries, keys)]
+    stages = [Stage({}, {}, [], find_blocks(own_queries, own_keys, bands))]
+    stages += [_plan_stage(queries, keys, bands, rank, hops) for hops in _group_hops(queries, keys)]
     return Plan(rank, queries.ring_size, _count(own_queries), _count(own_keys), stages)
 
 
-def check_layouts(queries: Layout, keys: Layout, causal: bool) -> None:
+def check_layouts(queries: Layout, keys: Layout) -> None:
     for name, layout in ("queries", queries), ("keys", keys):
         if not isinstance(layout, Layout):
             raise ValueError(f"{name} must be a Layout, not {type(layout).__name__}.")
@@ -104,12 +106,6 @@ def check_layouts(queries: Layout, keys: Layout, causal: bool) -> None:
             f"There are {len(queries.lengths)} sequences of queries and {len(keys.lengths)} of keys. "
             "Sequence i attends to sequence i, so give a length of 0 to one that is absent."
         )
-    if causal and queries.lengths != keys.lengths:
-        n = next(n for n, length in enumerate(queries.lengths) if length != keys.lengths[n])
-        raise ValueError(
-            f"causal=True needs equal lengths, but sequence {n} has {queries.lengths[n]} queries "
-            f"and {keys.lengths[n]} keys."
-        )
 
 
 def _group_hops(queries: Layout, keys: Layout) -> list[list[int]]:
@@ -118,7 +114,7 @@ def _group_hops(queries: Layout, keys: Layout) -> list[list[int]]:
     if size == 1 or keys.kind != "balanced":
         return [[hop] for hop in range(1, size)]
     held = _token_counts(keys)
-    traffic = (_token_counts(queries) > 0).astype(np.int64) @ held.T  # (receiver, sender); at most this if causal
+    traffic = (_token_counts(queries) > 0).astype(np.int64) @ held.T  # (receiver, sender); less under a mask
     budget, ranks = max(STAGE_TOKENS, held.sum(1).max()), np.arange(size)
     groups: list[list[int]] = []
     received = np.zeros(size, dtype=np.int64)
@@ -134,17 +130,16 @@ def _group_hops(queries: Layout, keys: Layout) -> list[list[int]]:
     return groups
 
 
-def _plan_stage(queries: Layout, keys: Layout, causal: bool, rank: int, hops: list[int]) -> Stage:
+def _plan_stage(queries: Layout, keys: Layout, bands: list[Band], rank: int, hops: list[int]) -> Stage:
     own_queries, own_keys = queries._holding(rank), keys._holding(rank)
-    rows = first_rows(own_keys)
     sends, receives = {}, {}
     arrivals = []  # (sequence, span of positions, row in the receive buffer)
     row = 0
     for hop in hops:
         ahead, behind = (rank + hop) % keys.ring_size, (rank - hop) % keys.ring_size
-        if outgoing := _visible(queries._holding(ahead), own_keys, causal):
-            sends[ahead] = [(rows[n], rows[n] + total(spans)) for n, spans in outgoing.items()]
-        if incoming := _visible(own_queries, keys._holding(behind), causal):
+        if outgoing := visible_keys(queries._holding(ahead), own_keys, bands):
+            sends[ahead] = _rows_of(outgoing, own_keys)
+        if incoming := visible_keys(own_queries, keys._holding(behind), bands):
             receives[behind] = _count(incoming)
         for sequence, spans in incoming.items():
             for span in spans:
@@ -155,16 +150,17 @@ def _plan_stage(queries: Layout, keys: Layout, causal: bool, rank: int, hops: li
     for sequence, span, row in sorted(arrivals):
         received_keys.setdefault(sequence, []).append(span)
         order.append((row, row + span[1] - span[0]))
-    return Stage(sends, receives, order, find_blocks(own_queries, received_keys, causal))
+    return Stage(sends, receives, order, find_blocks(own_queries, received_keys, bands))
 
 
-def _visible(queries: Holding, keys: Holding, causal: bool) -> Holding:
-    """The keys that some query sees. In each sequence they are a prefix of those held."""
-    return {
-        sequence: seen
-        for sequence, spans in keys.items()
-        if sequence in queries and (seen := before(spans, queries[sequence][-1][1]) if causal else spans)
-    }
+def _rows_of(wanted: Holding, held: Holding) -> list[Span]:
+    """Where some of the held tokens are in their tensor."""
+    first = first_rows(held)
+    return [
+        (row := first[sequence] + count_before(held[sequence], start), row + stop - start)
+        for sequence, spans in wanted.items()
+        for start, stop in spans
+    ]
 
 
 def _count(holding: Holding) -> int:

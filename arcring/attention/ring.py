@@ -10,61 +10,39 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from arcring.attention.exchange import Post, post_batch
 from arcring.attention.kernels.rows import Rows
 from arcring.attention.kernels.segments import Gradients, accumulation_dtype
 from arcring.attention.plan import DeviceStage, Plan
 
-Wait = Callable[[], None]
 WaitForGradients = Callable[[], list[tuple[Rows, Tensor]]]  # Gives rows of this rank's keys, with their gradients.
-Post = Callable[[dict[int, Tensor], dict[int, Tensor]], Wait]  # Start sends and receives, each by rank in the ring.
 
 
-def planned_attention(q: Tensor, k: Tensor, v: Tensor, plan: Plan, group: dist.ProcessGroup | None) -> Tensor:
+def planned_attention(
+    q: Tensor, k: Tensor, v: Tensor, plan: Plan, group: dist.ProcessGroup | None, scale: float | None = None
+) -> Tensor:
     """Differentiable attention on this rank's (tokens, heads, head_dim) tensors. `warm_up` a new group first."""
     if torch.compiler.is_compiling():  # Tracing would compile anew for every plan.
-        return torch.compiler.disable(planned_attention)(q, k, v, plan, group)
+        return torch.compiler.disable(planned_attention)(q, k, v, plan, group, scale)
+    check_rows(q, k, plan)
+    return _RingAttention.apply(q, k, v, plan.to(q.device), partial(post_batch, group), scale)
+
+
+def check_rows(q: Tensor, k: Tensor, plan: Plan) -> None:
     if q.shape[0] != plan.query_count or k.shape[0] != plan.key_count:
         raise ValueError(
             f"Rank {plan.rank} of the ring holds {plan.query_count} queries and {plan.key_count} keys, but q has "
-            f"{q.shape[0]} rows and k has {k.shape[0]}. Select each tensor's rows with its layout's indices(rank)."
+            f"{q.shape[0]} rows and k has {k.shape[0]}. Select each tensor's rows with its layout.shard."
         )
-    return _RingAttention.apply(q, k, v, plan.to(q.device), partial(post_batch, group))
-
-
-def warm_up(group: dist.ProcessGroup | None, device: torch.device | str) -> None:
-    """Exchange a number with every other rank. NCCL hangs if some rank is absent from a group's first exchange."""
-    if not dist.is_initialized():
-        return
-    peers = [peer for peer in range(dist.get_world_size(group)) if peer != dist.get_rank(group)]
-    sends, receives = ({peer: torch.zeros(1, device=device) for peer in peers} for _ in range(2))
-    post_batch(group, sends, receives)()
-
-
-def post_batch(group: dist.ProcessGroup | None, sends: dict[int, Tensor], receives: dict[int, Tensor]) -> Wait:
-    """Post sends and receives as one batch: NCCL deadlocks if two ranks each queue a send before their receive."""
-    operations = [
-        dist.P2POp(function, tensor, group=group, group_peer=peer)
-        for function, tensors in ((dist.irecv, receives), (dist.isend, sends))
-        for peer, tensor in tensors.items()
-    ]
-    requests = dist.batch_isend_irecv(operations) if operations else []
-
-    def wait() -> None:
-        for request in requests:
-            request.wait()
-        requests.clear()
-        operations.clear()  # They kept the tensors alive.
-
-    return wait
 
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: Plan, post: Post) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: Plan, post: Post, scale: float | None) -> Tensor:
         with _no_autocast(q):
-            out, kept = ring_forward(q, k, v, plan, post)
+            out, kept = ring_forward(q, k, v, plan, post, scale)
         ctx.save_for_backward(q, k, v, out, *kept)
-        ctx.plan, ctx.post = plan, post
+        ctx.plan, ctx.post, ctx.scale = plan, post, scale
         return out
 
     @staticmethod
@@ -72,21 +50,24 @@ class _RingAttention(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, *kept = ctx.saved_tensors
         with _no_autocast(q):
-            return *ring_backward(dout, q, k, v, out, kept, ctx.plan, ctx.post), None, None
+            return *ring_backward(dout, q, k, v, out, kept, ctx.plan, ctx.post, ctx.scale), None, None, None
 
 
-def ring_forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan, post: Post) -> tuple[Tensor, list[Tensor]]:
-    """The output, and what backward needs: the log-sum-exp of each query's scores, then whatever the calls keep."""
+def ring_forward(
+    q: Tensor, k: Tensor, v: Tensor, plan: Plan, post: Post, scale: float | None = None, *, keep: bool = True
+) -> tuple[Tensor, list[Tensor]]:
+    """The output, and what backward needs: the log-sum-exp of each query's scores, then whatever the calls `keep`."""
+    scale = scale or q.shape[2] ** -0.5
     kept: list[Tensor] = []
     calls = [call for stage in plan.device_stages for call in stage.calls]
     if len(plan.device_stages) == len(calls) == 1 and calls[0].queries.covers(len(q)):
-        out, lse = calls[0].forward(q, k, v, kept)
+        out, lse = calls[0].forward(q, k, v, scale, kept if keep else None)
         return out, [q.new_empty(0) if lse is None else lse, *kept]
     out = q.new_zeros(q.shape, dtype=accumulation_dtype(q.dtype) if any(call.merges for call in calls) else q.dtype)
     lse = q.new_full(q.shape[:2], -torch.inf, dtype=accumulation_dtype(q.dtype))
     for stage, keys, values in _circulate(k, v, plan.device_stages, post):
         for call in stage.calls:
-            new_out, new_lse = call.forward(q, keys, values, kept)
+            new_out, new_lse = call.forward(q, keys, values, scale, kept if keep else None)
             if call.merges:
                 assert new_lse is not None
                 _merge(out, lse, call.queries, new_out, new_lse)
@@ -98,16 +79,25 @@ def ring_forward(q: Tensor, k: Tensor, v: Tensor, plan: Plan, post: Post) -> tup
 
 
 def ring_backward(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, saved: Sequence[Tensor], plan: Plan, post: Post
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    saved: Sequence[Tensor],
+    plan: Plan,
+    post: Post,
+    scale: float | None = None,
 ) -> Gradients:
     """The local stage comes last, so that it overlaps with sending the other ranks their gradients."""
+    scale = scale or q.shape[2] ** -0.5
     lse, *kept = saved
     dq, dk, dv = _GradientSum(q), _GradientSum(k), _GradientSum(v)
     wait_for_gradients: WaitForGradients = list
     for stage, keys, values in _circulate(k, v, plan.device_stages[::-1], post):
         dkeys, dvalues = (dk, dv) if stage is plan.device_stages[0] else (_GradientSum(keys), _GradientSum(values))
         for call in stage.calls:
-            grads = call.backward(dout, q, keys, values, out, lse, kept)
+            grads = call.backward(dout, q, keys, values, out, lse, scale, kept)
             dq.add(call.queries, grads[0])
             dkeys.add(call.keys, grads[1])
             dvalues.add(call.keys, grads[2])

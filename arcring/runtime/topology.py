@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from arcring.attention.ring import warm_up
+from arcring.attention.exchange import warm_up
 from arcring.errors import UserError
 from arcring.runtime.failures import first_contact
 from arcring.runtime.world import World

@@ -3,8 +3,10 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from arcring.attention import Layout, api, kernels, ring_attention
@@ -152,7 +154,9 @@ X, FIVE = torch.zeros(5, 2, 4), Layout([5], 1)
         ((X[0], X, X, FIVE, FIVE), r"q must have the shape \(tokens, heads, head_dim\)"),
         ((X, None, X, FIVE, FIVE), "k must be a tensor"),
         ((X, X, X[..., :0], FIVE, FIVE), "v must have the shape"),
-        ((X, X[:, :1], X[:, :1], FIVE, FIVE), "same heads and head_dim"),
+        ((X, X[:, :1], X, FIVE, FIVE), "k and v must have the same shape"),
+        ((X, X[..., :2], X[..., :2], FIVE, FIVE), "the head_dim of q"),
+        ((X[:, :1], X, X, FIVE, FIVE), r"heads of q \(1\) must be a multiple of the heads of k and v \(2\)"),
         ((X, X, X.double(), FIVE, FIVE), "one floating-point dtype"),
         ((X.long(), X.long(), X.long(), FIVE, FIVE), "one floating-point dtype"),
         ((X, X, X.to("meta"), FIVE, FIVE), "on one device"),
@@ -160,13 +164,43 @@ X, FIVE = torch.zeros(5, 2, 4), Layout([5], 1)
         ((X[:4], X, X, FIVE, FIVE), "holds 5 queries and 5 keys, but q has 4 rows"),
         ((X, X, X, FIVE, Layout([2, 3], 1)), "1 sequences of queries and 2 of keys"),
         ((X, X, X, FIVE, Layout([5], 2)), "same ring_size"),
-        ((X, X, X, Layout([3, 2], 1), Layout([2, 3], 1), True), "sequence 0 has 3 queries and 2 keys"),
         ((X, X, X, Layout([10], 2), Layout([10], 2)), "A ring of 2 needs a process group"),
     ],
 )
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         ring_attention(*arguments)
+
+
+@pytest.mark.parametrize("window", [3, (3,), (1, 2, 3), "ab", (-1, 0), (2, -1), (2.0, 0), (True, 0)], ids=str)
+def test_a_bad_window_is_named(window):
+    with pytest.raises(ValueError, match="window must be"):
+        ring_attention(X, X, X, FIVE, FIVE, window=window)
+
+
+@pytest.mark.parametrize("scale", [torch.nan, torch.inf, "1", True, torch.tensor(1.0)], ids=str)
+def test_a_bad_scale_is_named(scale):
+    with pytest.raises(ValueError, match="scale must be a finite number"):
+        ring_attention(X, X, X, FIVE, FIVE, scale=scale)
+
+
+@pytest.mark.parametrize("scale", [2, 0.01, 0, -0.5, np.float32(0.25)])
+def test_any_scale_is_exact(scale):
+    assert_exact(MIXED, MIXED, True, scale=scale)
+
+
+@pytest.mark.parametrize(
+    "window", [(0, 0), (300, 0), (130, 170), (None, 40), [np.int64(7), None], (10**12, 10**12)], ids=str
+)
+def test_windows_over_large_blocks_are_exact(window):
+    assert_exact(MIXED, Layout([2, 3, 1, 700, 400], 1), False, window=window, heads=4, key_heads=2)
+
+
+def test_grouped_heads_are_those_of_sdpa():
+    layout = Layout([30], 1)
+    _, q, k, v = random_streams(layout, layout, heads=6, key_heads=2)
+    expected = scaled_dot_product_attention(*(x.transpose(0, 1) for x in (q, k, v)), scale=0.3, enable_gqa=True)
+    torch.testing.assert_close(ring_attention(q, k, v, layout, layout, scale=0.3), expected.transpose(0, 1))
 
 
 def test_the_example_in_the_manual_runs():

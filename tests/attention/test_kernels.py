@@ -36,6 +36,7 @@ def stand_in_scores(q, k, v, query_offsets, key_offsets, max_queries, max_keys, 
 
 def flash_forward(q, k, v, query_offsets, key_offsets, max_queries, max_keys, dropout, causal, debug, *, scale):
     assert not dropout and not debug
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) if x.shape[1] < q.shape[1] else x for x in (k, v))
     scores = stand_in_scores(q, k, v, query_offsets, key_offsets, max_queries, max_keys, causal, scale)
     return torch.einsum("hqk,khd->qhd", scores.softmax(2), v).contiguous(), scores.logsumexp(2), *torch.empty(3, 0)
 
@@ -43,10 +44,13 @@ def flash_forward(q, k, v, query_offsets, key_offsets, max_queries, max_keys, dr
 def flash_backward(dout, q, k, v, out, lse, *arguments, scale):
     *offsets, dropout, causal, _, _ = arguments
     assert not dropout and lse.is_contiguous() and lse.shape == (q.shape[1], len(q))
+    key_heads = k.shape[1]
+    k, v = (x.repeat_interleave(q.shape[1] // key_heads, 1) if key_heads < q.shape[1] else x for x in (k, v))
     weights = (stand_in_scores(q, k, v, *offsets, causal, scale) - lse[..., None]).exp()
     dscores = scale * weights * (torch.einsum("qhd,khd->hqk", dout, v) - (dout * out).sum(2).T[..., None])
     dq = torch.einsum("hqk,khd->qhd", dscores, k)
-    return dq, torch.einsum("hqk,qhd->khd", dscores, q), torch.einsum("hqk,qhd->khd", weights, dout)
+    dk, dv = torch.einsum("hqk,qhd->khd", dscores, q), torch.einsum("hqk,qhd->khd", weights, dout)
+    return dq, *(x.unflatten(1, (key_heads, -1)).sum(2) for x in (dk, dv))
 
 
 def pad_lse(lse, query_offsets, max_queries):
@@ -56,7 +60,7 @@ def pad_lse(lse, query_offsets, max_queries):
 
 def efficient_forward(q, k, v, bias, *arguments, scale):
     *offsets, dropout, mask_type, wants_lse = arguments
-    assert bias is None and wants_lse and len(q) == 1
+    assert bias is None and wants_lse and len(q) == 1 and q.shape[2] == k.shape[2]
     out, lse, *_ = flash_forward(q[0], k[0], v[0], *offsets, dropout, mask_type, False, scale=scale)
     return out[None], pad_lse(lse, offsets[0], offsets[2]), *torch.empty(2, 0), *offsets[2:]
 
@@ -65,6 +69,7 @@ def efficient_backward(dout, q, k, v, bias, out, *arguments, scale):
     *offsets, padded, dropout, _, _, mask_type, bias_gradient = arguments
     lse = torch.cat([part[:, :size] for part, size in zip(padded, offsets[0].diff(), strict=True)], 1)
     assert bias is None and not bias_gradient and out.is_contiguous() and padded.is_contiguous()
+    assert q.shape[2] == k.shape[2]  # This kernel has no grouped heads.
     assert torch.equal(padded, pad_lse(lse, offsets[0], offsets[2]))
     tensors = (x[0] for x in (dout, q, k, v, out))
     grads = flash_backward(*tensors, lse, *offsets, dropout, mask_type, None, None, scale=scale)
@@ -89,12 +94,12 @@ def kernel(request, monkeypatch, stand_ins):
     return request.param
 
 
-@pytest.mark.parametrize("head_dim", [8, 5])
-@settings(max_examples=20)
+@pytest.mark.parametrize("shape", [(2, 2, 8), (4, 2, 5)])
+@settings(max_examples=30)
 @given(attentions())
-def test_variable_length_calls_are_exact(kernel, head_dim, attention):
+def test_variable_length_calls_are_exact(kernel, shape, attention):
     plans = [plan.packed(CPU, varlen=True) for plan in all_plans(*attention)]
-    assert plans_error(plans, *attention, torch.float64, 2, head_dim) < 1e-9
+    assert plans_error(plans, *attention, torch.float64, shape, 0.3) < 1e-9
 
 
 def test_misaligned_views_are_copied_for_the_cuda_kernels(kernel):

@@ -14,6 +14,9 @@ from arcring.attention.layout import KINDS
 from tests.attention.reference import assert_exact, random_streams
 from tests.ranks import run_ranks
 
+MASKS = [(True, None), (True, (9, 5)), (False, (0, 0)), (False, (2, 30))]  # causal, window
+UNEQUAL = [([70, 3, 0, 20, 4, 1], [70, 41, 5, 6, 0, 1]), ([2], [1])]  # Some queries see no key; some ranks hold none.
+
 
 def batches(size):
     """(encoder lengths, decoder lengths)"""
@@ -30,6 +33,21 @@ def checkpointed(*args, **kwargs):
     return checkpoint(ring_attention, *args, use_reentrant=False, **kwargs)
 
 
+def check_shard_and_gather(layout, rank, group):
+    tokens = sum(layout.lengths)
+    stream = torch.arange(tokens * 6.0).view(tokens, 3, 2).mT.requires_grad_()
+    x = layout.shard(stream, rank)
+    assert torch.equal(x, stream[layout.indices(rank)])
+    whole = layout.gather(x, group)
+    assert torch.equal(whole, stream)
+    (whole * stream.detach() * (rank + 1)).sum().backward()
+    expected = torch.zeros_like(stream)
+    expected[layout.indices(rank)] = x.detach() * sum(range(layout.ring_size + 1))
+    assert torch.equal(stream.grad, expected)
+    for values in torch.arange(tokens), torch.arange(tokens) % 3 == 0, torch.arange(tokens).bfloat16():
+        assert torch.equal(layout.gather(layout.shard(values, rank), group=group), values)
+
+
 def check_ring(group):
     size, rank = dist.get_world_size(group), dist.get_rank(group)
     for kind, lengths in product(KINDS, batches(size)):
@@ -39,6 +57,11 @@ def check_ring(group):
     for kinds, causal in product(product(KINDS, repeat=2), (False, True)):
         queries, keys = (Layout([23, 1, 0, 150, 6], size, kind) for kind in kinds)
         assert_exact(queries, keys, causal, rank=rank, group=group)
+    for kind, (causal, window), lengths in product(KINDS, MASKS, UNEQUAL):
+        queries, keys = (Layout(each, size, kind) for each in lengths)
+        assert_exact(queries, keys, causal, rank=rank, group=group, window=window, scale=0.7, heads=4, key_heads=2)
+    for kind, lengths in product(KINDS, ([23, 0, 1, 6], [1], [])):
+        check_shard_and_gather(Layout(lengths, size, kind), rank, group)
     layout = Layout([23, 1, 260], size, "balanced")
     assert_exact(layout, layout, True, rank=rank, group=group, attention=checkpointed)
     assert_exact(layout, layout, True, rank=rank, group=group, prepare=lambda x: x.mT.contiguous().mT)

@@ -77,7 +77,7 @@ def lay_out(
     """The padded buckets, and the padding of the queries and of the keys."""
     spans = np.array([(*block.queries, *block.keys) for block in blocks])
     widths = torch.from_numpy(spans[:, 3] - spans[:, 2])
-    queries, keys = _Padder(spans[:, :2], heads), _Padder(spans[:, 2:], heads)
+    queries, keys = (_Padder(part, heads, blocks[0].mirrored) for part in (spans[:, :2], spans[:, 2:]))
     longest = max(bucket.width for bucket in buckets)
     future = torch.full((longest + 1, longest), -torch.inf, dtype=dtype, device="cpu").triu_()  # Row n hides keys n on.
     padded = []
@@ -96,8 +96,9 @@ def lay_out(
 
 
 class _Padder:
-    def __init__(self, spans: np.ndarray, heads: int) -> None:
-        self.starts, self.sizes, self.heads = spans[:, 0], spans[:, 1] - spans[:, 0], heads
+    def __init__(self, spans: np.ndarray, heads: int, mirrored: bool) -> None:
+        self.starts, self.step = (spans[:, 1] - 1, -1) if mirrored else (spans[:, 0], 1)
+        self.sizes, self.heads = spans[:, 1] - spans[:, 0], heads
         self.pieces: list[tuple[int, int, int]] = []  # block, first position, positions
         self.rows = 0
 
@@ -115,7 +116,7 @@ class _Padder:
         position, size, head = first + offset, self.sizes[block], np.arange(self.heads)
         padded = (piece_row * self.heads + offset)[:, None] + length[:, None] * head
         source = np.empty(self.rows, dtype=np.int64)
-        source[padded] = (self.starts[block] + np.minimum(position, size - 1))[:, None] * self.heads + head
+        source[padded] = (self.starts[block] + self.step * np.minimum(position, size - 1))[:, None] * self.heads + head
         is_real = position < size
         tokens = np.empty(self.sizes.sum(), dtype=np.int64)
         tokens[((self.sizes.cumsum() - self.sizes)[block] + position)[is_real]] = is_real.nonzero()[0]

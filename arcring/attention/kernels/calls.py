@@ -25,26 +25,36 @@ class KernelCall:
     """One kernel call, on blocks of one kind that share no query."""
 
     def __init__(self, blocks: Sequence[MaskBlock], device: torch.device, *, merges: bool) -> None:
-        self.queries = Rows([block.queries for block in blocks], device)
-        self.keys = Rows([block.keys for block in blocks], device)
+        self.queries = Rows([block.queries for block in blocks], device, blocks[0].mirrored)
+        self.keys = Rows([block.keys for block in blocks], device, blocks[0].mirrored)
         self.segments = Segments(blocks, device)
         self.merges = merges  # Whether an earlier call covered some of these queries, so that results are merged.
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, kept: list[Tensor]) -> tuple[Tensor, Tensor | None]:
-        return kernel_for(q).forward(self.queries.take(q), self.keys.take(k), self.keys.take(v), self.segments)
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, kept: list[Tensor] | None
+    ) -> tuple[Tensor, Tensor | None]:
+        return kernel_for(q).forward(self.queries.take(q), self.keys.take(k), self.keys.take(v), self.segments, scale)
 
     def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, kept: Sequence[Tensor]
+        self,
+        dout: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        scale: float,
+        kept: Sequence[Tensor],
     ) -> Gradients:
         dout, q, out, lse = map(self.queries.take, (dout, q, out, lse))
-        return kernel_for(q).backward(dout, q, self.keys.take(k), self.keys.take(v), out, lse, self.segments)
+        return kernel_for(q).backward(dout, q, self.keys.take(k), self.keys.take(v), out, lse, self.segments, scale)
 
 
 Call = KernelCall | PaddedCall
 
 
 def varlen_calls(stages: list[list[MaskBlock]], query_count: int, device: torch.device) -> list[list[Call]]:
-    """For each stage, one call for its causal blocks and one for its full blocks."""
+    """For each stage, one call for each kind of block."""
     covered = np.zeros(query_count, dtype=bool)
     return [
         [KernelCall(group, device, merges=_mark_queries(covered, group)) for group in _by_kind(blocks)]
@@ -80,7 +90,7 @@ def _split_complete(stages: list[list[MaskBlock]], query_count: int) -> tuple[li
     for block in stages[0]:
         small = block.work <= min(SMALL_WORK, SMALL_WIDTH * block.height)
         alone = shared[block.queries[0]] == shared[block.queries[1]]
-        if small and alone and (not complete or complete[0].causal == block.causal):
+        if small and alone and (not complete or complete[0].kind == block.kind):
             complete.append(block)
         else:
             others.append(block)
@@ -89,19 +99,19 @@ def _split_complete(stages: list[list[MaskBlock]], query_count: int) -> tuple[li
 
 def _cut(block: MaskBlock) -> Iterator[MaskBlock]:
     """Halve a long causal block, and cut a shorter one into columns. The CPU's kernels put the diagonal at top left."""
-    (top, bottom), (left, right) = block.queries, block.keys
+    size = block.width
     if not block.causal:
         yield block
-    elif block.width > HALVE_ABOVE:
-        half = block.width // 2
-        yield from _cut(MaskBlock((top, top + half), (left, left + half), True))
-        yield MaskBlock((top + half, bottom), (left, left + half), False)
-        yield from _cut(MaskBlock((top + half, bottom), (left + half, right), True))
+    elif size > HALVE_ABOVE:
+        first, second = (0, size // 2), (size // 2, size)
+        yield from _cut(block.part(first, first, True))
+        yield block.part(second, first, False)
+        yield from _cut(block.part(second, second, True))
     else:
-        columns = math.ceil(block.width / COLUMN_WIDTH)
-        width = 16 * math.ceil(block.width / (16 * columns))
-        for start in range(0, block.width, width):
-            yield MaskBlock((top + start, bottom), (left + start, min(left + start + width, right)), True)
+        columns = math.ceil(size / COLUMN_WIDTH)
+        width = 16 * math.ceil(size / (16 * columns))
+        for start in range(0, size, width):
+            yield block.part((start, size), (start, min(start + width, size)), True)
 
 
 def _mark_queries(covered: np.ndarray, blocks: Sequence[MaskBlock]) -> bool:
@@ -114,4 +124,5 @@ def _mark_queries(covered: np.ndarray, blocks: Sequence[MaskBlock]) -> bool:
 
 def _by_kind(blocks: list[MaskBlock]) -> list[list[MaskBlock]]:
     """Within a stage, blocks of one kind share no query."""
-    return [group for causal in (True, False) if (group := [block for block in blocks if block.causal == causal])]
+    kinds = sorted({block.kind for block in blocks}, reverse=True)
+    return [[block for block in blocks if block.kind == kind] for kind in kinds]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from arcring.attention.kernels.segments import Gradients, Kernel, Segments
+from arcring.attention.kernels.segments import Gradients, Kernel, Segments, repeat_heads, sum_heads
 
 aten = torch.ops.aten
 
@@ -19,17 +19,19 @@ def softmax_backward_(grad: Tensor, weights: Tensor) -> None:
     torch._softmax_backward_data(grad, weights, -1, weights.dtype, grad_input=grad)
 
 
-def _cpu_forward(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
+def _cpu_forward(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> tuple[Tensor, Tensor]:
     """One block, which must not be empty: that kills the process."""
-    out, lse = aten._scaled_dot_product_flash_attention_for_cpu(*map(_heads_first, (q, k, v)), 0.0, segments.causal)
+    out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
+        *map(_heads_first, (q, k, v)), 0.0, segments.causal, scale=scale
+    )
     return out[0].transpose(0, 1), lse[0].T
 
 
 def _cpu_backward(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, segments: Segments
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, segments: Segments, scale: float
 ) -> Gradients:
     dq, dk, dv = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-        *map(_heads_first, (dout, q, k, v, out)), lse.T[None], 0.0, segments.causal
+        *map(_heads_first, (dout, q, k, v, out)), lse.T[None], 0.0, segments.causal, scale=scale
     )
     return dq[0].transpose(0, 1), dk[0].transpose(0, 1), dv[0].transpose(0, 1)
 
@@ -41,7 +43,7 @@ def _heads_first(x: Tensor) -> Tensor:
     return x.transpose(0, 1)[None]
 
 
-def _flash_forward(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
+def _flash_forward(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> tuple[Tensor, Tensor]:
     size = q.shape[2]
     out, lse, *_ = aten._flash_attention_forward(
         *map(_aligned, (q, k, v)),
@@ -49,13 +51,13 @@ def _flash_forward(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> tuple
         dropout_p=0.0,
         is_causal=segments.causal,
         return_debug_mask=False,
-        scale=size**-0.5,
+        scale=scale,
     )
     return out[..., :size], lse.T
 
 
 def _flash_backward(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, segments: Segments
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, segments: Segments, scale: float
 ) -> Gradients:
     size = q.shape[2]
     dq, dk, dv = aten._flash_attention_backward(
@@ -65,27 +67,27 @@ def _flash_backward(
         0.0,  # dropout
         segments.causal,
         *_flash_random_state(q.device),
-        scale=size**-0.5,
+        scale=scale,
     )
     return dq[..., :size], dk[..., :size], dv[..., :size]
 
 
-def _efficient_forward(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
-    size = q.shape[2]
+def _efficient_forward(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> tuple[Tensor, Tensor]:
+    _, heads, size = q.shape
     out, lse, *_ = aten._efficient_attention_forward(
-        *(_aligned(x)[None] for x in (q, k, v)),
+        *(_aligned(x)[None] for x in (q, repeat_heads(k, heads), repeat_heads(v, heads))),
         None,  # bias
         *_offsets(segments),
         dropout_p=0.0,
         custom_mask_type=int(segments.causal),
         compute_log_sumexp=True,
-        scale=size**-0.5,
+        scale=scale,
     )
     return out[0, ..., :size], lse.transpose(1, 2)[segments.places]
 
 
 def _efficient_backward(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, segments: Segments
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, segments: Segments, scale: float
 ) -> Gradients:
     _, heads, size = q.shape
     length = segments.max_queries + -segments.max_queries % LSE_ALIGNMENT
@@ -93,7 +95,7 @@ def _efficient_backward(
     padded_lse.transpose(1, 2)[segments.places] = lse
     seed = torch.zeros((), dtype=torch.int64, device="cpu")  # Read only with dropout.
     dq, dk, dv, _ = aten._efficient_attention_backward(
-        *(_aligned(x)[None] for x in (dout, q, k, v)),
+        *(_aligned(x)[None] for x in (dout, q, repeat_heads(k, heads), repeat_heads(v, heads))),
         None,  # bias
         _aligned(out).contiguous()[None],
         *_offsets(segments),
@@ -103,9 +105,9 @@ def _efficient_backward(
         philox_offset=seed,
         custom_mask_type=int(segments.causal),
         bias_requires_grad=False,
-        scale=size**-0.5,
+        scale=scale,
     )
-    return dq[0, ..., :size], dk[0, ..., :size], dv[0, ..., :size]
+    return dq[0, ..., :size], sum_heads(dk[0, ..., :size], k.shape[1]), sum_heads(dv[0, ..., :size], k.shape[1])
 
 
 def _offsets(segments: Segments) -> tuple[Tensor, Tensor, int, int]:

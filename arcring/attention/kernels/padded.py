@@ -10,7 +10,7 @@ from arcring.attention.blocks import MaskBlock
 from arcring.attention.kernels.buckets import PaddedBucket, Padding, Strip, find_buckets, lay_out
 from arcring.attention.kernels.fused import softmax_backward_
 from arcring.attention.kernels.rows import Rows
-from arcring.attention.kernels.segments import Gradients, accumulation_dtype
+from arcring.attention.kernels.segments import Gradients, accumulation_dtype, repeat_heads, sum_heads
 
 LOG2_E = math.log2(math.e)
 
@@ -18,42 +18,53 @@ LOG2_E = math.log2(math.e)
 class PaddedCall:
     """Small blocks of one kind that share no query.
 
-    Blocks that are `complete` hold all the keys of their queries. They need no lse, and keep their probabilities for
-    backward: a bounded number for each query, since the blocks are small.
+    Blocks that are `complete` hold all the keys of their queries. Given a list, they need no lse and keep their
+    probabilities in it for backward: a bounded number for each query, since the blocks are small.
     """
 
     def __init__(self, blocks: Sequence[MaskBlock], device: torch.device, *, merges: bool, complete: bool) -> None:
-        self.queries = Rows([block.queries for block in blocks], device)
-        self.keys = Rows([block.keys for block in blocks], device)
+        self.queries = Rows([block.queries for block in blocks], device, blocks[0].mirrored)
+        self.keys = Rows([block.keys for block in blocks], device, blocks[0].mirrored)
         self.merges, self.complete = merges, complete
         self._blocks, self._buckets = blocks, find_buckets(blocks)
         self._layouts: dict[tuple[int, torch.dtype], tuple[list[PaddedBucket], Padding, Padding]] = {}
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, kept: list[Tensor]) -> tuple[Tensor, Tensor | None]:
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, kept: list[Tensor] | None
+    ) -> tuple[Tensor, Tensor | None]:
         buckets, queries, keys = self._layout(q)
-        dtype, (_, heads, size) = q.dtype, q.shape
-        q, k, v = _pad(q, queries), _pad(k, keys), _pad(v, keys)
+        dtype, heads, kept = q.dtype, q.shape[1], kept if self.complete else None
+        q, k, v = _pad(q, queries), _pad(repeat_heads(k, heads), keys), _pad(repeat_heads(v, heads), keys)
         out, lse = torch.empty_like(q), q.new_empty(len(q))
         for bucket in buckets:
             for strip, k_part, v_part in _strips(bucket, k, v):
-                scores = torch.baddbmm(strip.mask, _matrices(q, strip), k_part.mT, alpha=size**-0.5)
-                if self.complete:
+                scores = torch.baddbmm(strip.mask, _matrices(q, strip), k_part.mT, alpha=scale)
+                if kept is not None:
                     kept.append(weights := torch.softmax(scores, 2, out=scores))
                 else:
                     weights = scores.softmax(2)
                     torch.sub(scores.amax(2), weights.amax(2).log_(), out=lse[strip.rows].view(-1, strip.height))
                 torch.bmm(weights, v_part, out=_matrices(out, strip))
-        out = _unpad(out, queries, heads, dtype)
-        return out, None if self.complete else lse.index_select(0, queries.real).view(-1, heads)
+        out = _unpad(out, queries, heads).to(dtype)
+        return out, lse.index_select(0, queries.real).view(-1, heads) if kept is None else None
 
     def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, kept: Sequence[Tensor]
+        self,
+        dout: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        scale: float,
+        kept: Sequence[Tensor],
     ) -> Gradients:
         buckets, queries, keys = self._layout(q)
-        dtype, (_, heads, size) = q.dtype, q.shape
+        dtype, heads, key_heads = q.dtype, q.shape[1], k.shape[1]
         dout = _pad(dout, queries).index_fill_(0, queries.filler, 0)
-        q, k, v, kept_weights = _pad(q, queries), _pad(k, keys), _pad(v, keys), iter(kept)
-        if not self.complete:
+        q, k, v = _pad(q, queries), _pad(repeat_heads(k, heads), keys), _pad(repeat_heads(v, heads), keys)
+        kept_weights = iter(kept) if self.complete and kept else None
+        if kept_weights is None:
             lse, delta = _pad(lse[..., None], queries) * LOG2_E, (dout * _pad(out, queries)).sum(1, keepdim=True)
         dq, dk, dv = map(torch.empty_like, (q, k, v))
         scratch = q.new_empty(max(b.matrices * strip.height * strip.width for b in buckets for strip in b.strips))
@@ -61,21 +72,22 @@ class PaddedCall:
             for strip, k_part, v_part in _strips(bucket, k, v):
                 q_part, dout_part = _matrices(q, strip), _matrices(dout, strip)
                 dscores = torch.bmm(dout_part, v_part.mT, out=_scores_in(scratch, bucket, strip))
-                if self.complete:
+                if kept_weights is not None:
                     weights = next(kept_weights)
                     softmax_backward_(dscores, weights)
                 else:
-                    weights = torch.baddbmm(strip.mask, q_part, k_part.mT, alpha=size**-0.5 * LOG2_E)
+                    weights = torch.baddbmm(strip.mask, q_part, k_part.mT, alpha=scale * LOG2_E)
                     weights.sub_(_matrices(lse, strip)).exp2_()
                     dscores.sub_(_matrices(delta, strip)).mul_(weights)
-                _matrices(dq, strip).baddbmm_(dscores, k_part, beta=0, alpha=size**-0.5)
+                _matrices(dq, strip).baddbmm_(dscores, k_part, beta=0, alpha=scale)
                 if strip is bucket.strips[0]:
-                    _columns(dk, bucket, strip).baddbmm_(dscores.mT, q_part, beta=0, alpha=size**-0.5)
+                    _columns(dk, bucket, strip).baddbmm_(dscores.mT, q_part, beta=0, alpha=scale)
                     torch.bmm(weights.mT, dout_part, out=_columns(dv, bucket, strip))
                 else:  # A product written straight into a slice is not batched.
-                    _columns(dk, bucket, strip).add_(torch.bmm(dscores.mT, q_part), alpha=size**-0.5)
+                    _columns(dk, bucket, strip).add_(torch.bmm(dscores.mT, q_part), alpha=scale)
                     _columns(dv, bucket, strip).add_(torch.bmm(weights.mT, dout_part))
-        return _unpad(dq, queries, heads, dtype), _unpad(dk, keys, heads, dtype), _unpad(dv, keys, heads, dtype)
+        dk, dv = (sum_heads(_unpad(x, keys, heads), key_heads) for x in (dk, dv))
+        return _unpad(dq, queries, heads).to(dtype), dk.to(dtype), dv.to(dtype)
 
     def _layout(self, q: Tensor) -> tuple[list[PaddedBucket], Padding, Padding]:
         key = q.shape[1], accumulation_dtype(q.dtype)
@@ -113,5 +125,5 @@ def _pad(x: Tensor, padding: Padding) -> Tensor:
     return x.contiguous().flatten(0, 1).index_select(0, padding.source).to(accumulation_dtype(x.dtype))
 
 
-def _unpad(x: Tensor, padding: Padding, heads: int, dtype: torch.dtype) -> Tensor:
-    return x.index_select(0, padding.real).view(-1, heads, x.shape[1]).to(dtype)
+def _unpad(x: Tensor, padding: Padding, heads: int) -> Tensor:
+    return x.index_select(0, padding.real).view(-1, heads, x.shape[1])

@@ -18,11 +18,11 @@ def upload(values: np.ndarray, device: torch.device) -> Tensor:
 class Rows:
     """The rows that some spans cover, in the order of the spans. `index` is None if they are adjacent."""
 
-    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+    def __init__(self, spans: Sequence[Span], device: torch.device, descending: bool = False) -> None:
         self.count = total(spans)
         self.start = spans[0][0] if spans else 0
-        adjacent = all(spans[n - 1][1] == spans[n][0] for n in range(1, len(spans)))
-        self.index = None if adjacent else upload(expand(spans), device)
+        adjacent = not descending and all(spans[n - 1][1] == spans[n][0] for n in range(1, len(spans)))
+        self.index = None if adjacent else upload(expand(spans, descending), device)
 
     def covers(self, count: int) -> bool:
         """Whether these are exactly the rows of a tensor with `count` rows, in order."""

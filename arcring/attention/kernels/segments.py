@@ -43,12 +43,26 @@ class Segments:
 class Kernel(NamedTuple):
     """Attention within segments, on (tokens, heads, head_dim) tensors. `lse` is (tokens, heads).
 
+    k and v may have fewer heads than q. The last argument is the scale of the scores, which is positive.
     Given the `out` and `lse` of the whole attention, `backward` gives these blocks' exact share of its gradients.
     """
 
     name: str
-    forward: Callable[[Tensor, Tensor, Tensor, Segments], tuple[Tensor, Tensor]]  # q, k, v -> out, lse
-    backward: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Segments], Gradients]  # dout, q, k, v, out, lse
+    forward: Callable[[Tensor, Tensor, Tensor, Segments, float], tuple[Tensor, Tensor]]  # q, k, v -> out, lse
+    backward: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Segments, float], Gradients]
+    """Takes dout, q, k, v, out and lse."""
+
+
+def repeat_heads(x: Tensor, heads: int) -> Tensor:
+    """Keys or values with a copy of each head for every query head that shares it."""
+    return (
+        x if x.shape[1] == heads else x[:, :, None].expand(-1, -1, heads // x.shape[1], -1).flatten(1, 2).contiguous()
+    )
+
+
+def sum_heads(grad: Tensor, heads: int) -> Tensor:
+    """The gradient of `repeat_heads`, for keys or values that have `heads` heads."""
+    return grad if grad.shape[1] == heads else grad.unflatten(1, (heads, -1)).sum(2)
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
