@@ -1,7 +1,9 @@
 """Parquet files with a task in each row, as Hugging Face stores them. They need the `parquet` extra."""
 
 import json
+import re
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import IO, Any
 
 from arcring.errors import UserError
@@ -11,13 +13,14 @@ from arcring.tasks.task import Task
 from arcring.tasks.values import plain_key, some
 
 _ROWS_AT_ONCE = 16
-_TASK_COLUMNS = {"train", "examples", "fewshots", "data", "task"}
+_TASK_COLUMNS = {"train", "examples", "fewshots", "data", "task", "traininput", "traininputs"}
+_GRID_COLUMN = re.compile(r"(train|test)(input|output)s?")
 
 
 def parse_parquet(stream: IO[bytes], name: str, extra: formats.ExtraPairs) -> Iterator[Task]:
     for number, row in enumerate(_rows(stream, name)):
         place = f"{name}: row {number}"
-        record = formats.with_id(formats.unwrap({key: _plain(cell) for key, cell in row.items()}))
+        record = formats.with_id(formats.unwrap(_with_pairs({key: _plain(cell) for key, cell in row.items()})))
         yield formats.parse_task(record, formats.own_id(record, place), place, extra)
 
 
@@ -46,7 +49,9 @@ def _rows(stream: IO[bytes], name: str) -> Iterator[dict[str, Any]]:
         wanted = [
             column.name
             for column in file.schema_arrow
-            if plain_key(column.name) in formats.RECORD_KEYS or "input" in str(column.type).lower()
+            if plain_key(column.name) in formats.RECORD_KEYS
+            or _GRID_COLUMN.fullmatch(plain_key(column.name))
+            or "input" in str(column.type).lower()
         ]
         for batch in file.iter_batches(_ROWS_AT_ONCE, columns=wanted, use_threads=False):
             yield from batch.to_pylist()
@@ -55,16 +60,34 @@ def _rows(stream: IO[bytes], name: str) -> Iterator[dict[str, Any]]:
         raise UserError(f"{name}: the Parquet file is damaged or cut short ({some([cause])}). Copy it again.") from None
 
 
+def _with_pairs(row: dict[str, Any]) -> dict[str, Any]:
+    """Columns such as `test_inputs` and `test_outputs` become `test`, unless the row has that too."""
+    splits: dict[str, dict[str, Any]] = {}
+    for key, cell in row.items():
+        if (match := _GRID_COLUMN.fullmatch(plain_key(key))) and isinstance(cell, list):
+            splits.setdefault(match[1], {})[match[2]] = cell
+    return row | {name: _pairs(sides) for name, sides in splits.items() if name not in map(plain_key, row)}
+
+
+def _pairs(sides: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    """From the inputs and the outputs. Each is a list of grids, or the grid of the only pair."""
+    lists = [[side] if _depth(side) == 2 else side for side in sides.values()]
+    return [dict(zip(sides, pair, strict=True)) for pair in zip_longest(*lists)]
+
+
+def _depth(value: Any) -> int:
+    return 1 + _depth(value[0]) if isinstance(value, list) and value else 0
+
+
 def _plain(cell: Any) -> Any:
     """Pairs as a list of objects. A cell may also hold them as JSON text, or as a list of inputs and one of outputs."""
-    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+    if isinstance(cell, str | bytes) and cell.lstrip()[:1] in ("[", "{", b"[", b"{"):
         try:
             return json.loads(cell)
         except (ValueError, RecursionError):
             return cell
     if not isinstance(cell, dict):
         return cell
-    lists = [member for member in cell.values() if isinstance(member, list)]
-    if "input" in map(plain_key, cell) and len(lists) == len(cell) and len(set(map(len, lists))) == 1:
-        return [dict(zip(cell, pair, strict=True)) for pair in zip(*lists, strict=True)]
+    if "input" in map(plain_key, cell) and all(isinstance(member, list | None) for member in cell.values()):
+        return _pairs({key: member or [] for key, member in cell.items()})
     return {key: _plain(member) for key, member in cell.items()}

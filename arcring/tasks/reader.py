@@ -30,6 +30,7 @@ from arcring.tasks.values import count, describe, plain_key, some
 logger = logging.getLogger(__name__)
 
 _MOST_CHOICES = 30
+_SHARD = re.compile(r"(.+)-[0-9]{5}-of-[0-9]{5}.*\.parquet")  # Hugging Face's name for a part of a split.
 _TASK_TEXT = re.compile(
     r'[\s\ufeff\[]*\{(?=\s*").*("(train|test|input|examples)"\s*:\s*\[|"source"\s*:\s*")', re.I | re.DOTALL
 )
@@ -114,6 +115,7 @@ def _paired_files(path: Path, passed_over: list[str]) -> Iterator[tuple[SourceFi
 
 def _container_tasks(path: Path, extra: ExtraPairs) -> Iterator[tuple[Task, str]]:
     shared = _shared_names(path)
+    splits: dict[str, str] = {}
     # Parquet files beside JSON tasks are mostly a copy of them, so they are read only where there are none.
     for is_wanted in (_may_hold_tasks, _is_parquet):
         passed_over: list[str] = []
@@ -125,6 +127,8 @@ def _container_tasks(path: Path, extra: ExtraPairs) -> Iterator[tuple[Task, str]
             try:
                 yield from _file_tasks(entry, solutions, extra, with_folder=entry.stem in shared)
                 found = True
+                if shard := _SHARD.fullmatch(entry.path.name):
+                    splits.setdefault(shard[1], entry.name)
             except _NoTasks as stray:
                 passed_over.insert(0, f"{entry.path} ({stray.label})")
             except NoTaskColumns:
@@ -136,6 +140,11 @@ def _container_tasks(path: Path, extra: ExtraPairs) -> Iterator[tuple[Task, str]
         raise UserError(f"{path}: holds no task files.{seen} Give a folder or archive of ARC tasks in JSON or Parquet.")
     if passed_over:
         logger.warning("%s: passed over %s: %s.", path, count(len(passed_over), "file"), some(passed_over, 10))
+    if len(splits) > 1:
+        logger.warning(
+            "%s: the splits %s are read as one set. For one of them, give its files, such as %s",
+            *(path, some(list(splits), 10), some(list(splits.values()), 10)),
+        )
     if shared:
         logger.warning(
             "%s: several sub-folders use %s (%s), so those tasks' ids begin with their sub-folder. "

@@ -135,6 +135,11 @@ def mismatches(submission: Submission, tasks: TaskSet) -> Iterator[str]:
     ):
         if ids:
             yield message.format(count(len(ids), "task"), some(sorted(ids)))
+    if submission and not submission.keys() & known and all(task.id.startswith(task.key[:16]) for task in scored):
+        yield (
+            "The tasks' file gives them no ids, so they are named by their content, and no answer fits. "
+            "Give --tasks a copy of the set that has its ids, such as arc1:eval or arc2:eval."
+        )
 
 
 def _fits_another_revision(answers: Sequence[Sequence[Grid]] | None, task: Task) -> bool:

@@ -196,6 +196,10 @@ LAYOUTS = {
     "columns": lambda name, task: {"filename": f"{name}.json", **{key: by_column(task[key]) for key in task}},
     "text": lambda name, task: {"id": name, **{key: json.dumps(task[key]) for key in task}},
     "wrapped": lambda name, task: {"name": name, "data": task},
+    "bytes": lambda name, task: {"id": name, "task": json.dumps(task).encode()},
+    "sides": lambda name, task: (
+        {"id": name} | {f"{key}_{side}s": grids for key in task for side, grids in by_column(task[key]).items()}
+    ),
 }
 
 
@@ -212,6 +216,25 @@ def test_parquet_rows_without_ids_are_named_by_content_and_json_tasks_come_first
     assert load_source(write_parquet(tmp_path / "x.parquet", [example("crop")])).ids == ["ea033a446464132e"]
     assert load_source(str(CASES / "csv-and-parquet/tasks.parquet")).ids == ["seven0", "seven1"]
     assert as_lists(load_source(str(CASES / "csv-and-parquet"))) == A_AND_B
+
+
+def test_a_parquet_row_may_hold_its_only_test_without_a_list(tmp_path, write_parquet):
+    task = A_AND_B["a"]
+    [test] = task["test"]
+    for tests in ({"test": test}, {"test_input": test["input"], "test_output": test["output"]}):
+        path = write_parquet(tmp_path / "x.parquet", [{"id": "a", "train": task["train"], **tests}])
+        assert as_lists(load_source(path)) == {"a": task}
+
+
+def test_a_download_with_several_splits_and_no_ids_says_so(tmp_path, write_parquet):
+    for split, task in zip(("train", "test"), A_AND_B.values(), strict=True):
+        path = write_parquet(tmp_path / f"set/data/{split}-00000-of-00001.parquet", [task])
+        tasks, lines = load(tmp_path / "set")
+        assert len(lines) == len(tasks) - 1
+    assert "the splits test, train are read as one set" in lines[0] and path in lines[0]
+    submission = CASES / "csv-and-parquet/submission.csv"
+    assert "gives them no ids" in score(submission, path)[1][-1]
+    assert "no ids" not in "".join(score(submission, CASES / "csv-and-parquet/tasks.parquet")[1])
 
 
 def test_parquet_that_cannot_be_read_says_why(tmp_path, write_parquet, monkeypatch):
