@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import tyro
 
@@ -18,12 +19,14 @@ from arcring.bench.workload import new_setup
 from arcring.config.request import Request
 from arcring.config.settings import require
 from arcring.errors import ArcringError, UserError
-from arcring.files import user_path
+from arcring.files import require_writable, user_path
+from arcring.inference.guards import refuse_overwriting_inputs
 from arcring.runtime.program import is_main_process, run_program
 from arcring.runtime.stopping import StopSignal
 from arcring.runtime.topology import Topology
 from arcring.runtime.world import join_world
 from arcring.telemetry.console import configure_logging
+from arcring.training.setup import Setup
 
 ROUNDING = 1e-6
 
@@ -82,6 +85,8 @@ def _launch(options: Options, request: Request) -> tuple[dict[str, float], float
     with join_world(launch.device, launch.timeout, launch.threads) as world:
         topology = Topology.connect(world, launch.ring_size, launch.layout)
         setup = new_setup(request, world)
+        if dump:
+            world.on_main(lambda: _check_dump(dump, setup))
         for ours, plain, moved in compare_steps(setup, world, topology, options.steps):
             found |= differences(ours, plain)
             look_ahead = max(look_ahead, moved)
@@ -90,6 +95,13 @@ def _launch(options: Options, request: Request) -> tuple[dict[str, float], float
     if dump and world.is_main:
         write_dump(dump, kept, tolerance)
     return found, tolerance, look_ahead
+
+
+def _check_dump(path: Path, setup: Setup) -> None:
+    refuse_overwriting_inputs("--dump", path, setup.record.settings, [each.source for each in setup.eval_sets])
+    if path.is_dir():
+        raise UserError(f"--dump {path} is a folder. Name a file, such as {path / 'dump.safetensors'}.")
+    require_writable(path.parent, "--dump")
 
 
 def _report(found: dict[str, float], tolerance: float, look_ahead: float | None, as_json: bool) -> None:

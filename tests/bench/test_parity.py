@@ -1,4 +1,6 @@
 import json
+import shutil
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -110,3 +112,20 @@ def test_a_dump_that_cannot_be_compared_is_refused(tmp_path):
     for name, words in causes.items():
         with pytest.raises(UserError, match=words):
             parity.compare_dumps(tmp_path / "good", tmp_path / name)
+
+
+def overwriting(flags, paths):
+    return [run("parity", "--dump", path, *flags) for path in paths]
+
+
+def test_a_dump_never_replaces_an_input(tmp_path):
+    flags, held_out = toy_flags(tmp_path / "tasks"), shutil.copytree(tmp_path / "tasks", tmp_path / "held-out")
+    export = shutil.copytree(Path(__file__).parents[1] / "runs/fixtures/format-1/export", tmp_path / "export")
+    (config := tmp_path / "mine.toml").write_text("lr = 1e-3")
+    flags = [*flags[flags.index("--threads") :], f"mine={held_out}", "--config", config, "--init-from", export]
+    paths = [config, tmp_path / "tasks/task0.json", held_out / "task1.json", export / "model.safetensors"]
+    before = [path.read_bytes() for path in paths]
+    *refusals, folder = run_ranks(overwriting, 1, flags, [*paths, tmp_path])[0]
+    for path, result in zip(paths, refusals, strict=True):
+        assert result.status == 2 and f"--dump {path} would overwrite" in result.err
+    assert "is a folder" in folder.err and [path.read_bytes() for path in paths] == before
