@@ -88,7 +88,7 @@ class Publisher:
             if not _may_prune(name, manifest, diverged) or (path := self.run_dir / name) in (*linked, self.spared):
                 continue
             if self._own_manifest(name, run_id):  # A user may have put another in its place meanwhile.
-                self._remove(path)
+                self._remove(path, manifest)
 
     def _own_manifest(self, name: str, run_id: str | None) -> Manifest | None:
         try:
@@ -96,14 +96,29 @@ class Publisher:
         except ArcringError:
             return None  # Another program's, or damaged. The next start reports it.
 
-    def _remove(self, path: Path) -> None:
+    def _remove(self, path: Path, manifest: Manifest) -> None:
         self._check_lease()
         try:
+            _rescue_additions(path, manifest)
             folder.remove(path)
         except FileNotFoundError:
             pass  # Some clusters prune too.
         except OSError as error:
             log.warning("Could not prune %s: %s.", path, error)
+
+
+def _rescue_additions(checkpoint: Path, manifest: Manifest) -> None:
+    """Move out what a user has put in a checkpoint, as by `--submission RUN/latest/answers.json`.
+
+    Hidden files alone do not count, since file systems and file managers leave those.
+    """
+    added = [path for path in checkpoint.iterdir() if path.name not in (MANIFEST, *manifest["files"])]
+    if names := sorted(path.name for path in added if not path.name.startswith(".")):
+        destination = folder.next_earlier_folder(checkpoint.parent)
+        destination.mkdir()
+        for path in added:
+            path.rename(destination / path.name)
+        log.warning("%s is pruned. What was added to it is kept in %s: %s.", checkpoint, destination, ", ".join(names))
 
 
 def _may_prune(name: str, manifest: Manifest, diverged: bool) -> bool:

@@ -20,7 +20,8 @@ def own_manifests(run_dir: Path) -> Iterator[tuple[Path, Manifest]]:
 
 
 def checkpoint_at(run_dir: Path, step: int) -> Checkpoint:
-    steps = {manifest["step"]: path for path, manifest in reversed(list(own_manifests(run_dir)))}
+    manifests = list(own_manifests(run_dir)) if run_dir.is_dir() else []
+    steps = {manifest["step"]: path for path, manifest in reversed(manifests)}
     if step not in steps:
         nearest = sorted(sorted({0, *steps}, key=lambda other: abs(other - step))[:5])
         raise UserError(

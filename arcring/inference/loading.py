@@ -17,6 +17,7 @@ from arcring.config.settings import Settings, flag
 from arcring.config.values import Values, build, flatten
 from arcring.errors import UserError
 from arcring.model.building import load_model
+from arcring.runtime.interruption import on_all_interruptibly
 from arcring.runtime.precision import compute_dtype
 from arcring.runtime.stopping import StopSignal
 from arcring.runtime.world import World
@@ -69,7 +70,9 @@ def read_checkpoint(
         settings = world.on_all(lambda: choose_settings(saved, checkpoint))
         if checkpoint.manifest.get("averaged") and not settings.inference.use_ema:
             logger.warning("%s holds only averaged weights, so they are used in spite of --no-use-ema.", path)
-        weights = world.on_main(lambda: checkpoint.weights(settings.inference.use_ema))
+        averaged = settings.inference.use_ema
+        ours = on_all_interruptibly(world, stop_signal, lambda: checkpoint.weights(averaged) if world.is_main else {})
+        weights = world.on_main(lambda: ours)
         return checkpoint, saved, LoadedModel(settings, weights, saved.task_rows, world.device)
 
     for _ in range(RETRIES):
@@ -93,7 +96,7 @@ def read_ensemble(
     for path in paths:
         try:
             checkpoint, _, loaded = read_checkpoint(path, world, choose, stop_signal)
-            world.on_all(partial(getattr, loaded, "model"))  # Weights that do not fit are refused here.
+            on_all_interruptibly(world, stop_signal, partial(getattr, loaded, "model"))  # It refuses unfit weights.
         except UserError as error:
             if len(paths) == 1:
                 raise

@@ -4,7 +4,9 @@ A series is what one command gives again and again: a run's own evaluations of a
 Results replace those of their own series. Any others move to `earlier/SERIES`, which holds the newest of that series.
 """
 
+import itertools
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -30,6 +32,11 @@ def summary_of(path: Path) -> dict[str, Any]:
 
 
 def refuse_foreign_results(folder: Path) -> None:
+    for path in (folder, *folder.parents):
+        if path.is_file():
+            raise UserError(
+                f"{path} is a file, but the results need {folder}. Move it, or choose another --results-dir."
+            )
     present = [folder / name for name in SUMMARIES if (folder / name).exists()]
     foreign = [path for path in present if not summary_of(path)]
     traces = [
@@ -66,7 +73,9 @@ def replacing_results(folder: Path, series: str, work: str, own_set: tuple[str, 
 def keep_results_aside(folder: Path) -> None:
     if not (digests := _digests(folder)):
         return
-    aside = folder / "earlier" / (_valid_record(folder).get("series") or digest(digests))
+    homes = (folder / f"earlier{'_' * number}" for number in itertools.count())  # A user's file may have the name.
+    aside = next(home for home in homes if home.is_dir() or not os.path.lexists(home))
+    aside /= _valid_record(folder).get("series") or digest(digests)
     aside.mkdir(parents=True, exist_ok=True)
     for name in SUMMARIES if SUBMISSION in digests else ():  # They describe the submission that is about to go.
         (aside / name).unlink(missing_ok=True)

@@ -11,6 +11,7 @@ from arcring.config.settings import Settings
 from arcring.errors import UserError
 from arcring.files import require_writable, user_path
 from arcring.inference.loading import read_checkpoint
+from arcring.inference.results import refuse_foreign_results
 from arcring.runtime.precision import configure_arithmetic
 from arcring.runtime.stopping import Reason, Stopped, StopSignal
 from arcring.runtime.topology import Topology
@@ -39,6 +40,12 @@ def evaluate_checkpoint(
             return stop.reason, 0
     settings = loaded.settings
     logger.info("evaluating %s (preset %s) at step %d", checkpoint.path, saved.config or "none", checkpoint.step)
+    if launch.rewind is not None:
+        logger.warning(
+            "--eval-only changes no run, so --rewind %s is not used. To evaluate an earlier step, give --checkpoint "
+            "one of those that `arcring checkpoints` lists.",
+            launch.rewind,
+        )
     report_changes(saved.settings, settings)
     configure_arithmetic(settings.speed, world.device)
     check_kernels(world.device, loaded.dtype, settings.model.head_dim)
@@ -50,6 +57,8 @@ def evaluate_checkpoint(
         record = replace(saved, settings=settings)
         evaluator = Evaluator(record, sets, corpus, world, topology, stop_signal)
         world.on_main(lambda: require_writable(evaluator.results_dir, "--results-dir"))
+        for each in sets:
+            world.on_main(partial(refuse_foreign_results, evaluator.results_dir / each.name))
         wanted = [(kind, each.name) for each in sets for kind in ("validation", "evaluation")]
         evaluator.measure(loaded.weights, averaged, checkpoint.step, wanted, lambda kind, **metrics: None)
         logger.info("the results are in %s", evaluator.results_dir)

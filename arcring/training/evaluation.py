@@ -16,7 +16,7 @@ from arcring.data.episodes import fits
 from arcring.files import write_json
 from arcring.inference.journal import digest
 from arcring.inference.loading import LoadedModel
-from arcring.inference.results import EVAL_ONLY_JOURNAL, RUN_JOURNAL, refuse_foreign_results, replacing_results
+from arcring.inference.results import EVAL_ONLY_JOURNAL, RUN_JOURNAL, replacing_results
 from arcring.inference.runner import Runner
 from arcring.runtime.stopping import StopSignal
 from arcring.runtime.topology import Topology
@@ -51,10 +51,6 @@ class Evaluator:
         self.world, self.topology, self.stop_signal = world, topology, stop_signal
         self.results_dir = results_folder(self.settings.launch)
         self._protocols = {each.name: self._protocol(each, corpus) for each in sets}
-        cadence = self.settings.evaluation
-        if self.settings.launch.eval_only or cadence.test_epochs or cadence.test_every_steps:
-            for each in sets:
-                world.on_main(partial(refuse_foreign_results, self.results_dir / each.name))
 
     def measure(
         self,

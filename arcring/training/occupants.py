@@ -16,6 +16,7 @@ from arcring.checkpoint.recovery import refuse_single
 from arcring.config.settings import LaunchSettings
 from arcring.errors import UserError
 from arcring.files import user_path
+from arcring.inference.results import refuse_foreign_results
 from arcring.tasks.sources import parse_source, source_reads
 from arcring.telemetry.records import EVENTS_FILE, METRICS_FILE, STATUS_FILE
 from arcring.training.setup import Setup, results_folder
@@ -54,6 +55,9 @@ def require_vacant_for(setup: Setup, run_dir: Path, world_size: int) -> None:
         # Asking a large source takes long, so only one that lies above the file is asked.
         if path.resolve().is_relative_to(Path(parse_source(source).location).resolve()) and source_reads(source, path):
             raise _overwrites_input(path, source, "--results-dir")
+    if settings.evaluation.test_epochs or settings.evaluation.test_every_steps:
+        for eval_set in setup.eval_sets:
+            refuse_foreign_results(results_folder(settings.launch) / eval_set.name)
 
 
 def _overwrites_input(path: Path, source: str, flag: str) -> UserError:

@@ -15,6 +15,7 @@ from arcring.data.batches import MicroBatch
 from arcring.errors import ArcringError
 from arcring.files import user_path
 from arcring.optim.schedule import learning_rate
+from arcring.runtime.interruption import on_all_interruptibly
 from arcring.runtime.precision import compute_dtype, configure_arithmetic
 from arcring.runtime.stopping import SECONDS_TO_EXIT, Reason, Stopped, StopSignal
 from arcring.runtime.topology import Topology
@@ -54,14 +55,15 @@ class Run:
             configure_arithmetic(settings.speed, world.device)
             check_kernels(world.device, compute_dtype(settings.speed.precision, world.device), settings.model.head_dim)
         world.stop_if_asked(stop_signal)
+        interruptibly = partial(on_all_interruptibly, world, stop_signal)
         with phase("build the model"):
-            weights = world.on_all(lambda: list(setup.parent_weights())) if setup.parent is not None else None
-            self.trainer = Trainer(settings, world, topology, 1 + len(self.record.task_keys), weights)
+            weights = interruptibly(lambda: list(setup.parent_weights())) if setup.parent is not None else None
+            self.trainer = Trainer(settings, world, topology, 1 + len(self.record.task_keys), weights, stop_signal)
             self._divergence, self._has_diverged = Divergence(self.trainer.optimizer), False
         world.stop_if_asked(stop_signal)
         if (resumed := setup.resumed) is not None:
             with phase("load the checkpoint"):
-                world.on_all(lambda: self.trainer.load(resumed, with_gradients=self.position.is_inside_step))
+                interruptibly(lambda: self.trainer.load(resumed, with_gradients=self.position.is_inside_step))
                 self.trainer.optimizer.updates = self.position.updates
                 self._divergence.began_ruined = self._divergence.weight_norm() > self._divergence.largest_norm
         parent = None if settings.launch.init_from is None else user_path(settings.launch.init_from)

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from arcring.checkpoint import Lease, folder, recover
+from arcring.checkpoint import Checkpoint, Lease, folder, open_checkpoint, recover
 from arcring.checkpoint.ownership import CONFIG_FILE, configured_run_id, left_behind, run_id_of
 from arcring.checkpoint.reading import Sharded
 from arcring.checkpoint.rewinding import checkpoint_at, leave_behind
@@ -32,7 +32,16 @@ def find_start(run_dir: Path, lease: Lease | None, rewind: int | str | None) -> 
 
     Checkpoints record each value of --rewind, so it acts once. Until the next save, going back again changes nothing.
     """
-    newest = recover(run_dir, lease)
+    return _start(run_dir, recover(run_dir, lease), rewind)
+
+
+def foresee_start(run_dir: Path, rewind: int | str | None) -> Start:
+    """What `find_start` would find. It needs no lock, and changes nothing."""
+    newest = open_checkpoint(run_dir) if any(run_dir.glob("AtomicDirectory_checkpoint_*")) else None
+    return _start(run_dir, newest, rewind)
+
+
+def _start(run_dir: Path, newest: Checkpoint | None, rewind: int | str | None) -> Start:
     plain = Start(newest.path, newest.step) if newest else Start(None, 0)
     if rewind is None:
         return plain
@@ -46,7 +55,7 @@ def find_start(run_dir: Path, lease: Lease | None, rewind: int | str | None) -> 
         return plain
     if step:
         return Start(checkpoint_at(run_dir.resolve(), step).path, step, [*used, str(rewind)])
-    if newest is None and (earlier := left_behind(run_dir, configured_run_id(run_dir))):
+    if newest is None and run_dir.is_dir() and (earlier := left_behind(run_dir, configured_run_id(run_dir))):
         newest = Sharded(earlier)
     return Start(newest.path if newest else None, 0, [*used, str(rewind)])
 

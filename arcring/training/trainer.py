@@ -1,9 +1,11 @@
 """A sharded model with its optimizer: accumulate micro-batches, then update."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -27,8 +29,10 @@ from arcring.model.building import (
     with_task_rows,
 )
 from arcring.optim.optimizer import Optimizer, gradient_factor, squared_norm
+from arcring.runtime.interruption import on_all_interruptibly
 from arcring.runtime.precision import compute_dtype
 from arcring.runtime.shards import gather
+from arcring.runtime.stopping import StopSignal
 from arcring.runtime.topology import Topology
 from arcring.runtime.world import World
 from arcring.tasks.draws import derive_seed
@@ -37,6 +41,8 @@ from arcring.training.metrics import Metrics, MetricsAccumulator
 from arcring.training.parallelize import parallelize
 from arcring.training.schedule import EpisodeRange
 from arcring.training.task_tables import TaskTables
+
+T = TypeVar("T")
 
 
 class Trainer:
@@ -49,21 +55,27 @@ class Trainer:
         topology: Topology,
         task_rows: int = 1,
         weights: Iterable[tuple[str, Tensor]] | None = None,
+        stop_signal: StopSignal | None = None,
     ) -> None:
         self.settings, self.world, self.topology = settings, world, topology
+
+        def interruptibly(action: Callable[[], T]) -> T:
+            return action() if stop_signal is None else on_all_interruptibly(world, stop_signal, action)
+
         self.tokenizer = Tokenizer(settings.model)
-        self.model = (
-            build_model(settings, task_rows) if weights is None else load_model(settings, task_rows, dict(weights))
-        )
+        make = build_model if weights is None else partial(load_model, weights=dict(weights))
+        self.model = interruptibly(lambda: make(settings, task_rows))
         self.parameter_count = sum(parameter.numel() for parameter in self.model.parameters())
         tables = self._take_task_tables(task_rows) if settings.optim.sparse_task_updates else {}
-        parallelize(self.model, settings, world)
+        interruptibly(lambda: parallelize(self.model, settings, world))
         slots = {name: self.model.get_parameter(name) for name in tables}
         self._tables = TaskTables(tables, slots, task_rows, world) if tables else None
         self._dtype = compute_dtype(settings.speed.precision, world.device)
         self._buffer_names = list(saved_buffers(self.model))
         self._share_buffers()
-        self.optimizer = Optimizer(self.model, settings.optim, world, settings.speed.precision, ignored=tables)
+        self.optimizer = interruptibly(
+            lambda: Optimizer(self.model, settings.optim, world, settings.speed.precision, ignored=tables)
+        )
         self.metrics = MetricsAccumulator(world, settings)
         self.timer = PhaseTimer(world.device)
 

@@ -52,3 +52,10 @@ def test_a_users_file_is_refused_at_the_start_and_kept_if_it_comes_later(tmp_pat
     (tmp_path / name).write_text('{"task": "mine"}')
     publish(tmp_path, "run", "step2", own=True)
     assert [path.read_text() for path in tmp_path.glob(f"earlier/*/{name}")] == ['{"task": "mine"}']
+
+
+def test_results_are_kept_aside_beside_a_users_file_named_earlier(tmp_path):
+    (tmp_path / "earlier").write_text("mine")
+    publish(tmp_path, "run", "step1", own=True)
+    publish(tmp_path, "other", "other")
+    assert (tmp_path / "earlier").read_text() == "mine" and list(tmp_path.glob("earlier_/*/submission.json"))

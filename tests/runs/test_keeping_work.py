@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 from arcring.checkpoint import open_checkpoint, recover
 from arcring.checkpoint.lease import HEARTBEAT_SECONDS
@@ -17,6 +18,7 @@ from arcring.config.request import Request
 from arcring.config.settings import LIMITS, LaunchSettings
 from arcring.config.values import TYPES, build
 from arcring.errors import UserError
+from arcring.runtime import interruption
 from arcring.telemetry.records import read_records
 from arcring.training.occupants import require_vacant, require_vacant_for
 from arcring.training.setup import prepare
@@ -38,7 +40,7 @@ from tests.runs.jobs import (
     steps,
     write_tasks,
 )
-from tests.runs.test_dry_run import short_trials
+from tests.runs.test_dry_run import dry_run, short_trials
 
 RELEASED = Path(__file__).parent / "fixtures/format-1/run/AtomicDirectory_checkpoint_1"
 ALWAYS_USED = ["config.json", "status.json", "events.jsonl", "metrics.jsonl", "latest", "STOP", ".lock.0"]
@@ -245,6 +247,57 @@ def test_a_stop_while_the_model_is_built_ends_the_start(standard, finished, phas
     hooks.append(Before("arcring.training.trainer:Trainer.load", 1, pytest.fail))
     launch(*standard, "--out-dir", finished, "--steps", 9, hooks=hooks)
     assert ending(finished) == ("preempted", 7)
+
+
+def checking_at_every_call(_rank):
+    interruption.SECONDS_BETWEEN_CHECKS = 0
+
+
+def stop_and_go_on_for_ever():
+    signal.raise_signal(signal.SIGTERM)
+    while True:
+        torch.zeros(1)
+
+
+@pytest.mark.parametrize(
+    ("work", "ranks", "flags"),
+    [
+        ("arcring.training.trainer:build_model", 2, []),
+        ("arcring.training.parallelize:fully_shard", 1, []),
+        ("arcring.training.trainer:Optimizer", 1, []),
+        ("arcring.checkpoint.reading:_Reader.read_data", 2, []),
+        ("arcring.checkpoint.reading:_Reader.read_data", 2, ["--eval-only"]),
+    ],
+)
+def test_a_stop_does_not_wait_for_the_model_to_be_built_or_loaded(standard, finished, work, ranks, flags):
+    hooks = [checking_at_every_call, Before(work, 1, stop_and_go_on_for_ever)]
+    job = launch(*standard, "--out-dir", finished, "--steps", 9, *flags, hooks=hooks, ranks=ranks)
+    assert "preempted by a signal" in job.out and not job.err
+    assert ending(finished) == ("finished" if flags else "preempted", 7) and saved_steps(finished) == [*range(1, 8)]
+
+
+def test_pruning_spares_what_a_user_has_put_in_a_checkpoint(standard, finished):
+    for name in ("latest/answers.json", "latest/model/config.json", f"{folder(finished, 0).name}/.DS_Store"):
+        put(finished / name)
+    job = launch(*standard, "--out-dir", finished, "--steps", 8, "--keep-last", 1, "--test-epochs", 0)
+    assert saved_steps(finished) == [8] and "earlier_1: answers.json, model" in job.err
+    assert contents(finished / "earlier_1").keys() == {"answers.json", "model/config.json"}
+    assert not (finished / "earlier_2").exists()
+
+
+@pytest.mark.parametrize("name", ["results", "results/eval", "results/eval/scores.json"])
+def test_a_file_in_the_way_of_the_results_is_refused_before_anything_is_written(standard, unbroken, run, name):
+    path = put(run / name)
+    for flags in ([], ["--eval-only", "--checkpoint", unbroken]):
+        assert str(path) in refused(*standard, "--out-dir", run, *flags) and contents(run).keys() == {name}
+
+
+def test_a_dry_run_plans_from_the_rewound_step_and_eval_only_says_that_it_does_not_rewind(standard, finished):
+    flags, before = [*standard, "--out-dir", finished], contents(finished)
+    assert [dry_run(*flags, "--rewind", step)[0]["steps_done"] for step in (0, 4)] == [0, 4]
+    assert "no checkpoint of step 4" in refused(*flags, "--dry-run", "--rewind", 4, "--out-dir", finished / "new")
+    assert contents(finished) == before
+    assert "--rewind 4 is not used" in launch(*flags, "--eval-only", "--rewind", 4).err
 
 
 def test_a_dry_run_heeds_its_time_limit(tiny):

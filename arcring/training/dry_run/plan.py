@@ -6,10 +6,8 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from datetime import timedelta
-from pathlib import Path
 
 from arcring.attention import plan_layouts
-from arcring.checkpoint import open_checkpoint
 from arcring.config.request import Request
 from arcring.data.batches import share_out
 from arcring.model.cost import training_flops
@@ -19,6 +17,7 @@ from arcring.runtime.world import World
 from arcring.training.dry_run.batches import UpcomingBatches
 from arcring.training.dry_run.forecast import Forecast, forecast
 from arcring.training.setup import Setup, find_parent, prepare, run_folder
+from arcring.training.start import foresee_start
 
 logger = logging.getLogger(__name__)
 
@@ -28,9 +27,11 @@ FORMAT = 1
 def print_plan(request: Request, world: World, topology: Topology, stop_signal: StopSignal) -> None:
     """Collective."""
     with redirect_stdout(sys.stderr if request.launch.json else sys.stdout):  # A user's model may print.
-        checkpoint = world.on_main(lambda: _newest_checkpoint(run_folder(request.launch)))
-        parent = world.on_main(lambda: find_parent(request, resuming=checkpoint is not None))
-        setup = world.on_all_unless_stopped(lambda: prepare(request, checkpoint, parent), stop_signal)
+        start = world.on_main(lambda: foresee_start(run_folder(request.launch), request.launch.rewind))
+        parent = world.on_main(lambda: find_parent(request, resuming=not start.is_anew))
+        setup = world.on_all_unless_stopped(
+            lambda: prepare(request, start.checkpoint, parent, start.is_anew), stop_signal
+        )
         upcoming = world.on_all_unless_stopped(lambda: UpcomingBatches(setup, topology), stop_signal)
         cost = forecast(setup, upcoming, world, topology, stop_signal)
     if not world.is_main:
@@ -42,10 +43,6 @@ def print_plan(request: Request, world: World, topology: Topology, stop_signal: 
         print("\n".join(f"{name:<24}{value}" for name, value in _rows(setup, upcoming, cost, topology).items()))
     if not cost.fits:
         logger.warning("this run will not fit in memory. %s", _remedy(cost))
-
-
-def _newest_checkpoint(folder: Path) -> Path | None:
-    return open_checkpoint(folder).path if any(folder.glob("AtomicDirectory_checkpoint_*")) else None
 
 
 def _rows(setup: Setup, upcoming: UpcomingBatches, cost: Forecast, topology: Topology) -> dict[str, str]:
