@@ -1,6 +1,5 @@
-"""The public `ring_attention`. It checks its arguments, and caches plans."""
+"""The public `ring_attention`, and the checks of its arguments."""
 
-from functools import lru_cache
 from math import inf
 from numbers import Integral, Real
 
@@ -9,15 +8,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from arcring.attention.blocks import Window
-from arcring.attention.check import check_kernels
-from arcring.attention.exchange import find_ring
+from arcring.attention.exchange import name_of
 from arcring.attention.layout import Layout
-from arcring.attention.plan import check_layouts, plan_attention
+from arcring.attention.operators import agreed_plan, attention_operator
 from arcring.attention.ring import planned_attention
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-
-_cached_plan = lru_cache(maxsize=16)(plan_attention)
 
 
 def ring_attention(
@@ -43,19 +39,21 @@ def ring_attention(
     more than `left` before it or `right` after it. A side of None has no limit. A query that sees no key gets zeros.
 
     Every rank of `group` (by default, the world) must make the same calls, forward and backward, with the same
-    layouts, even if it holds no tokens. A ring of one needs no group.
+    layouts, even if it holds no tokens. If their arguments differ, all raise ValueError.
+    A ring of one needs no group.
     """
-    if torch.compiler.is_compiling():  # Tracing would compile anew for every layout.
-        return torch.compiler.disable(ring_attention)(q, k, v, queries, keys, causal, group, scale=scale, window=window)
     _check_tensors(q, k, v)
-    check_layouts(queries, keys)
-    scale, window = _check_scale(scale), _check_window(window)
+    for name, layout in ("queries", queries), ("keys", keys):
+        if not isinstance(layout, Layout):
+            raise ValueError(f"{name} must be a Layout, not {type(layout).__name__}.")
+    scale, (left, right) = _check_scale(scale), _check_window(window)
+    window = left, 0 if causal else right
     if scale is not None and scale <= 0:  # The kernels scale their masks too.
         q, scale = q * scale, 1.0
-    group, rank = find_ring(group, queries.ring_size, q.device)
-    check_kernels(q.device, q.dtype, q.shape[2])
-    plan = _cached_plan(queries, keys, causal=bool(causal), rank=rank, window=window)
-    return planned_attention(q, k, v, plan, group, scale)
+    if torch.compiler.is_compiling():
+        return attention_operator(q, k, v, queries._code, keys._code, *window, scale, name_of(group))[0]
+    with agreed_plan(q, k, v, queries, keys, window, scale, group) as plan:
+        return planned_attention(q, k, v, plan, group, scale)
 
 
 def _check_window(window: Window | None) -> Window:
@@ -82,9 +80,9 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
             raise ValueError(f"{name} must be a tensor, not {type(x).__name__}.")
         if x.dim() != 3 or 0 in x.shape[1:]:
             raise ValueError(f"{name} must have the shape (tokens, heads, head_dim), not {tuple(x.shape)}.")
-    if k.shape != v.shape or q.shape[2] != k.shape[2]:
+    if k.shape[1:] != v.shape[1:] or q.shape[2] != k.shape[2]:
         raise ValueError(
-            "k and v must have the same shape, and the head_dim of q, but the shapes of q, k and v are "
+            "k and v must have the same heads, and the head_dim of q, but the shapes of q, k and v are "
             f"{tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}."
         )
     if q.shape[1] % k.shape[1]:

@@ -39,7 +39,7 @@ def _first_correct_kernel(device: torch.device, dtype: torch.dtype, head_dim: in
             if error <= TOLERANCE[dtype]:
                 break
             fault = f"it differs from dense attention by {error:.2g}"
-        except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as failure:
+        except (RuntimeError, ImportError, TypeError, ValueError, AttributeError, IndexError) as failure:
             fault = f"{type(failure).__name__}: {failure}"
         log.warning(
             "The %s attention kernel of torch %s fails for %s heads of size %d on %s (%s). Using the slower %s kernel.",

@@ -2,17 +2,18 @@
 
 import operator
 from collections.abc import Iterable, Sequence
-from functools import cached_property
-from itertools import accumulate
-from typing import Self
+from functools import cached_property, lru_cache
+from itertools import accumulate, islice
+from typing import Any, Self
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+import arcring.attention  # Its `sharding` imports this module.
+from arcring.attention.agreement import digest
 from arcring.attention.balance import choose_ranks
-from arcring.attention.exchange import GatherRows, find_ring
-from arcring.attention.kernels.rows import upload
 from arcring.attention.spans import Holding, Span, expand
 
 KINDS = ("contiguous", "zigzag", "balanced")
@@ -38,6 +39,7 @@ class Layout:
         self._ring_size = _integer("ring_size", ring_size, 1)
         self._kind = kind
         self._holdings: dict[int, Holding] = {}
+        self._place(None)
 
     @classmethod
     def from_padding_mask(cls, mask: Tensor, ring_size: int, kind: str = "zigzag") -> Self:
@@ -69,32 +71,40 @@ class Layout:
 
     def shard(self, stream: Tensor, rank: int) -> Tensor:
         """The rows of a packed stream that `rank` holds. Differentiable."""
-        if not isinstance(stream, Tensor) or stream.shape[:1] != (sum(self.lengths),):
-            raise ValueError(
-                f"stream must be a tensor with a row for each of the layout's {sum(self.lengths)} tokens, "
-                f"not {_describe(stream)}."
-            )
-        return stream.index_select(0, upload(self.indices(rank).numpy(), stream.device))
+        return arcring.attention.sharding.shard(self, stream, rank)
 
     def gather(self, x: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
         """The whole stream on every rank of `group` (by default, the world), from each rank's rows `x`.
 
         Backward adds up the gradients of all ranks, so the job's loss is the sum of the ranks' losses.
         """
-        if not isinstance(x, Tensor) or x.dim() == 0:
-            raise ValueError(f"x must be a tensor with a row for each of this rank's tokens, not {_describe(x)}.")
-        group, rank = find_ring(group, self.ring_size, x.device)
-        rows = [self.indices(peer) for peer in range(self.ring_size)]
-        if len(x) != len(rows[rank]):
-            raise ValueError(f"Rank {rank} of the ring holds {len(rows[rank])} tokens, but x has {len(x)} rows.")
-        return GatherRows.apply(x, rows, rank, group)
+        return arcring.attention.sharding.gather(self, x, group)
+
+    def _place(self, holders: Iterable[Sequence[int]] | None) -> None:
+        """Fix the ranks that share each sequence, unless the kind decides, and encode the layout as a tensor.
+
+        torch.compile takes the tensor as an input, where it would compile anew for every tuple of lengths.
+        """
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._place)(holders)
+        self._given = None if holders is None else tuple(map(tuple, holders))
+        numbers = [self.ring_size, KINDS.index(self.kind), len(self.lengths), *self.lengths]
+        numbers += [number for ranks in self._given or () for number in (len(ranks), *ranks)]
+        with torch.inference_mode(False):
+            self._code = torch.from_numpy(np.array(numbers, dtype=np.int64))
+        # What torch._dynamo.maybe_mark_dynamic does, without seconds of imports.
+        vars(self._code).update(_dynamo_weak_dynamic_indices={0}, _has_dynamo_dim_marking=True)
+
+    @cached_property
+    def _digest(self) -> int:
+        return digest(self._identity())
 
     @cached_property
     def _holders(self) -> tuple[Sequence[int], ...]:
         """The ranks that share each sequence."""
         if self.kind != "balanced":
             return (range(self.ring_size),) * len(self.lengths)
-        return tuple(map(tuple, choose_ranks(self.lengths, [0] * len(self.lengths), self.ring_size)))
+        return self._given or tuple(map(tuple, choose_ranks(self.lengths, [0] * len(self.lengths), self.ring_size)))
 
     def _holding(self, rank: int) -> Holding:
         rank = _integer("rank", rank, 0)
@@ -122,6 +132,9 @@ class Layout:
     def __hash__(self) -> int:
         return hash(self._identity())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _decode, (self._code.numpy().tobytes(),)
+
     def __repr__(self) -> str:
         return f"Layout({list(self.lengths)}, ring_size={self.ring_size}, kind={self.kind!r})"
 
@@ -142,18 +155,29 @@ def plan_layouts(
         )
     if kind == "balanced":
         ranks = choose_ranks(encoder.lengths, decoder.lengths, encoder.ring_size)
-        encoder._holders = decoder._holders = tuple(map(tuple, ranks))
+        encoder._place(ranks)
+        decoder._place(ranks)
     return encoder, decoder
+
+
+def decode_layout(code: Tensor) -> Layout:
+    """The layout whose `_code` this is."""
+    return _decode(code.numpy().tobytes())
+
+
+@lru_cache(maxsize=32)
+def _decode(code: bytes) -> Layout:
+    numbers = iter(np.frombuffer(code, dtype=np.int64).tolist())
+    ring_size, kind, count = islice(numbers, 3)
+    layout = Layout(islice(numbers, count), ring_size, KINDS[kind])
+    layout._place([list(islice(numbers, holders)) for holders in numbers])
+    return layout
 
 
 def _part(length: int, parts: int, part: int) -> Span:
     size, longer = divmod(length, parts)
     start = part * size + min(part, longer)
     return start, start + size + (part < longer)
-
-
-def _describe(value: object) -> str:
-    return f"one of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
 
 
 def _integer(name: str, value: int, least: int) -> int:

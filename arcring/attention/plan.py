@@ -93,9 +93,6 @@ def plan_attention(queries: Layout, keys: Layout, *, causal: bool, rank: int, wi
 
 
 def check_layouts(queries: Layout, keys: Layout) -> None:
-    for name, layout in ("queries", queries), ("keys", keys):
-        if not isinstance(layout, Layout):
-            raise ValueError(f"{name} must be a Layout, not {type(layout).__name__}.")
     if queries.ring_size != keys.ring_size:
         raise ValueError(
             f"The queries are laid out for a ring of {queries.ring_size} and the keys for a ring of {keys.ring_size}. "

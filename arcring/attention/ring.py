@@ -24,22 +24,22 @@ def planned_attention(
     """Differentiable attention on this rank's (tokens, heads, head_dim) tensors. `warm_up` a new group first."""
     if torch.compiler.is_compiling():  # Tracing would compile anew for every plan.
         return torch.compiler.disable(planned_attention)(q, k, v, plan, group, scale)
-    check_rows(q, k, plan)
+    check_rows(q, k, v, plan)
     return _RingAttention.apply(q, k, v, plan.to(q.device), partial(post_batch, group), scale)
 
 
-def check_rows(q: Tensor, k: Tensor, plan: Plan) -> None:
-    if q.shape[0] != plan.query_count or k.shape[0] != plan.key_count:
+def check_rows(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> None:
+    if len(q) != plan.query_count or not len(k) == len(v) == plan.key_count:
         raise ValueError(
             f"Rank {plan.rank} of the ring holds {plan.query_count} queries and {plan.key_count} keys, but q has "
-            f"{q.shape[0]} rows and k has {k.shape[0]}. Select each tensor's rows with its layout.shard."
+            f"{len(q)} rows, k has {len(k)} and v has {len(v)}. Select each tensor's rows with its layout.shard."
         )
 
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: Plan, post: Post, scale: float | None) -> Tensor:
-        with _no_autocast(q):
+        with no_autocast(q):
             out, kept = ring_forward(q, k, v, plan, post, scale)
         ctx.save_for_backward(q, k, v, out, *kept)
         ctx.plan, ctx.post, ctx.scale = plan, post, scale
@@ -49,7 +49,7 @@ class _RingAttention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, *kept = ctx.saved_tensors
-        with _no_autocast(q):
+        with no_autocast(q):
             return *ring_backward(dout, q, k, v, out, kept, ctx.plan, ctx.post, ctx.scale), None, None, None
 
 
@@ -184,7 +184,7 @@ class _GradientSum:
         return self.like.new_zeros(self.like.shape) if self.value is None else self.value.to(self.like.dtype)
 
 
-def _no_autocast(x: Tensor) -> AbstractContextManager[Any]:
+def no_autocast(x: Tensor) -> AbstractContextManager[Any]:
     kind = x.device.type
     active = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.autocast(kind, enabled=False) if active else nullcontext()

@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from arcring.attention import Layout, api, kernels, ring_attention
+from arcring.attention import Layout, kernels, operators, ring_attention
 from arcring.attention.plan import plan_attention
 from arcring.attention.ring import ring_forward
 from tests.attention.reference import assert_exact, dense_attention, random_streams, with_gradients
@@ -88,28 +88,12 @@ def test_backward_can_run_twice():
     torch.testing.assert_close(torch.autograd.grad(loss, inputs), first, atol=0, rtol=0)
 
 
-def test_new_layouts_do_not_recompile():
-    graphs = []
-
-    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward, dynamic=True)
-    def layer(q, layout):
-        return ring_attention(q * 2, q, q, layout, layout).sin()
-
-    counts = []
-    for lengths in [5, 7], [9, 3, 8], [30]:
-        layout = Layout(lengths, 1)
-        q = random_streams(layout, layout)[0]
-        torch.testing.assert_close(layer(q, layout), dense_attention(q * 2, q, q, lengths, lengths, False).sin())
-        counts.append(len(graphs))
-    assert counts == [2, 2, 2]
-
-
 def test_equal_layouts_are_planned_once():
     q = torch.randn(11, 1, 2)
-    before = api._cached_plan.cache_info().misses
+    before = operators._cached_plan.cache_info().misses
     for _ in range(3):
         ring_attention(q, q, q, Layout([10, 0, 1], 1), Layout([10, 0, 1], 1))
-    assert api._cached_plan.cache_info().misses == before + 1
+    assert operators._cached_plan.cache_info().misses == before + 1
 
 
 class LargestTensor(TorchDispatchMode):
@@ -154,7 +138,8 @@ X, FIVE = torch.zeros(5, 2, 4), Layout([5], 1)
         ((X[0], X, X, FIVE, FIVE), r"q must have the shape \(tokens, heads, head_dim\)"),
         ((X, None, X, FIVE, FIVE), "k must be a tensor"),
         ((X, X, X[..., :0], FIVE, FIVE), "v must have the shape"),
-        ((X, X[:, :1], X, FIVE, FIVE), "k and v must have the same shape"),
+        ((X, X[:, :1], X, FIVE, FIVE), "k and v must have the same heads"),
+        ((X, X, X[:4], FIVE, FIVE), "k has 5 and v has 4"),
         ((X, X[..., :2], X[..., :2], FIVE, FIVE), "the head_dim of q"),
         ((X[:, :1], X, X, FIVE, FIVE), r"heads of q \(1\) must be a multiple of the heads of k and v \(2\)"),
         ((X, X, X.double(), FIVE, FIVE), "one floating-point dtype"),

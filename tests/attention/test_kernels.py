@@ -9,13 +9,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from arcring.attention import Layout, check, kernels, plan_layouts
 from arcring.attention.check import TOLERANCE, check_kernels, plans_error, ring_error
 from arcring.attention.kernels import plain
-from arcring.attention.kernels.fused import CPU_FLASH, CUDA_EFFICIENT, CUDA_FLASH
+from arcring.attention.kernels.fused import CPU_FLASH, CUDA_EFFICIENT, CUDA_FLASH, CUDA_VARLEN
 from arcring.attention.kernels.plain import PLAIN
 from arcring.attention.layout import KINDS
 from arcring.attention.plan import plan_attention
 from arcring.attention.ring import planned_attention, ring_backward, ring_forward
 from tests.attention.reference import assert_exact
-from tests.attention.test_plan import all_plans, attentions
+from tests.attention.test_plan import CAUSAL, FULL, all_plans, attentions
 
 CPU = torch.device("cpu")
 
@@ -34,8 +34,9 @@ def stand_in_scores(q, k, v, query_offsets, key_offsets, max_queries, max_keys, 
     return (scale * torch.einsum("qhd,khd->hqk", q, k)).masked_fill(~visible, -torch.inf)
 
 
-def flash_forward(q, k, v, query_offsets, key_offsets, max_queries, max_keys, dropout, causal, debug, *, scale):
+def flash_forward(q, k, v, query_offsets, key_offsets, max_queries, max_keys, dropout, causal, debug, *, scale, **more):
     assert not dropout and not debug
+    assert not more or more == {"window_size_left": -1, "window_size_right": 0 if causal else -1}
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) if x.shape[1] < q.shape[1] else x for x in (k, v))
     scores = stand_in_scores(q, k, v, query_offsets, key_offsets, max_queries, max_keys, causal, scale)
     return torch.einsum("hqk,khd->qhd", scores.softmax(2), v).contiguous(), scores.logsumexp(2), *torch.empty(3, 0)
@@ -87,7 +88,7 @@ def stand_ins():
         yield
 
 
-@pytest.fixture(params=[CUDA_FLASH, CUDA_EFFICIENT, PLAIN], ids=lambda kernel: kernel.name)
+@pytest.fixture(params=[CUDA_VARLEN, CUDA_FLASH, CUDA_EFFICIENT, PLAIN], ids=lambda kernel: kernel.name)
 def kernel(request, monkeypatch, stand_ins):
     monkeypatch.setattr(kernels, "candidates", lambda *_: [request.param])
     monkeypatch.setattr(plain, "CHUNK_SCORES", 200)
@@ -125,17 +126,19 @@ class RepairedMeta(TorchDispatchMode):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("dtype", "head_dim"), [(torch.bfloat16, 64), (torch.float16, 20), (torch.float32, 32)])
 def test_the_cuda_path_runs_on_meta_tensors_so_it_never_reads_the_device(kind, dtype, head_dim, monkeypatch):
-    monkeypatch.setattr(kernels, "candidates", lambda *_: [CUDA_EFFICIENT if dtype == torch.float32 else CUDA_FLASH])
+    flash = CUDA_VARLEN if dtype == torch.bfloat16 else CUDA_FLASH
+    monkeypatch.setattr(kernels, "candidates", lambda *_: [CUDA_EFFICIENT if dtype == torch.float32 else flash])
     encoder, decoder = plan_layouts([37, 1, 900], [5, 2, 300], 3, kind)
-    for keys, causal in (decoder, True), (encoder, False):
-        plan = plan_attention(decoder, keys, causal=causal, rank=1).to("meta")
-        q, k = (torch.empty(n, 4, head_dim, dtype=dtype, device="meta") for n in (plan.query_count, plan.key_count))
+    for keys, window, key_heads, calls in (decoder, CAUSAL, 4, 1), (encoder, FULL, 4, 1), (encoder, (50, 0), 2, 3):
+        plan = plan_attention(decoder, keys, causal=False, rank=1, window=window).to("meta")
+        shapes = (plan.query_count, 4, head_dim), (plan.key_count, key_heads, head_dim)
+        q, k = (torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)
         out, kept = ring_forward(q, k, k, plan, lambda *_: lambda: None)
         with RepairedMeta():
             results = out, *ring_backward(out, q, k, k, out, kept, plan, lambda *_: lambda: None)
         assert [(x.shape, x.dtype) for x in results] == [(x.shape, dtype) for x in (q, q, k, k)]
         assert kept[0].dtype == torch.float32
-        assert all(len(stage.calls) <= 1 for stage in plan.device_stages)
+        assert all(len(stage.calls) <= calls for stage in plan.device_stages)
 
 
 def test_whole_streams_are_not_gathered():
@@ -148,7 +151,7 @@ def test_whole_streams_are_not_gathered():
 @pytest.mark.parametrize(
     ("dtype", "head_dim", "capability", "best"),
     [
-        (torch.bfloat16, 64, (9, 0), CUDA_FLASH),
+        (torch.bfloat16, 64, (9, 0), CUDA_VARLEN),
         (torch.float16, 64, (7, 5), CUDA_EFFICIENT),
         (torch.bfloat16, 320, (9, 0), CUDA_EFFICIENT),
         (torch.float32, 64, (9, 0), CUDA_EFFICIENT),
@@ -193,6 +196,15 @@ def test_a_faulty_kernel_is_reported_and_replaced(fault, monkeypatch, caplog):
     assert "Using the slower plain torch kernel" in caplog.text
     layout = Layout([300], 1)
     assert_exact(layout, layout, False)
+
+
+def test_the_private_kernel_stands_behind_varlen_attn(stand_ins, monkeypatch, caplog):
+    monkeypatch.setattr(check, "_first_correct_kernel", check._first_correct_kernel.__wrapped__)
+    monkeypatch.setattr(check, "candidates", lambda *_: [CUDA_VARLEN, CUDA_FLASH, PLAIN])
+    assert check_kernels("cpu", torch.float64, 8) == CUDA_VARLEN.name
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", lambda q, *_, **__: (q, q[..., 0].T))
+    assert check_kernels("cpu", torch.float64, 8) == CUDA_FLASH.name
+    assert "varlen_attn" in caplog.text
 
 
 def test_the_ring_check_sees_a_wrong_kernel_and_passes_on_a_failure(monkeypatch):

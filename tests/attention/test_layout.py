@@ -112,7 +112,7 @@ def test_spread_places_every_item_and_is_even_to_within_one(episodes, parts):
         (lambda: Layout([3], 2, "striped"), "one of contiguous, zigzag, balanced"),
         (lambda: Layout([3], 2).indices(2), "rank must be below the ring size"),
         (lambda: Layout([3], 2).indices(-1), "rank must be at least 0"),
-        (lambda: Layout([3], 2).shard(torch.ones(4, 2), 0), r"layout's 3 tokens, not one of shape \(4, 2\)"),
+        (lambda: Layout([3], 2).shard(torch.ones(4, 2), 0), "layout has 3 tokens, but the stream has 4 rows"),
         (lambda: Layout([3], 2).shard([1, 2, 3], 0), "stream must be a tensor"),
         (lambda: Layout([3], 2).shard(torch.ones(3), 2), "rank must be below the ring size"),
         (lambda: Layout([3], 1).gather(torch.ones(2)), "holds 3 tokens, but x has 2 rows"),

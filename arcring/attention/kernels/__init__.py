@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from arcring.attention.kernels.fused import CPU_FLASH, CUDA_EFFICIENT, CUDA_FLASH
+from arcring.attention.kernels.fused import CPU_FLASH, CUDA_EFFICIENT, CUDA_FLASH, CUDA_VARLEN
 from arcring.attention.kernels.plain import PLAIN
 from arcring.attention.kernels.segments import Kernel
 
@@ -21,7 +21,7 @@ def candidates(device: torch.device, dtype: torch.dtype, head_dim: int) -> list[
         return [PLAIN]
     has_flash = torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device)[0] >= 8
     if has_flash and dtype != torch.float32 and head_dim <= FLASH_HEAD_DIM:
-        return [CUDA_FLASH, CUDA_EFFICIENT, PLAIN]
+        return [CUDA_VARLEN, CUDA_FLASH, CUDA_EFFICIENT, PLAIN]
     return [CUDA_EFFICIENT, PLAIN]
 
 

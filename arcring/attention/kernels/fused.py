@@ -1,6 +1,8 @@
-"""torch's fused kernels. They are private and change between releases, so no other file calls a private operator."""
+"""torch's fused kernels. Most are private and change between releases, so no other file calls a private operator."""
 
+import inspect
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,6 +43,29 @@ def _heads_first(x: Tensor) -> Tensor:
     if x.stride(2) != 1 or x.stride(0) < x.shape[2]:
         x = x.clone(memory_format=torch.contiguous_format)
     return x.transpose(0, 1)[None]
+
+
+def _varlen_forward(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> tuple[Tensor, Tensor]:
+    """torch's public function gives the lse, but its backward takes no merged one, so that stays with flash."""
+    from torch.nn.attention.varlen import AuxRequest, varlen_attn  # This takes seconds to import.
+
+    # torch 2.11 takes grouped heads without being asked.
+    grouped: dict[str, Any] = {"enable_gqa": True} if k.shape[1] < q.shape[1] and _asks_for_grouped_heads() else {}
+    out, lse = varlen_attn(
+        *(_aligned(q), _aligned(k), _aligned(v), *_offsets(segments)),
+        return_aux=AuxRequest(lse=True),
+        scale=scale,
+        window_size=(-1, 0 if segments.causal else -1),
+        **grouped,
+    )
+    return out[..., : q.shape[2]], lse.T
+
+
+@cache
+def _asks_for_grouped_heads() -> bool:
+    from torch.nn.attention.varlen import varlen_attn
+
+    return "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
 def _flash_forward(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> tuple[Tensor, Tensor]:
@@ -131,5 +156,6 @@ def _flash_random_state(device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 CPU_FLASH = Kernel("CPU flash", _cpu_forward, _cpu_backward)
+CUDA_VARLEN = Kernel("varlen_attn", _varlen_forward, _flash_backward)
 CUDA_FLASH = Kernel("CUDA flash", _flash_forward, _flash_backward)
 CUDA_EFFICIENT = Kernel("CUDA memory-efficient", _efficient_forward, _efficient_backward)
