@@ -52,7 +52,7 @@ def agreed_plan(
         check_rows(q, k, v, plan)
     check_kernels(q.device, q.dtype, q.shape[2])
     plan = plan.to(q.device)
-    if any(stage.sends or stage.receives for stage in plan.stages):  # Otherwise this rank need not wait to begin.
+    if any(stage.exchanges for stage in plan.device_stages):  # Otherwise this rank need not wait to begin.
         agreement.wait()
     yield plan
     agreement.wait()

@@ -37,6 +37,10 @@ class DeviceStage(NamedTuple):
     order: Rows
     calls: list[Call]
 
+    @property
+    def exchanges(self) -> bool:
+        return bool(self.sends or self.receives)
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:

@@ -25,7 +25,7 @@ def planned_attention(
     if torch.compiler.is_compiling():  # Tracing would compile anew for every plan.
         return torch.compiler.disable(planned_attention)(q, k, v, plan, group, scale)
     check_rows(q, k, v, plan)
-    return _RingAttention.apply(q, k, v, plan.to(q.device), partial(post_batch, group), scale)
+    return RingAttention.apply(q, k, v, plan.to(q.device), partial(post_batch, group), scale)
 
 
 def check_rows(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> None:
@@ -36,7 +36,7 @@ def check_rows(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> None:
         )
 
 
-class _RingAttention(torch.autograd.Function):
+class RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: Plan, post: Post, scale: float | None) -> Tensor:
         with no_autocast(q):
@@ -89,13 +89,13 @@ def ring_backward(
     post: Post,
     scale: float | None = None,
 ) -> Gradients:
-    """The local stage comes last, so that it overlaps with sending the other ranks their gradients."""
+    """Local work comes first and last, while the first keys arrive and the last gradients leave."""
     scale = scale or q.shape[2] ** -0.5
     lse, *kept = saved
     dq, dk, dv = _GradientSum(q), _GradientSum(k), _GradientSum(v)
     wait_for_gradients: WaitForGradients = list
-    for stage, keys, values in _circulate(k, v, plan.device_stages[::-1], post):
-        dkeys, dvalues = (dk, dv) if stage is plan.device_stages[0] else (_GradientSum(keys), _GradientSum(values))
+    for stage, keys, values in _circulate(k, v, _backward_order(plan.device_stages), post):
+        dkeys, dvalues = (_GradientSum(keys), _GradientSum(values)) if stage.exchanges else (dk, dv)
         for call in stage.calls:
             grads = call.backward(dout, q, keys, values, out, lse, scale, kept)
             dq.add(call.queries, grads[0])
@@ -105,9 +105,23 @@ def ring_backward(
             dk.add(rows, returned[:, 0])
             dv.add(rows, returned[:, 1])
         wait_for_gradients = list
-        if stage.sends or stage.receives:
+        if stage.exchanges:
             wait_for_gradients = _return_gradients(torch.stack((dkeys.total(), dvalues.total()), 1), stage, post)
     return dq.total(), dk.total(), dv.total()
+
+
+def _backward_order(stages: Sequence[DeviceStage]) -> list[DeviceStage]:
+    """The other stages in reverse, between two parts of the local one. The first has up to half of its work."""
+    local, *others = stages
+    room = sum(call.work for call in local.calls) // 2 if others else 0
+    first, last = local._replace(calls=[]), local._replace(calls=[])
+    for call in local.calls:
+        if call.work <= room:
+            first.calls.append(call)
+            room -= call.work
+        else:
+            last.calls.append(call)
+    return [first, *reversed(others), last]
 
 
 def _merge(out: Tensor, lse: Tensor, rows: Rows, new_out: Tensor, new_lse: Tensor) -> None:
@@ -127,7 +141,7 @@ def _circulate(
     own = torch.stack((k, v), 1) if any(stage.sends for stage in stages) else None  # (tokens, 2, heads, head_dim)
 
     def start(stage: DeviceStage) -> Callable[[], Sequence[Tensor]]:
-        if not stage.sends and not stage.receives:
+        if not stage.exchanges:
             return lambda: (k, v)
         buffer = k.new_empty((stage.order.count, 2, *k.shape[1:]))
         sends = {} if own is None else {peer: rows.take(own) for peer, rows in stage.sends.items()}

@@ -1,90 +1,87 @@
 """`arcring bench attention`: forward and backward of attention alone, on one ring of all ranks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, NamedTuple
+from itertools import product
+from typing import Literal
 
-import torch
-from torch import Tensor
-
-from arcring.attention import Layout, plan_layouts, ring_attention
-from arcring.attention.check import TOLERANCE
-from arcring.bench import peers
-from arcring.bench.parity import differences
-from arcring.bench.reference import pad
-from arcring.bench.results import Measurement, agreement, mean, ratio
+from arcring.attention import Layout, plan_layouts
+from arcring.bench.attention_variants import (
+    Implement,
+    Problem,
+    batch_problems,
+    has_varlen,
+    no_exchange,
+    one_rank,
+    prepare_passes,
+    ring,
+    ring_of_one,
+    same_results,
+    torch_ring,
+    unchecked_ring,
+)
+from arcring.bench.link import Link, private_link
+from arcring.bench.results import Measurement, mean, ratio
 from arcring.bench.ring_cost import ring_cost
 from arcring.bench.timing import OURS, Variant, time_variants
 from arcring.bench.workload import CommonOptions, Workload
 from arcring.config.settings import require
-from arcring.data.batches import Attend
 from arcring.data.episodes import Episode
 from arcring.errors import UserError
 
 TORCH_RING = "torch's ring"
+NO_EXCHANGE = "no exchange"
+OURS_ALONE = "arcring on one rank"
 PLAN_BATCH_SIZE = 32
+LINK_SLOWDOWN = 1.5  # Of zigzag, which then waits for the link for a third of its time.
+LINK_TRIES = 4
+SLOWEST_LINK = 1_000_000  # Bits a second.
 
 
 @dataclass(frozen=True)
 class Options(CommonOptions):
     """Attention against one rank and against torch's own ring. The heads, batches and layout are those of training."""
 
-    parts: tuple[Literal["causal", "batches", "plan"], ...] = ("causal", "batches", "plan")
-    """One causal sequence; the three attentions of training batches; and the balanced layout, counted from its plan."""
+    parts: tuple[Literal["causal", "window", "batches", "plan", "link"], ...] = ("causal", "window", "batches", "plan")
+    """One causal sequence; a window in it; the three attentions of training batches; the balanced layout, counted from
+    its plan; and those batches over a slow link between two network namespaces, which needs root."""
     tokens: int = 8192
     """Length of the causal sequence, rounded up to a multiple of twice the ranks, as torch's ring needs."""
+    window: int = 512
+    """How many keys before its own a query sees in the window."""
     plan_rings: tuple[int, ...] = (8, 64)
     """Ring sizes to count the plan for, on --repeats batches of 32."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self, "tokens", 1)
+        require(self, "window", 0)
         if not self.parts or min(self.plan_rings, default=0) < 2:
             raise UserError("--parts needs at least one part, and --plan-rings at least one size, each from 2.")
 
 
-class Problem(NamedTuple):
-    queries: Layout
-    keys: Layout
-    causal: bool
-
-
-class Implementation(NamedTuple):
-    """One way to compute a problem on this rank."""
-
-    attend: Attend
-    arrange: Callable[[Tensor, Layout], Tensor]
-    """From a whole packed (tokens, heads, size) tensor to what `attend` takes. Padding becomes zeros."""
-
-
 def measure(options: Options, workload: Workload) -> Iterator[Measurement]:
     ranks = workload.world.size
+    layout = Layout([options.tokens + -options.tokens % (2 * ranks)], ranks, "zigzag")
     if "causal" in options.parts:
-        layout = Layout([options.tokens + -options.tokens % (2 * ranks)], ranks, "zigzag")
         rounds = [[Problem(layout, layout, True)]] * options.repeats
         yield from _compare(f"{layout.lengths[0]} causal tokens", workload, rounds[0], rounds, 0.97, 1)
+    if "window" in options.parts:
+        yield from _compare_window(workload, layout, options.window, options.repeats)
     if "batches" in options.parts:
         batches = workload.batches(options.repeats)
-        rounds = [_problems(workload, episodes) for episodes in batches]
-        efficiency = 0.95 if ranks == 1 and _has_varlen(workload) else None
+        rounds = [batch_problems(workload, episodes) for episodes in batches]
+        efficiency = 0.95 if ranks == 1 and has_varlen(workload) else None
         yield from _compare(
-            "batches", workload, _problems(workload, workload.shorter_half(batches[0])), rounds, efficiency, 4
+            "batches", workload, batch_problems(workload, workload.shorter_half(batches[0])), rounds, efficiency, 4
         )
     if "plan" in options.parts:
         for ring_size in options.plan_rings:
             yield from _count_plans(workload, ring_size, options.repeats)
-
-
-def _problems(workload: Workload, episodes: list[Episode]) -> list[Problem]:
-    lengths = zip(*sorted(episode.lengths(workload.settings.model) for episode in episodes), strict=True)
-    encoder, decoder = plan_layouts(next(lengths), next(lengths), workload.world.size, workload.topology.layout)
-    problems = [Problem(encoder, encoder, False), Problem(decoder, decoder, True), Problem(decoder, encoder, False)]
-    return [problem for problem in problems if sum(problem.keys.lengths)]
-
-
-def _has_varlen(workload: Workload) -> bool:
-    return workload.world.device.type == "cuda" and workload.dtype != torch.float32
+    if "link" in options.parts:
+        with private_link(workload.world) as link:
+            yield from _compare_on_link(workload, link, workload.batches(options.repeats))
 
 
 def _compare(
@@ -95,117 +92,74 @@ def _compare(
     efficiency: float | None,
     speed_up: float,
 ) -> Iterator[Measurement]:
-    world, single = workload.world, "varlen_attn" if _has_varlen(workload) else "SDPA"
-    implementations = {OURS: _ours, single: _one_rank}
+    world, single = workload.world, "varlen_attn" if has_varlen(workload) else "SDPA"
+    implementations: dict[str, Implement] = {OURS: ring, single: one_rank}
     if world.device.type == "cpu" and world.size > 1:
-        implementations[TORCH_RING] = _torch_ring
+        implementations[TORCH_RING] = torch_ring
+    if world.size > 1:
+        implementations[OURS_ALONE] = ring_of_one
+    alone = single, OURS_ALONE
     variants = {
-        name: Variant(partial(_prepare, workload, implement), alone=name == single)
-        for name, implement in implementations.items()
+        name: Variant(partial(prepare_passes, workload, implement), alone=name in alone)
+        for name, implement in (implementations | ({NO_EXCHANGE: no_exchange} if world.size > 1 else {})).items()
     }
     timings = time_variants(world, variants, warm_up, rounds)
     ours = timings[OURS].seconds
     yield mean(f"{title}: seconds", ours)
     name = f"{title}: efficiency against one-rank {single}"
     yield ratio(name, timings[single].seconds, ours, 1 / world.size, at_least=efficiency)
+    if world.size > 1:
+        bound, ours_alone = timings[NO_EXCHANGE].seconds, timings[OURS_ALONE].seconds
+        yield ratio(f"{title}: the same with {NO_EXCHANGE}", timings[single].seconds, bound, 1 / world.size)
+        yield ratio(f"{title}: efficiency against {OURS_ALONE}", ours_alone, ours, 1 / world.size)
+        yield ratio(f"{title}: that with {NO_EXCHANGE}", ours_alone, bound, 1 / world.size)
+        yield ratio(f"{title}: speed against {NO_EXCHANGE}", bound, ours)
     if TORCH_RING in timings:
         yield ratio(f"{title}: speed against {TORCH_RING}", timings[TORCH_RING].seconds, ours, at_least=speed_up)
+    yield same_results(title, workload, rounds[0], [(each, name in alone) for name, each in implementations.items()])
 
-    # Ranks hold different rows, so the first round runs again and each variant's rows are put back in order.
-    whole = {
-        name: _whole_results(workload, implement, rounds[0], name == single)
-        for name, implement in implementations.items()
+
+def _compare_window(workload: Workload, layout: Layout, left: int, repeats: int) -> Iterator[Measurement]:
+    """The shortest call here, so it also shows what it costs to compare the ranks' layouts."""
+    problem, title = Problem(layout, layout, True, (left, 0)), f"a window of {left} in {layout.lengths[0]} tokens"
+    variants: dict[str, Variant[list[Problem]]] = {
+        OURS: Variant(partial(prepare_passes, workload, ring)),
+        "unchecked": Variant(partial(prepare_passes, workload, unchecked_ring)),
+        "causal": Variant(lambda _: prepare_passes(workload, ring, [problem._replace(window=None)])),
     }
-    errors = [error for name in whole for error in differences(whole[name], whole[single]).values()]
-    yield agreement(world, f"{title}: largest difference in out, dq, dk and dv", errors, TOLERANCE[workload.dtype])
+    timings = time_variants(workload.world, variants, [problem], [[problem]] * repeats)
+    ours = timings[OURS].seconds
+    yield mean(f"{title}: seconds", ours)
+    yield ratio(f"{title}: speed against the causal call", timings["causal"].seconds, ours, at_least=4)
+    yield ratio(f"{title}: time against not comparing the ranks' layouts", ours, timings["unchecked"].seconds)
+    yield same_results(title, workload, [problem], [(ring, False), (one_rank, True)])
 
 
-Implement = Callable[[Workload, Problem], Implementation]
+def _compare_on_link(workload: Workload, link: Link, batches: list[list[Episode]]) -> Iterator[Measurement]:
+    def prepare(kind: str, rate: float | None, episodes: list[Episode]) -> Callable[[], None]:
+        link.limit(rate)
+        return prepare_passes(workload, partial(ring, group=link.group), batch_problems(workload, episodes, kind))
 
+    def seconds(*cases: tuple[str, float | None]) -> list[list[float]]:
+        variants = {f"{kind} at {rate or 'any'} bit/s": Variant(partial(prepare, kind, rate)) for kind, rate in cases}
+        timings = time_variants(workload.world, variants, workload.shorter_half(batches[0]), batches)
+        return [each.seconds for each in timings.values()]
 
-def _prepare(workload: Workload, implement: Implement, problems: Sequence[Problem]) -> Callable[[], None]:
-    passes = [_one_pass(workload, implement(workload, problem), problem) for problem in problems]
-
-    def work() -> None:
-        for run in passes:
-            run()
-
-    if workload.world.device.type == "cuda":
-        work()  # Training plans once for all layers, and its allocator already holds blocks of these sizes.
-    return work
-
-
-def _one_pass(workload: Workload, implementation: Implementation, problem: Problem) -> Callable[[], Sequence[Tensor]]:
-    """A function that returns this rank's out, dq, dk and dv."""
-    model, device = workload.settings.model, workload.world.device
-    generator = torch.Generator(device).manual_seed(0)  # The host would take seconds to draw a GPU's batch.
-
-    def draw(layout: Layout) -> Tensor:
-        whole = torch.randn(sum(layout.lengths), model.heads, model.head_dim, generator=generator, device=device)
-        return implementation.arrange(whole, layout).to(workload.dtype)
-
-    dout, *inputs = map(draw, (problem.queries, problem.queries, problem.keys, problem.keys))
-    inputs = [each.requires_grad_() for each in inputs]
-
-    def run() -> Sequence[Tensor]:
-        out = implementation.attend(*inputs)
-        return out.detach(), *torch.autograd.grad(out, inputs, dout)
-
-    return run
-
-
-def _whole_results(
-    workload: Workload, implement: Implement, problems: Sequence[Problem], alone: bool
-) -> dict[str, Tensor]:
-    results = {}
-    for number, problem in enumerate(problems):
-        implementation, layouts = (
-            implement(workload, problem),
-            (problem.queries, problem.queries, problem.keys, problem.keys),
-        )
-        takes_part = workload.world.is_main or not alone
-        parts = _one_pass(workload, implementation, problem)() if takes_part else ()
-        for kind, layout in enumerate(layouts):
-            tokens, model = sum(layout.lengths), workload.settings.model
-            whole = torch.zeros((1 + tokens) * model.heads, model.head_dim)  # Padding lands in the first token.
-            if takes_part:
-                rows = implementation.arrange(
-                    torch.arange(model.heads, len(whole)).view(tokens, model.heads, 1), layout
-                )
-                whole[rows.flatten()] = parts[kind].float().cpu().flatten(0, -2)
-            torch.distributed.all_reduce(whole, group=workload.world.control)
-            results[f"{number}.{kind}"] = whole[model.heads :]
-    return results
-
-
-def _ours(workload: Workload, problem: Problem) -> Implementation:
-    attend = partial(ring_attention, queries=problem.queries, keys=problem.keys, causal=problem.causal)
-    return Implementation(attend, lambda whole, layout: whole[layout.indices(workload.world.rank)])
-
-
-def _one_rank(workload: Workload, problem: Problem) -> Implementation:
-    shape = problem.queries.lengths, problem.keys.lengths, problem.causal
-    attend = (
-        peers.torch_varlen(*shape, workload.world.device) if _has_varlen(workload) else peers.sdpa_by_sequence(*shape)
-    )
-    return Implementation(attend, lambda whole, _: whole)
-
-
-def _torch_ring(workload: Workload, problem: Problem) -> Implementation:
-    ring = peers.whole_world("contiguous")
-
-    def padded(whole: Tensor, layout: Layout) -> Tensor:
-        return pad(whole.split(list(layout.lengths)), 2 * ring.ring_size)
-
-    def arrange(whole: Tensor, layout: Layout) -> Tensor:
-        rows = padded(whole, layout)
-        return rows[:, peers.own_places(rows.shape[1], ring, problem.causal)].transpose(1, 2).contiguous()
-
-    masks = None
-    if not problem.causal:
-        bias = (1 - padded(torch.ones(sum(problem.keys.lengths), dtype=workload.dtype), problem.keys)) * peers.MASKED
-        masks = [bias.chunk(ring.ring_size, 1)[source][:, None, None] for source in peers.hop_sources(ring)]
-    return Implementation(lambda q, k, v: peers.TorchRing.apply(q, k, v, peers.CPU_FUSED, masks, ring.group), arrange)
+    # Start where sending takes as long as the work: each key travels twice, and then its gradient, both with a value.
+    model, free = workload.settings.model, sum(seconds(("zigzag", None))[0])
+    keys = sum(sum(each.keys.lengths) for episodes in batches for each in batch_problems(workload, episodes)) / 2
+    rate = round(keys * 6 * model.heads * model.head_dim * workload.dtype.itemsize * 8 / free)
+    for _ in range(LINK_TRIES):
+        slowdown = sum(seconds(("zigzag", rate))[0]) / free
+        rate = max(SLOWEST_LINK, round(rate * slowdown / LINK_SLOWDOWN))
+    zigzag, slow_zigzag, balanced, slow_balanced = seconds(*product(("zigzag", "balanced"), (None, rate)))
+    yield Measurement("link: Mbit/s each way", rate / 1e6)
+    waiting = [slow - fast for slow, fast in zip(slow_zigzag, zigzag, strict=True)]
+    yield ratio("link: share of zigzag's time that the limit adds", waiting, slow_zigzag)
+    yield ratio("link: balanced's speed against its own with no limit", balanced, slow_balanced, at_least=0.9)
+    yield ratio("link: balanced's speed against zigzag's, both limited", slow_zigzag, slow_balanced)
+    problems = batch_problems(workload, workload.shorter_half(batches[0]), "zigzag")
+    yield same_results("link", workload, problems, [(partial(ring, group=link.group), False), (one_rank, True)])
 
 
 def _count_plans(workload: Workload, ring_size: int, count: int) -> Iterator[Measurement]:

@@ -128,6 +128,16 @@ def sdpa_by_sequence(queries: Sequence[int], keys: Sequence[int], causal: bool) 
     return attend
 
 
+def sdpa_in_window(tokens: int, left: int, device: torch.device) -> Attend:
+    """One causal sequence under a dense mask."""
+    mask = torch.ones(tokens, tokens, dtype=torch.bool, device=device).tril_().triu_(-left)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return F.scaled_dot_product_attention(*(x.transpose(0, 1)[None] for x in (q, k, v)), mask)[0].transpose(0, 1)
+
+    return attend
+
+
 def torch_varlen(queries: Sequence[int], keys: Sequence[int], causal: bool, device: torch.device) -> Attend:
     """torch's variable-length flash attention: CUDA and 16 bits only."""
     from torch.nn.attention.varlen import varlen_attn

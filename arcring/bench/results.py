@@ -3,8 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from arcring.errors import ArcringError
 from arcring.runtime.world import World
+
+FEWEST_ROUNDS = 5  # For a confidence interval.
+RESAMPLES = 10_000
 
 
 class Measurement(NamedTuple):
@@ -14,6 +19,8 @@ class Measurement(NamedTuple):
     """The value for each round or batch."""
     at_least: float | None = None
     at_most: float | None = None
+    interval: tuple[float, float] | None = None
+    """The value's 95% confidence interval."""
 
     @property
     def met(self) -> bool | None:
@@ -26,9 +33,11 @@ class Measurement(NamedTuple):
 
     def describe(self, width: int) -> str:
         spread = f"({_short(min(self.samples))} to {_short(max(self.samples))})" if len(self.samples) > 1 else ""
+        if self.interval is not None:
+            spread += f" 95%: {_short(self.interval[0])} to {_short(self.interval[1])}"
         bound = f"at least {self.at_least}" if self.at_least is not None else f"at most {self.at_most}"
         target = "" if self.met is None else f"target {bound}: {'met' if self.met else 'MISSED'}"
-        return f"{self.name:<{width}}  {_short(self.value):>9}  {spread:<22}  {target}".rstrip()
+        return f"{self.name:<{width}}  {_short(self.value):>9}  {spread:<42}  {target}".rstrip()
 
 
 def _short(value: float) -> str:
@@ -40,9 +49,13 @@ def ratio(
 ) -> Measurement:
     """The ratio of the sums, so that a large batch counts for more than a small one."""
     samples = [scale * a / b for a, b in zip(numerators, denominators, strict=True) if b]
-    return Measurement(
-        name, scale * sum(numerators) / sum(denominators) if sum(denominators) else 0.0, samples, **target
-    )
+    value = scale * sum(numerators) / sum(denominators) if sum(denominators) else 0.0
+    interval = None
+    if len(samples) == len(numerators) >= FEWEST_ROUNDS:  # The bootstrap draws whole rounds, so pairs stay together.
+        drawn = np.random.default_rng(0).integers(len(samples), size=(RESAMPLES, len(samples)))
+        values = scale * np.take(numerators, drawn).sum(1) / np.take(denominators, drawn).sum(1)
+        interval = float(np.quantile(values, 0.025)), float(np.quantile(values, 0.975))
+    return Measurement(name, value, samples, interval=interval, **target)
 
 
 def mean(name: str, samples: Sequence[float]) -> Measurement:

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from arcring.attention import Layout, kernels, operators, ring_attention
 from arcring.attention.plan import plan_attention
-from arcring.attention.ring import ring_forward
+from arcring.attention.ring import ring_backward, ring_forward
 from tests.attention.reference import assert_exact, dense_attention, random_streams, with_gradients
 
 MIXED = Layout([5, 0, 1, 300, 520], 1)  # Both padded and fused calls, causal or not.
@@ -127,6 +127,22 @@ def test_a_rank_keeps_nothing_of_the_other_ranks_for_backward():
     q = torch.randn(300, 2, 4)
     _, kept = ring_forward(q, q, q, plan_attention(layout, layout, causal=True, rank=3).to("cpu"), silent)
     assert [x.shape for x in kept] == [(300, 2)]
+
+
+def test_backward_has_local_work_to_do_while_keys_arrive_and_while_gradients_leave(monkeypatch):
+    events = []
+
+    def post(sends, receives):
+        events.append("post")
+        return lambda: events.append("wait") or [tensor.zero_() for tensor in receives.values()]
+
+    kernel = kernels.plain.PLAIN
+    noting = kernel._replace(backward=lambda *x: events.append("work") or kernel.backward(*x))
+    monkeypatch.setattr(kernels, "candidates", lambda *_: [noting])
+    layout, q = Layout([600, 600], 2), torch.randn(600, 1, 4)
+    plan = plan_attention(layout, layout, causal=False, rank=0).to("cpu")
+    ring_backward(q, q, q, q, q, [torch.zeros(600, 1)], plan, post)
+    assert events == ["post", "work", "wait", "work", "work", "post", "work", "wait"]
 
 
 X, FIVE = torch.zeros(5, 2, 4), Layout([5], 1)

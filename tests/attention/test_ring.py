@@ -107,6 +107,24 @@ def record_batches():
     return batches
 
 
+def floats_sent():
+    layout, post, sent = Layout([400], 4, "contiguous"), dist.batch_isend_irecv, []
+
+    def record(operations):
+        sent.extend(each.tensor.numel() for each in operations if each.op is dist.isend)
+        return post(operations)
+
+    assert_exact(layout, layout, False, rank=dist.get_rank())  # This warms the group up.
+    with mock.patch.object(dist, "batch_isend_irecv", record):
+        assert_exact(layout, layout, True, rank=dist.get_rank(), window=(10, 0), heads=6, key_heads=2, head_dim=4)
+    return sum(sent)
+
+
+def test_only_the_key_heads_and_the_keys_in_the_window_travel():
+    """Ten keys and values cross each of three borders: in forward, again in backward, and back as gradients."""
+    assert sum(run_ranks(floats_sent, 4)) == 3 * 3 * (10 * 2 * 2 * 4)
+
+
 def test_exchanges_keep_the_rules_of_nccl():
     """The first batch has every rank. After it, a rank's batch must end before its next begins, and none buffers."""
     queues = [deque(batches) for batches in run_ranks(record_batches, 4)]

@@ -1,17 +1,21 @@
 import json
 import math
+import socket
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
+import torch.distributed as dist
 
+from arcring.bench.link import private_link
 from arcring.bench.memory import peak_bytes
 from arcring.bench.results import Measurement, agreement, ratio
 from arcring.bench.timing import Variant, time_variants
-from arcring.errors import ArcringError
-from arcring.runtime.world import World
-from tests.bench.commands import run_all, toy_flags
+from arcring.errors import ArcringError, UserError
+from arcring.runtime.world import World, join_world
+from tests.bench.commands import run, run_all, toy_flags
 from tests.ranks import run_ranks
 
 ALONE = World(torch.device("cpu"))
@@ -26,7 +30,7 @@ def flags(tmp_path_factory):
 def on_three_ranks(flags):
     """Three, since a ring of two hides a baseline's mask that travels the wrong way."""
     commands = {
-        "attention": ["attention", "--tokens", "50", "--plan-rings", "8"],
+        "attention": ["attention", "--tokens", "50", "--window", "7", "--plan-rings", "8"],
         "step": ["step"],
         "memory": ["memory", "--parts", "activations", "--sides", "12", "16"],
         "checkpoint": ["checkpoint"],
@@ -45,6 +49,7 @@ def on_one_rank(flags):
         "repeats": ["step", "--repeats", "0"],
         "profile": ["step", "--profile"],
         "ranks": ["step", "--ranks", "2"],
+        "link": ["attention", "--parts", "link", *flags],
         "help": ["step", "--help"],
     }
     return run_ranks(run_all, 1, {name: ["bench", *argv] for name, argv in commands.items()})[0]
@@ -55,8 +60,37 @@ def test_attention_and_its_peers_compute_the_same(on_three_ranks):
     for title in "54 causal tokens", "batches":
         assert 0 < figures[f"{title}: largest difference in out, dq, dk and dv"]["value"] < 1e-4
         assert figures[f"{title}: speed against torch's ring"]["value"] > 0
+        assert figures[f"{title}: speed against no exchange"]["value"] > 0
+    assert 0 < figures["a window of 7 in 54 tokens: largest difference in out, dq, dk and dv"]["value"] < 1e-4
+    assert figures["a window of 7 in 54 tokens: speed against the causal call"]["at_least"] == 4
     assert figures["balanced, ring of 8: bytes against zigzag"]["met"]
     assert figures["balanced, ring of 8: busiest rank's work against the mean"]["value"] >= 1
+
+
+def over_a_link(flags):
+    """Seconds for a megabit at 5 Mbit/s beyond the burst, the benchmark's result, and whether the network changed."""
+    interfaces = socket.if_nameindex()
+    try:
+        with join_world("cpu") as world, private_link(world) as link:
+            link.limit(5e6)
+            dist.barrier()
+            start = time.perf_counter()
+            dist.broadcast(torch.zeros(125_000 + 82_000, dtype=torch.uint8), 0, link.group)
+            dist.barrier()
+            seconds = time.perf_counter() - start
+    except UserError as error:
+        return str(error)
+    result = run("bench", "attention", "--parts", "link", "--repeats", "1", "--json", *flags)
+    return seconds, result, socket.if_nameindex() != interfaces
+
+
+def test_the_link_is_limited_and_private(flags):
+    if isinstance(outcome := run_ranks(over_a_link, 2, flags, timeout=60)[0], str):
+        pytest.skip(outcome)
+    seconds, result, changed = outcome
+    assert seconds > 0.15 and not changed
+    assert result.figures["link: balanced's speed against its own with no limit"]["at_least"] == 0.9
+    assert result.figures["link: largest difference in out, dq, dk and dv"]["value"] < 1e-4
 
 
 def test_every_baseline_makes_the_same_step(on_three_ranks):
@@ -100,7 +134,13 @@ def test_each_option_has_a_time_and_a_memory(on_one_rank):
 
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("unknown", "Choose from"), ("repeats", "--repeats is 0"), ("profile", "arcring train"), ("ranks", "torchrun")],
+    [
+        ("unknown", "Choose from"),
+        ("repeats", "--repeats is 0"),
+        ("profile", "arcring train"),
+        ("ranks", "torchrun"),
+        ("link", "--ranks 2"),
+    ],
 )
 def test_a_mistake_gets_one_message(on_one_rank, name, words):
     assert on_one_rank[name].status == 2
@@ -138,6 +178,14 @@ def test_a_ratio_has_its_spread_and_its_verdict():
     assert (figure.value, figure.samples, figure.met) == (4, [2, 5], False)
     assert "(2 to 5)" in figure.describe(5)
     assert json.loads(json.dumps(Measurement("pause", 0.1, at_most=0.2).as_json()))["met"]
+
+
+def test_an_interval_keeps_rounds_paired_and_narrows_with_more_of_them():
+    assert ratio("speed", [2, 4], [1, 1]).interval is None
+    assert ratio("speed", [2, 20, 6, 200, 8], [1, 10, 3, 100, 4]).interval == (2, 2)
+    (low, high), (higher, lower) = (ratio("speed", [1, 3] * n, [1, 1] * n).interval for n in (5, 50))
+    assert low < higher < 2 < lower < high
+    assert lower - higher == pytest.approx(2 * 1.96 / 100**0.5, abs=0.03)
 
 
 def test_the_peak_counts_what_is_held_at_once():

@@ -28,6 +28,7 @@ class KernelCall:
         self.queries = Rows([block.queries for block in blocks], device, blocks[0].mirrored)
         self.keys = Rows([block.keys for block in blocks], device, blocks[0].mirrored)
         self.segments = Segments(blocks, device)
+        self.work = sum(block.work for block in blocks)
         self.merges = merges  # Whether an earlier call covered some of these queries, so that results are merged.
 
     def forward(

@@ -26,6 +26,7 @@ class PaddedCall:
         self.queries = Rows([block.queries for block in blocks], device, blocks[0].mirrored)
         self.keys = Rows([block.keys for block in blocks], device, blocks[0].mirrored)
         self.merges, self.complete = merges, complete
+        self.work = sum(block.work for block in blocks)
         self._blocks, self._buckets = blocks, find_buckets(blocks)
         self._layouts: dict[tuple[int, torch.dtype], tuple[list[PaddedBucket], Padding, Padding]] = {}
 
