@@ -80,12 +80,12 @@ def _over_backend(group: dist.ProcessGroup, ours: np.ndarray) -> Callable[[], np
 def _over_store(group: dist.ProcessGroup, ours: np.ndarray) -> Callable[[], np.ndarray]:
     """For a group that has only NCCL."""
     store, call = group.get_group_store(), next(_calls.setdefault(group, count()))
-    store.set(f"arcring/{call}/{group.rank()}", ours.tobytes())
+    store.set(f"arcring/{call}/{group.rank()}", ours.tobytes().hex())
 
     def arrive() -> np.ndarray:
         values = store.multi_get([f"arcring/{call}/{rank}" for rank in range(group.size())])
         if call:  # Every rank has begun this call, and so has read the last one.
             store.delete_key(f"arcring/{call - 1}/{group.rank()}")
-        return np.stack([np.frombuffer(value, dtype=np.int64) for value in values])
+        return np.stack([np.frombuffer(bytes.fromhex(value.decode()), dtype=np.int64) for value in values])
 
     return arrive

@@ -93,7 +93,7 @@ def find_blocks(queries: Holding, keys: Holding, bands: list[Band]) -> list[Mask
         if sequence not in queries:
             continue
         query_spans, top, left, band = queries[sequence], query_rows[sequence], key_rows[sequence], bands[sequence]
-        if band == (None, None) or (band == (None, 0) and query_spans == key_spans):
+        if band.low is None and (band.high is None or (band.high == 0 and query_spans == key_spans)):
             blocks.append(MaskBlock((top, top + total(query_spans)), (left, left + total(key_spans)), band.high == 0))
         else:
             blocks += _band_blocks(query_spans, key_spans, band, top, left)

@@ -174,7 +174,7 @@ def torch_ring(workload: Workload, problem: Problem) -> Implementation:
     masks = None
     if not problem.causal:
         bias = (1 - padded(torch.ones(sum(problem.keys.lengths), dtype=workload.dtype), problem.keys)) * peers.MASKED
-        masks = [bias.chunk(topology.ring_size, 1)[source][:, None, None] for source in peers.hop_sources(ring)]
+        masks = [bias.chunk(topology.ring_size, 1)[source][:, None, None] for source in peers.hop_sources(topology)]
     return Implementation(
         lambda q, k, v: peers.TorchRing.apply(q, k, v, peers.CPU_FUSED, masks, topology.group), arrange
     )

@@ -133,7 +133,8 @@ def sdpa_in_window(tokens: int, left: int, device: torch.device) -> Attend:
     mask = torch.ones(tokens, tokens, dtype=torch.bool, device=device).tril_().triu_(-left)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return F.scaled_dot_product_attention(*(x.transpose(0, 1)[None] for x in (q, k, v)), mask)[0].transpose(0, 1)
+        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v, mask)[0].transpose(0, 1)
 
     return attend
 

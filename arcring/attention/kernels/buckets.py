@@ -97,7 +97,8 @@ def lay_out(
 
 class _Padder:
     def __init__(self, spans: np.ndarray, heads: int, mirrored: bool) -> None:
-        self.starts, self.step = (spans[:, 1] - 1, -1) if mirrored else (spans[:, 0], 1)
+        self.starts: np.ndarray = spans[:, 1] - 1 if mirrored else spans[:, 0]
+        self.step = -1 if mirrored else 1
         self.sizes, self.heads = spans[:, 1] - spans[:, 0], heads
         self.pieces: list[tuple[int, int, int]] = []  # block, first position, positions
         self.rows = 0
