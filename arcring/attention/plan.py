@@ -5,13 +5,14 @@ Hops that are small enough travel together as one stage. Stage 0 is the rank's o
 """
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from arcring.attention.blocks import Band, MaskBlock, Window, find_blocks, visible_keys
-from arcring.attention.kernels.calls import Call, cpu_calls, varlen_calls
+from arcring.attention.kernels.calls import Call, backward_calls, cpu_calls, varlen_calls
 from arcring.attention.kernels.rows import Rows
 from arcring.attention.layout import Layout
 from arcring.attention.spans import Holding, Span, count_before, first_rows, total
@@ -83,6 +84,24 @@ class Plan:
             for stage, stage_calls in zip(self.stages, calls, strict=True)
         ]
         return replace(self, device=device, device_stages=device_stages)
+
+    @cached_property
+    def backward_stages(self) -> list[DeviceStage]:
+        """The other stages in reverse, between two parts of the local one.
+
+        The first part, with up to half of its work, runs while keys arrive, and the second while gradients leave.
+        """
+        assert self.device is not None
+        local, *others = (each._replace(calls=backward_calls(each.calls, self.device)) for each in self.device_stages)
+        room = sum(block.work for block in self.stages[0].blocks) // 2 if others else 0
+        first, last = local._replace(calls=[]), local._replace(calls=[])
+        for call in local.calls:
+            if (work := sum(block.work for block in call.blocks)) <= room:
+                first.calls.append(call)
+                room -= work
+            else:
+                last.calls.append(call)
+        return [first, *reversed(others), last]
 
 
 def plan_attention(queries: Layout, keys: Layout, *, causal: bool, rank: int, window: Window = (None, None)) -> Plan:

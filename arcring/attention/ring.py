@@ -89,12 +89,12 @@ def ring_backward(
     post: Post,
     scale: float | None = None,
 ) -> Gradients:
-    """Local work comes first and last, while the first keys arrive and the last gradients leave."""
+    """dq, dk and dv, given what `ring_forward` returned."""
     scale = scale or q.shape[2] ** -0.5
     lse, *kept = saved
     dq, dk, dv = _GradientSum(q), _GradientSum(k), _GradientSum(v)
     wait_for_gradients: WaitForGradients = list
-    for stage, keys, values in _circulate(k, v, _backward_order(plan.device_stages), post):
+    for stage, keys, values in _circulate(k, v, plan.backward_stages, post):
         dkeys, dvalues = (_GradientSum(keys), _GradientSum(values)) if stage.exchanges else (dk, dv)
         for call in stage.calls:
             grads = call.backward(dout, q, keys, values, out, lse, scale, kept)
@@ -108,20 +108,6 @@ def ring_backward(
         if stage.exchanges:
             wait_for_gradients = _return_gradients(torch.stack((dkeys.total(), dvalues.total()), 1), stage, post)
     return dq.total(), dk.total(), dv.total()
-
-
-def _backward_order(stages: Sequence[DeviceStage]) -> list[DeviceStage]:
-    """The other stages in reverse, between two parts of the local one. The first has up to half of its work."""
-    local, *others = stages
-    room = sum(call.work for call in local.calls) // 2 if others else 0
-    first, last = local._replace(calls=[]), local._replace(calls=[])
-    for call in local.calls:
-        if call.work <= room:
-            first.calls.append(call)
-            room -= call.work
-        else:
-            last.calls.append(call)
-    return [first, *reversed(others), last]
 
 
 def _merge(out: Tensor, lse: Tensor, rows: Rows, new_out: Tensor, new_lse: Tensor) -> None:

@@ -139,7 +139,7 @@ def test_backward_has_local_work_to_do_while_keys_arrive_and_while_gradients_lea
     kernel = kernels.plain.PLAIN
     noting = kernel._replace(backward=lambda *x: events.append("work") or kernel.backward(*x))
     monkeypatch.setattr(kernels, "candidates", lambda *_: [noting])
-    layout, q = Layout([600, 600], 2), torch.randn(600, 1, 4)
+    layout, q = Layout([1200], 2), torch.randn(600, 1, 4)
     plan = plan_attention(layout, layout, causal=False, rank=0).to("cpu")
     ring_backward(q, q, q, q, q, [torch.zeros(600, 1)], plan, post)
     assert events == ["post", "work", "wait", "work", "work", "post", "work", "wait"]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from arcring.attention import Layout, plan, plan_layouts
 from arcring.attention.check import TOLERANCE, plans_error, ring_error
-from arcring.attention.kernels import calls, fused
+from arcring.attention.kernels import calls
 from arcring.attention.layout import KINDS
 from arcring.attention.plan import plan_attention
 from tests.attention.reference import visible_pairs
@@ -77,7 +77,7 @@ def test_any_mix_of_padded_and_fused_calls_is_exact(attention, small, shape, sca
         patch.setattr(calls, "SMALL_WORK", small)
         patch.setattr(calls, "SMALL_PARTIAL_WORK", small)
         patch.setattr(calls, "COLUMN_WIDTH", 16)
-        patch.setattr(fused, "CPU_BACKWARD_KEYS", 16)
+        patch.setattr(calls, "BACKWARD_WIDTH", 16)
         patch.setattr(calls, "HALVE_ABOVE", 33)
         assert error(*attention, shape, scale) < 1e-9
 

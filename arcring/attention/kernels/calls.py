@@ -12,12 +12,14 @@ from arcring.attention.kernels import kernel_for
 from arcring.attention.kernels.padded import PaddedCall
 from arcring.attention.kernels.rows import Rows
 from arcring.attention.kernels.segments import Gradients, Segments
+from arcring.attention.spans import Span
 
 # These apply to the CPU only.
 SMALL_WIDTH = 256  # A block that holds all its queries' keys is padded if they see at most this many on average...
 SMALL_WORK = 1 << 16  # ...and it has at most this many pairs.
 SMALL_PARTIAL_WORK = 1 << 14  # The same for a block that is merged with others.
 COLUMN_WIDTH = 256  # The fused kernel computes up to 511 future keys for each query, unless it is given fewer keys.
+BACKWARD_WIDTH = 320  # Given more keys at once, the fused kernel's backward has tiles that outgrow a core's cache.
 HALVE_ABOVE = 2048  # Above this, merging all the columns costs more than they save.
 
 
@@ -28,7 +30,7 @@ class KernelCall:
         self.queries = Rows([block.queries for block in blocks], device, blocks[0].mirrored)
         self.keys = Rows([block.keys for block in blocks], device, blocks[0].mirrored)
         self.segments = Segments(blocks, device)
-        self.work = sum(block.work for block in blocks)
+        self.blocks = blocks
         self.merges = merges  # Whether an earlier call covered some of these queries, so that results are merged.
 
     def forward(
@@ -79,6 +81,25 @@ def cpu_calls(stages: list[list[MaskBlock]], query_count: int, device: torch.dev
     return calls
 
 
+def backward_calls(calls: list[Call], device: torch.device) -> list[Call]:
+    """The same work for backward, which merges nothing. So on the CPU a wide block can be cut into columns."""
+    cut: list[Call] = []
+    for call in calls:
+        block, *others = call.blocks
+        if (
+            device.type != "cpu"
+            or isinstance(call, PaddedCall)
+            or others
+            or block.causal
+            or block.width <= BACKWARD_WIDTH
+        ):
+            cut.append(call)
+            continue
+        for keys in _columns(block.width, BACKWARD_WIDTH):
+            cut.append(KernelCall([block.part((0, block.height), keys, False)], device, merges=False))
+    return cut
+
+
 def _split_complete(stages: list[list[MaskBlock]], query_count: int) -> tuple[list[MaskBlock], list[MaskBlock]]:
     """Small local blocks of one kind whose queries have no other block, and the remaining local blocks."""
     uses = np.zeros(query_count, dtype=np.int64)
@@ -109,10 +130,14 @@ def _cut(block: MaskBlock) -> Iterator[MaskBlock]:
         yield block.part(second, first, False)
         yield from _cut(block.part(second, second, True))
     else:
-        columns = math.ceil(size / COLUMN_WIDTH)
-        width = 16 * math.ceil(size / (16 * columns))
-        for start in range(0, size, width):
-            yield block.part((start, size), (start, min(start + width, size)), True)
+        for start, stop in _columns(size, COLUMN_WIDTH):
+            yield block.part((start, size), (start, stop), True)
+
+
+def _columns(keys: int, widest: int) -> list[Span]:
+    """Of about one width, which is a multiple of 16."""
+    width = 16 * math.ceil(keys / (16 * math.ceil(keys / widest)))
+    return [(start, min(start + width, keys)) for start in range(0, keys, width)]
 
 
 def _mark_queries(covered: np.ndarray, blocks: Sequence[MaskBlock]) -> bool:

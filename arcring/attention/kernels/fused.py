@@ -12,7 +12,6 @@ from arcring.attention.kernels.segments import Gradients, Kernel, Segments, repe
 
 aten = torch.ops.aten
 
-CPU_BACKWARD_KEYS = 320  # Given more at once, the CPU's backward works on tiles that outgrow a core's cache.
 ALIGNMENT = 8  # CUDA kernels load this many elements at a time.
 LSE_ALIGNMENT = 32  # The efficient kernel pads each block's lse to a multiple of this, with +inf.
 
@@ -33,22 +32,10 @@ def _cpu_forward(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: flo
 def _cpu_backward(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, segments: Segments, scale: float
 ) -> Gradients:
-    dout, q, k, v, out = map(_heads_first, (dout, q, k, v, out))
-    columns = 1 if segments.causal else -(-k.shape[2] // CPU_BACKWARD_KEYS)
-    width = -(-k.shape[2] // (16 * columns)) * 16
-    dq, dks, dvs = None, [], []
-    for keys, values in zip(k.split(width, 2), v.split(width, 2), strict=True):
-        grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            dout, q, keys, values, out, lse.T[None], 0.0, segments.causal, scale=scale
-        )
-        share, dk, dv = (grad[0].transpose(0, 1) for grad in grads)
-        if columns == 1:
-            return share, dk, dv
-        dq = share.to(lse.dtype) if dq is None else dq.add_(share)
-        dks.append(dk)
-        dvs.append(dv)
-    assert dq is not None
-    return dq.to(q.dtype), torch.cat(dks), torch.cat(dvs)
+    dq, dk, dv = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        *map(_heads_first, (dout, q, k, v, out)), lse.T[None], 0.0, segments.causal, scale=scale
+    )
+    return dq[0].transpose(0, 1), dk[0].transpose(0, 1), dv[0].transpose(0, 1)
 
 
 def _heads_first(x: Tensor) -> Tensor:

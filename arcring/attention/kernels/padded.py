@@ -26,8 +26,7 @@ class PaddedCall:
         self.queries = Rows([block.queries for block in blocks], device, blocks[0].mirrored)
         self.keys = Rows([block.keys for block in blocks], device, blocks[0].mirrored)
         self.merges, self.complete = merges, complete
-        self.work = sum(block.work for block in blocks)
-        self._blocks, self._buckets = blocks, find_buckets(blocks)
+        self.blocks, self._buckets = blocks, find_buckets(blocks)
         self._layouts: dict[tuple[int, torch.dtype], tuple[list[PaddedBucket], Padding, Padding]] = {}
 
     def forward(
@@ -93,7 +92,7 @@ class PaddedCall:
     def _layout(self, q: Tensor) -> tuple[list[PaddedBucket], Padding, Padding]:
         key = q.shape[1], accumulation_dtype(q.dtype)
         if key not in self._layouts:
-            self._layouts[key] = lay_out(self._blocks, self._buckets, *key)
+            self._layouts[key] = lay_out(self.blocks, self._buckets, *key)
         return self._layouts[key]
 
 
