@@ -35,7 +35,7 @@ NO_EXCHANGE = "no exchange"
 OURS_ALONE = "arcring on one rank"
 PLAN_BATCH_SIZE = 32
 LINK_SLOWDOWN = 1.5  # Of zigzag, which then waits for the link for a third of its time.
-LINK_TRIES = 4
+LINK_TRIES, LINK_BATCHES = 3, 8  # To find that rate.
 SLOWEST_LINK = 1_000_000  # Bits a second.
 
 
@@ -140,19 +140,20 @@ def _compare_on_link(workload: Workload, link: Link, batches: list[list[Episode]
         link.limit(rate)
         return prepare_passes(workload, partial(ring, group=link.group), batch_problems(workload, episodes, kind))
 
-    def seconds(*cases: tuple[str, float | None]) -> list[list[float]]:
+    def seconds(rounds: list[list[Episode]], *cases: tuple[str, float | None]) -> list[list[float]]:
         variants = {f"{kind} at {rate or 'any'} bit/s": Variant(partial(prepare, kind, rate)) for kind, rate in cases}
-        timings = time_variants(workload.world, variants, workload.shorter_half(batches[0]), batches)
+        timings = time_variants(workload.world, variants, workload.shorter_half(batches[0]), rounds)
         return [each.seconds for each in timings.values()]
 
     # Start where sending takes as long as the work: each key travels twice, and then its gradient, both with a value.
-    model, free = workload.settings.model, sum(seconds(("zigzag", None))[0])
-    keys = sum(sum(each.keys.lengths) for episodes in batches for each in batch_problems(workload, episodes)) / 2
+    model, few = workload.settings.model, batches[:LINK_BATCHES]
+    free = sum(seconds(few, ("zigzag", None))[0])
+    keys = sum(sum(each.keys.lengths) for episodes in few for each in batch_problems(workload, episodes)) / 2
     rate = round(keys * 6 * model.heads * model.head_dim * workload.dtype.itemsize * 8 / free)
     for _ in range(LINK_TRIES):
-        slowdown = sum(seconds(("zigzag", rate))[0]) / free
+        slowdown = sum(seconds(few, ("zigzag", rate))[0]) / free
         rate = max(SLOWEST_LINK, round(rate * slowdown / LINK_SLOWDOWN))
-    zigzag, slow_zigzag, balanced, slow_balanced = seconds(*product(("zigzag", "balanced"), (None, rate)))
+    zigzag, slow_zigzag, balanced, slow_balanced = seconds(batches, *product(("zigzag", "balanced"), (None, rate)))
     yield Measurement("link: Mbit/s each way", rate / 1e6)
     waiting = [slow - fast for slow, fast in zip(slow_zigzag, zigzag, strict=True)]
     yield ratio("link: share of zigzag's time that the limit adds", waiting, slow_zigzag)
