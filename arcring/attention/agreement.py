@@ -27,7 +27,17 @@ def digest(value: object) -> int:
 class Agreement:
     """One call's comparison of three values, which are told apart by their `repr`."""
 
-    def __init__(self, group: dist.ProcessGroup | None, *, layouts: object, options: object, tensors: object) -> None:
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None,
+        *,
+        layouts: object,
+        options: object,
+        tensors: object,
+        compiled: bool = False,
+    ) -> None:
+        self.any_compiled = compiled
+        """After `wait`, of all ranks. They may differ in this: one may have reached torch's limit on recompilations."""
         self._group, self._values = group, (layouts, options, tensors)
         self._arrive: Callable[[], np.ndarray] | None = None
 
@@ -50,7 +60,9 @@ class Agreement:
     def _start(self, failed: bool) -> None:
         if self._group is not None and self._group.size() > 1:
             share = _over_backend if "cpu:" in dist.get_backend_config(self._group) else _over_store
-            self._arrive = share(self._group, np.array([*map(digest, self._values), failed], dtype=np.int64))
+            self._arrive = share(
+                self._group, np.array([*map(digest, self._values), self.any_compiled, failed], dtype=np.int64)
+            )
 
     def _compare(self) -> list[int]:
         """The ranks that failed."""
@@ -63,6 +75,7 @@ class Agreement:
                     f"The ranks of the ring passed different {name}: rank {others[0]} differs from rank 0. All ranks "
                     "must make the same calls in the same order, with layouts of the whole batch, not of their part."
                 )
+        self.any_compiled = bool(by_rank[:, -2].any())
         return np.flatnonzero(by_rank[:, -1]).tolist()
 
 

@@ -34,6 +34,7 @@ def agreed_plan(
     window: Window,
     scale: float | None,
     group: dist.ProcessGroup | None,
+    compiled: bool = False,
 ) -> Iterator[Plan]:
     """This rank's plan. If the ranks' calls differ, each raises ValueError and none sends a key."""
     if not dist.is_initialized():  # There is nobody to tell.
@@ -44,16 +45,20 @@ def agreed_plan(
         layouts=(queries._digest, keys._digest),
         options=(window, scale),
         tensors=(q.shape[1:], k.shape[1:], q.dtype),
+        compiled=compiled,
     )
     with agreement.checking():
         check_layouts(queries, keys)
         check_ring_size(group, queries.ring_size)
-        plan = _cached_plan(queries, keys, rank=place_in(group), window=window)
+        plan_for = partial(_cached_plan, queries, keys, rank=place_in(group), window=window)
+        plan = plan_for(may_keep=not compiled)
         check_rows(q, k, v, plan)
     check_kernels(q.device, q.dtype, q.shape[2])
     plan = plan.to(q.device)
     if any(stage.exchanges for stage in plan.device_stages):  # Otherwise this rank need not wait to begin.
         agreement.wait()
+        if agreement.any_compiled:
+            plan = plan_for(may_keep=False).to(q.device)
     yield plan
     agreement.wait()
 
@@ -70,9 +75,9 @@ def attention_operator(
     scale: float | None,
     group_name: str | None,
 ) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exp. An operator has a fixed number of results, so no call keeps its weights."""
+    """The output and the log-sum-exp. An operator has a fixed number of results, so it keeps no keys or weights."""
     group, layouts = named_group(group_name), (decode_layout(queries), decode_layout(keys))
-    with agreed_plan(q, k, v, *layouts, (left, right), scale, group) as plan, no_autocast(q):
+    with agreed_plan(q, k, v, *layouts, (left, right), scale, group, compiled=True) as plan, no_autocast(q):
         out, (lse,) = ring_forward(q, k, v, plan, partial(post_batch, group), scale, keep=False)
     return out.contiguous(), lse.contiguous()
 
@@ -94,7 +99,7 @@ def _backward_operator(
 ) -> tuple[Tensor, Tensor, Tensor]:
     group, layouts = named_group(group_name), (decode_layout(queries), decode_layout(keys))
     rank = place_in(find_group(group, layouts[0].ring_size, q.device))
-    plan = _cached_plan(*layouts, rank=rank, window=(left, right)).to(q.device)
+    plan = _cached_plan(*layouts, rank=rank, window=(left, right), may_keep=False).to(q.device)
     with no_autocast(q):
         dq, dk, dv = ring_backward(dout, q, k, v, out, [lse], plan, partial(post_batch, group), scale)
     return dq.contiguous(), dk.contiguous(), dv.contiguous()

@@ -56,6 +56,8 @@ class Plan:
     query_count: int
     key_count: int
     stages: list[Stage]
+    keeps_keys: bool
+    """Whether received keys and values are kept for backward, in place of being sent again. The same on all ranks."""
     device: torch.device | None = None
     device_stages: list[DeviceStage] = field(default_factory=list)
     _by_device: dict[torch.device, "Plan"] = field(default_factory=dict, init=False, repr=False)
@@ -89,11 +91,12 @@ class Plan:
     def backward_stages(self) -> list[DeviceStage]:
         """The other stages in reverse, between two parts of the local one.
 
-        The first part, with up to half of its work, runs while keys arrive, and the second while gradients leave.
+        The first part, with up to half of its work, runs while keys arrive again, and the second while gradients
+        leave.
         """
         assert self.device is not None
         local, *others = (each._replace(calls=backward_calls(each.calls, self.device)) for each in self.device_stages)
-        room = sum(block.work for block in self.stages[0].blocks) // 2 if others else 0
+        room = sum(block.work for block in self.stages[0].blocks) // 2 if others and not self.keeps_keys else 0
         first, last = local._replace(calls=[]), local._replace(calls=[])
         for call in local.calls:
             if (work := sum(block.work for block in call.blocks)) <= room:
@@ -104,7 +107,9 @@ class Plan:
         return [first, *reversed(others), last]
 
 
-def plan_attention(queries: Layout, keys: Layout, *, causal: bool, rank: int, window: Window = (None, None)) -> Plan:
+def plan_attention(
+    queries: Layout, keys: Layout, *, causal: bool, rank: int, window: Window = (None, None), may_keep: bool = True
+) -> Plan:
     """Plan `rank`'s part in the attention of each sequence of `queries` to the same sequence of `keys`."""
     check_layouts(queries, keys)
     window = (window[0], 0) if causal else window
@@ -112,7 +117,8 @@ def plan_attention(queries: Layout, keys: Layout, *, causal: bool, rank: int, wi
     own_queries, own_keys = queries._holding(rank), keys._holding(rank)
     stages = [Stage({}, {}, [], find_blocks(own_queries, own_keys, bands))]
     stages += [_plan_stage(queries, keys, bands, rank, hops) for hops in _group_hops(queries, keys)]
-    return Plan(rank, queries.ring_size, _count(own_queries), _count(own_keys), stages)
+    keeps_keys = may_keep and keys.kind == "balanced" and len(stages) > 1 and _few_travel(queries, keys)
+    return Plan(rank, queries.ring_size, _count(own_queries), _count(own_keys), stages, keeps_keys)
 
 
 def check_layouts(queries: Layout, keys: Layout) -> None:
@@ -148,6 +154,13 @@ def _group_hops(queries: Layout, keys: Layout) -> list[list[int]]:
             received = arriving
         groups[-1].append(hop)
     return groups
+
+
+def _few_travel(queries: Layout, keys: Layout) -> bool:
+    """Whether no rank receives more keys than the fullest holds, so that keeping them at most doubles its keys."""
+    held = _token_counts(keys)
+    received = ((_token_counts(queries) > 0) * (held.sum(0) - held)).sum(1)
+    return bool(received.max() <= held.sum(1).max())
 
 
 def _plan_stage(queries: Layout, keys: Layout, bands: list[Band], rank: int, hops: list[int]) -> Stage:

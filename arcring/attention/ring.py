@@ -1,4 +1,4 @@
-"""Run a plan. The next stage's keys and values are sent while this one computes, and are sent again in backward."""
+"""Run a plan. The next stage's keys and values are sent while this one computes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -56,7 +56,11 @@ class RingAttention(torch.autograd.Function):
 def ring_forward(
     q: Tensor, k: Tensor, v: Tensor, plan: Plan, post: Post, scale: float | None = None, *, keep: bool = True
 ) -> tuple[Tensor, list[Tensor]]:
-    """The output, and what backward needs: the log-sum-exp of each query's scores, then whatever the calls `keep`."""
+    """The output, and what backward needs.
+
+    That is the log-sum-exp of each query's scores, the received keys and values if the plan keeps them, and whatever
+    the calls `keep`.
+    """
     scale = scale or q.shape[2] ** -0.5
     kept: list[Tensor] = []
     calls = [call for stage in plan.device_stages for call in stage.calls]
@@ -65,7 +69,10 @@ def ring_forward(
         return out, [q.new_empty(0) if lse is None else lse, *kept]
     out = q.new_zeros(q.shape, dtype=accumulation_dtype(q.dtype) if any(call.merges for call in calls) else q.dtype)
     lse = q.new_full(q.shape[:2], -torch.inf, dtype=accumulation_dtype(q.dtype))
+    received: list[Tensor] = []
     for stage, keys, values in _circulate(k, v, plan.device_stages, post):
+        if plan.keeps_keys and stage.exchanges:
+            received += keys, values
         for call in stage.calls:
             new_out, new_lse = call.forward(q, keys, values, scale, kept if keep else None)
             if call.merges:
@@ -75,7 +82,7 @@ def ring_forward(
             call.queries.put(out, new_out)
             if new_lse is not None:
                 call.queries.put(lse, new_lse)
-    return out.to(q.dtype), [lse, *kept]
+    return out.to(q.dtype), [lse, *received, *kept]
 
 
 def ring_backward(
@@ -91,10 +98,16 @@ def ring_backward(
 ) -> Gradients:
     """dq, dk and dv, given what `ring_forward` returned."""
     scale = scale or q.shape[2] ** -0.5
-    lse, *kept = saved
+    count = 2 * plan.keeps_keys * sum(stage.exchanges for stage in plan.device_stages)
+    lse, received, kept = saved[0], saved[1 : 1 + count], saved[1 + count :]
+    stages = (
+        _recall(k, v, plan.backward_stages, received)
+        if plan.keeps_keys
+        else _circulate(k, v, plan.backward_stages, post)
+    )
     dq, dk, dv = _GradientSum(q), _GradientSum(k), _GradientSum(v)
     wait_for_gradients: WaitForGradients = list
-    for stage, keys, values in _circulate(k, v, plan.backward_stages, post):
+    for stage, keys, values in stages:
         dkeys, dvalues = (_GradientSum(keys), _GradientSum(values)) if stage.exchanges else (dk, dv)
         for call in stage.calls:
             grads = call.backward(dout, q, keys, values, out, lse, scale, kept)
@@ -145,6 +158,15 @@ def _circulate(
         if number < len(stages):
             arriving = start(stages[number])
         yield stage, keys, values
+
+
+def _recall(
+    k: Tensor, v: Tensor, stages: Sequence[DeviceStage], received: Sequence[Tensor]
+) -> Iterator[tuple[DeviceStage, Tensor, Tensor]]:
+    """As `_circulate` in backward, from the keys and values that forward kept."""
+    pairs = list(zip(received[::2], received[1::2], strict=True))
+    for stage in stages:
+        yield stage, *(pairs.pop() if stage.exchanges else (k, v))
 
 
 def _return_gradients(grads: Tensor, stage: DeviceStage, post: Post) -> WaitForGradients:

@@ -36,7 +36,7 @@ OURS_ALONE = "arcring on one rank"
 PLAN_BATCH_SIZE = 32
 LINK_SLOWDOWN = 1.5  # Of zigzag, which then waits for the link for a third of its time.
 LINK_TRIES, LINK_BATCHES = 3, 8  # To find that rate.
-SLOWEST_LINK = 1_000_000  # Bits a second.
+SLOWEST_LINK, FASTEST_LINK = 10**6, 10**11  # Bits a second.
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ class Options(CommonOptions):
     """Length of the causal sequence, rounded up to a multiple of twice the ranks, as torch's ring needs."""
     window: int = 512
     """How many keys before its own a query sees in the window."""
+    link_mbit: float | None = None
+    """Time only the balanced layout, at this rate. The default is where zigzag waits a third of its time."""
     plan_rings: tuple[int, ...] = (8, 64)
     """Ring sizes to count the plan for, on --repeats batches of 32."""
 
@@ -57,6 +59,8 @@ class Options(CommonOptions):
         super().__post_init__()
         require(self, "tokens", 1)
         require(self, "window", 0)
+        if self.link_mbit is not None and not SLOWEST_LINK <= self.link_mbit * 1e6 <= FASTEST_LINK:
+            raise UserError(f"--link-mbit is {self.link_mbit}, but must be from 1 to 100,000.")
         if not self.parts or min(self.plan_rings, default=0) < 2:
             raise UserError("--parts needs at least one part, and --plan-rings at least one size, each from 2.")
 
@@ -81,7 +85,7 @@ def measure(options: Options, workload: Workload) -> Iterator[Measurement]:
             yield from _count_plans(workload, ring_size, options.repeats)
     if "link" in options.parts:
         with private_link(workload.world) as link:
-            yield from _compare_on_link(workload, link, workload.batches(options.repeats))
+            yield from _compare_on_link(workload, link, workload.batches(options.repeats), options.link_mbit)
 
 
 def _compare(
@@ -135,7 +139,9 @@ def _compare_window(workload: Workload, layout: Layout, left: int, repeats: int)
     yield same_results(title, workload, [problem], [(ring, False), (one_rank, True)])
 
 
-def _compare_on_link(workload: Workload, link: Link, batches: list[list[Episode]]) -> Iterator[Measurement]:
+def _compare_on_link(
+    workload: Workload, link: Link, batches: list[list[Episode]], mbit: float | None
+) -> Iterator[Measurement]:
     def prepare(kind: str, rate: float | None, episodes: list[Episode]) -> Callable[[], None]:
         link.limit(rate)
         return prepare_passes(workload, partial(ring, group=link.group), batch_problems(workload, episodes, kind))
@@ -145,21 +151,28 @@ def _compare_on_link(workload: Workload, link: Link, batches: list[list[Episode]
         timings = time_variants(workload.world, variants, workload.shorter_half(batches[0]), rounds)
         return [each.seconds for each in timings.values()]
 
-    # Start where sending takes as long as the work: each key travels twice, and then its gradient, both with a value.
-    model, few = workload.settings.model, batches[:LINK_BATCHES]
-    free = sum(seconds(few, ("zigzag", None))[0])
-    keys = sum(sum(each.keys.lengths) for episodes in few for each in batch_problems(workload, episodes)) / 2
-    rate = round(keys * 6 * model.heads * model.head_dim * workload.dtype.itemsize * 8 / free)
-    for _ in range(LINK_TRIES):
-        slowdown = sum(seconds(few, ("zigzag", rate))[0]) / free
-        rate = max(SLOWEST_LINK, round(rate * slowdown / LINK_SLOWDOWN))
-    zigzag, slow_zigzag, balanced, slow_balanced = seconds(batches, *product(("zigzag", "balanced"), (None, rate)))
+    def find_rate(few: list[list[Episode]]) -> float:
+        # Start where sending takes as long as the work: a key and its value travel twice, and then their gradients.
+        model, free = workload.settings.model, sum(seconds(few, ("zigzag", None))[0])
+        keys = sum(sum(each.keys.lengths) for episodes in few for each in batch_problems(workload, episodes)) / 2
+        rate = round(keys * 6 * model.heads * model.head_dim * workload.dtype.itemsize * 8 / free)
+        for _ in range(LINK_TRIES):
+            rate = max(SLOWEST_LINK, rate)
+            rate = round(rate * sum(seconds(few, ("zigzag", rate))[0]) / free / LINK_SLOWDOWN)
+        return max(SLOWEST_LINK, rate)
+
+    rate = find_rate(batches[:LINK_BATCHES]) if mbit is None else mbit * 1e6
+    kinds = ["balanced", "zigzag"] if mbit is None else ["balanced"]
+    balanced, slow_balanced, *of_zigzag = seconds(batches, *product(kinds, (None, rate)))
     yield Measurement("link: Mbit/s each way", rate / 1e6)
-    waiting = [slow - fast for slow, fast in zip(slow_zigzag, zigzag, strict=True)]
-    yield ratio("link: share of zigzag's time that the limit adds", waiting, slow_zigzag)
-    yield ratio("link: balanced's speed against its own with no limit", balanced, slow_balanced, at_least=0.9)
-    yield ratio("link: balanced's speed against zigzag's, both limited", slow_zigzag, slow_balanced)
-    problems = batch_problems(workload, workload.shorter_half(batches[0]), "zigzag")
+    name = "link: balanced's speed against its own with no limit"
+    yield ratio(name, balanced, slow_balanced, at_least=0.9 if mbit is None else None)
+    if of_zigzag:
+        zigzag, slow_zigzag = of_zigzag
+        waiting = [slow - fast for slow, fast in zip(slow_zigzag, zigzag, strict=True)]
+        yield ratio("link: share of zigzag's time that the limit adds", waiting, slow_zigzag)
+        yield ratio("link: balanced's speed against zigzag's, both limited", slow_zigzag, slow_balanced)
+    problems = batch_problems(workload, workload.shorter_half(batches[0]), kinds[-1])
     yield same_results("link", workload, problems, [(partial(ring, group=link.group), False), (one_rank, True)])
 
 

@@ -129,7 +129,11 @@ def test_a_rank_keeps_nothing_of_the_other_ranks_for_backward():
     assert [x.shape for x in kept] == [(300, 2)]
 
 
-def test_backward_has_local_work_to_do_while_keys_arrive_and_while_gradients_leave(monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [("zigzag", "post work wait work work post work wait"), ("balanced", "work work post work work wait")],
+)
+def test_backward_has_local_work_to_do_during_every_exchange(kind, expected, monkeypatch):
     events = []
 
     def post(sends, receives):
@@ -139,10 +143,12 @@ def test_backward_has_local_work_to_do_while_keys_arrive_and_while_gradients_lea
     kernel = kernels.plain.PLAIN
     noting = kernel._replace(backward=lambda *x: events.append("work") or kernel.backward(*x))
     monkeypatch.setattr(kernels, "candidates", lambda *_: [noting])
-    layout, q = Layout([1200], 2), torch.randn(600, 1, 4)
+    layout, q = Layout([1200], 2, kind), torch.randn(600, 1, 4)
     plan = plan_attention(layout, layout, causal=False, rank=0).to("cpu")
-    ring_backward(q, q, q, q, q, [torch.zeros(600, 1)], plan, post)
-    assert events == ["post", "work", "wait", "work", "work", "post", "work", "wait"]
+    out, kept = ring_forward(q, q, q, plan, post)
+    events.clear()
+    ring_backward(q, q, q, q, out, kept, plan, post)
+    assert events == expected.split()
 
 
 X, FIVE = torch.zeros(5, 2, 4), Layout([5], 1)

@@ -65,6 +65,9 @@ def check_rings():
     group = dist.new_group([0, 2])
     if dist.get_rank() != 1:
         check_new_lengths(group)
+        layout = Layout([300, 20], 2, "balanced")  # An eager rank would keep the keys that a compiled one sends again.
+        attention = compiled(ring_attention)[0] if dist.get_rank() else ring_attention
+        assert_exact(layout, layout, True, rank=dist.get_rank(group), group=group, attention=attention)
     check_whole_layer()
 
 

@@ -101,6 +101,23 @@ def test_hops_that_share_a_stage_are_exact_whatever_its_limit(monkeypatch):
     assert len(stage_counts) == 3
 
 
+@given(attentions(longest=250))
+def test_all_ranks_keep_the_received_keys_or_none_does_and_those_are_few(attention):
+    plans = all_plans(*attention)
+    assert len({each.keeps_keys for each in plans}) == 1
+    if plans[0].keeps_keys:
+        received = [sum(sum(stage.receives.values()) for stage in each.stages) for each in plans]
+        assert attention[1].kind == "balanced" and max(received) <= max(each.key_count for each in plans)
+
+
+def test_keys_that_were_kept_in_several_stages_are_exact(monkeypatch):
+    monkeypatch.setattr(plan, "_group_hops", lambda *_: [[1], [2], [3]])
+    monkeypatch.setattr(plan, "_few_travel", lambda *_: True)
+    layout = Layout([330, 30, 7], 4, "balanced")
+    assert all(each.keeps_keys for each in all_plans(layout, layout, FULL))
+    assert max(error(layout, layout, FULL), error(layout, layout, (50, 0))) < 1e-9
+
+
 def test_whole_episodes_need_no_exchange():
     encoder, decoder = plan_layouts([50] * 4, [20] * 4, 4, "balanced")
     assert all(len(each.stages) == 1 for each in all_plans(decoder, encoder, FULL))

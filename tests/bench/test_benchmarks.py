@@ -50,6 +50,7 @@ def on_one_rank(flags):
         "profile": ["step", "--profile"],
         "ranks": ["step", "--ranks", "2"],
         "link": ["attention", "--parts", "link", *flags],
+        "rate": ["attention", "--link-mbit", "0"],
         "help": ["step", "--help"],
     }
     return run_ranks(run_all, 1, {name: ["bench", *argv] for name, argv in commands.items()})[0]
@@ -140,6 +141,7 @@ def test_each_option_has_a_time_and_a_memory(on_one_rank):
         ("profile", "arcring train"),
         ("ranks", "torchrun"),
         ("link", "--ranks 2"),
+        ("rate", "from 1 to"),
     ],
 )
 def test_a_mistake_gets_one_message(on_one_rank, name, words):
