@@ -13,6 +13,7 @@ LIMITS = {
     **dict.fromkeys(["encoder_layers", "decoder_layers"], 4096),
     **dict.fromkeys(["width", "heads", "head_dim", "feed_forward_width"], 2**24),
     **dict.fromkeys(["views", "rescore_views"], 100_000),
+    "task_networks": 1000,
     "generate_tokens": 10**9,
     "threads": 1024,
 }
@@ -268,6 +269,8 @@ class InferenceSettings:
     """Views under which the leading answers' likelihood is then summed: at most 100,000. 0 goes by votes alone."""
     rescore_candidates: int = 4
     """How many of the leading answers are rescored. Only distinct answers count, so a large number costs no more."""
+    task_networks: int = 0
+    """Small networks that are trained on each task alone when it is answered, and vote too: at most 1,000."""
     use_ema: bool = True
     """Use the averaged weights where they exist."""
     generate_tokens: int | None = None
@@ -275,7 +278,7 @@ class InferenceSettings:
 
     def __post_init__(self) -> None:
         require(self, "views generate_tokens", 1)
-        require(self, "rescore_views", 0)
+        require(self, "rescore_views task_networks", 0)
         require(self, "rescore_candidates", 2)
 
 
@@ -352,7 +355,7 @@ class LaunchSettings:
     """Settings of this launch. They are never taken from a checkpoint."""
 
     config: str | None = None
-    """A preset (tiny, demo, cpu, 1d, gpu-20, gpu, arc2, full-batch) or a TOML file. Flags win over it."""
+    """A preset (tiny, demo, cpu, cpu-full, 1d, gpu-20, gpu, arc2, full-batch) or a TOML file. Flags win over it."""
     out_dir: str | None = None
     """The run folder. The default is $CHECKPOINT_ARTIFACT_PATH, else `checkpoints`."""
     results_dir: str | None = None
@@ -401,7 +404,7 @@ class Settings:
     """Train an encoder-decoder transformer on ARC tasks. The same command again resumes the run.
 
     The flags that most runs need:
-      --config NAME       A preset (demo, cpu, gpu-20, gpu, arc2, ...) or a TOML file.
+      --config NAME       A preset (demo, cpu-full, gpu-20, gpu, arc2, ...) or a TOML file.
       --out-dir DIR       The run folder.
       --train-data SRC    The tasks to train on: arc1:train, arc2:train, a folder or a file.
       --eval-data SRC     The tasks to score.

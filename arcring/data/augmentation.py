@@ -80,14 +80,19 @@ class View(NamedTuple):
 
     def undo(self, grid: Grid) -> Grid | None:
         """None if the user's transform cannot be undone on this grid."""
-        grid = dihedral_transform(grid.T if self.dihedral & 4 else grid, self.dihedral & 3)
+        grid = undo_dihedral(grid, self.dihedral)
         grid = np.ascontiguousarray(np.argsort(self.colours).astype(np.uint8)[grid])
         return grid if self.transform is None else self.transform.undo(grid)
 
 
-def dihedral_transform(grid: Grid, number: int) -> Grid:
+def dihedral_transform(grid: np.ndarray, number: int) -> np.ndarray:
+    """Of the first two axes."""
     grid = grid[:: -1 if number & 2 else 1, :: -1 if number & 1 else 1]
-    return grid.T if number & 4 else grid
+    return grid.swapaxes(0, 1) if number & 4 else grid
+
+
+def undo_dihedral(grid: np.ndarray, number: int) -> np.ndarray:
+    return dihedral_transform(dihedral_transform(grid, number & 4), number & 3)
 
 
 def free_colours(demos: Sequence[Pair], task_embedding: bool) -> tuple[int, ...]:

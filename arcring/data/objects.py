@@ -130,6 +130,18 @@ def _describe_lines(grids: Grids, palette: Palette) -> tuple[Values, list[Lines]
     return values, both
 
 
+def union_find(count: int, lower: Integers, upper: Integers) -> Integers:
+    """For each of `count` nodes, the least node that the edges from `lower` to `upper` join it to."""
+    root = np.arange(count)
+    while len(lower):
+        np.minimum.at(root, np.maximum(lower, upper), np.minimum(lower, upper))
+        while not np.array_equal(root, parent := root[root]):
+            root = parent
+        lower, upper = root[lower], root[upper]
+        lower, upper = lower[lower != upper], upper[lower != upper]
+    return root
+
+
 def connected_components(grids: Grids) -> tuple[Integers, Integers]:
     """Each cell's component, and each component's first cell. Components are numbered in the order of those."""
     cells, (row, column) = grids.cells, grids.coordinates
@@ -138,13 +150,7 @@ def connected_components(grids: Grids) -> tuple[Integers, Integers]:
     above = np.arange(len(cells)) - grids.per_cell(grids.widths)
     # Two runs that touch are joined once, at the first column that they share.
     joined = np.flatnonzero((row > 0) & (cells == cells[above]) & (begins_run | begins_run[above]))
-    lower, upper, root = run[joined], run[above[joined]], np.arange(run[-1] + 1)
-    while len(lower):  # Union-find, for all edges at once.
-        np.minimum.at(root, np.maximum(lower, upper), np.minimum(lower, upper))
-        while not np.array_equal(root, parent := root[root]):
-            root = parent
-        lower, upper = root[lower], root[upper]
-        lower, upper = lower[lower != upper], upper[lower != upper]
+    root = union_find(run[-1] + 1, run[joined], run[above[joined]])
     is_root = root == np.arange(len(root))
     return (is_root.cumsum() - 1)[root][run], np.flatnonzero(begins_run)[is_root]
 

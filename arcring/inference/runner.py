@@ -17,6 +17,7 @@ from arcring.inference.journal import Journal, Results, digest
 from arcring.inference.loading import LoadedModel
 from arcring.inference.options import AdaptationSettings
 from arcring.inference.packed import CancelCheck
+from arcring.inference.task_networks import NetworkPlan
 from arcring.inference.work_queue import WorkItem, WorkQueue
 from arcring.runtime.stopping import StopSignal
 from arcring.runtime.world import World
@@ -86,6 +87,8 @@ class Runner:
         self._unadapted: Ensemble | None = None
         if self._adapts and stop_signal is not None:  # Adaptation is slow, so first give every task some answer.
             self._unadapted = Ensemble([_with_one_view(loaded) for loaded in members], self._tasks, "unadapted")
+        networks, first = max(loaded.settings.inference.task_networks for loaded in members), members[0]
+        self._networks = NetworkPlan(self._tasks, networks, first.settings.training.seed, first.device)
         self._warn()
         for loaded in members:
             check_kernels(loaded.device, loaded.dtype, loaded.settings.model.head_dim)
@@ -98,7 +101,8 @@ class Runner:
     def total(self) -> int:
         """The number of results when all is done. Before `prepare`, or with very many views, it is an upper bound."""
         step_counts = len(self._ensemble.first_keys) * self._is_timed
-        return self._ensemble.total + (self._unadapted.total if self._unadapted else 0) + step_counts
+        unadapted = self._unadapted.total if self._unadapted else 0
+        return self._ensemble.total + unadapted + self._networks.total + step_counts
 
     @property
     def done(self) -> int:
@@ -119,6 +123,8 @@ class Runner:
         if ensemble := self._unadapted if self._adapts else self._ensemble:
             for stage in ensemble.stages(queue.results):
                 queue.run(queue.plan(stage), compute, report)
+        if self._networks.total:
+            queue.run(queue.plan(self._networks.work), self._networks.compute, report)
         if self._adapts:
             queue.run(queue.plan(self._adaptation_work), self._adapt_and_answer, report)
 
@@ -129,7 +135,7 @@ class Runner:
         if self._unadapted is not None:
             for task, tests in self._unadapted.candidates(results).items():
                 candidates[task] = [adapted or plain for adapted, plain in zip(candidates[task], tests, strict=True)]
-        return Answers(candidates)
+        return Answers(self._networks.joined(candidates, results))
 
     def adapted_steps(self) -> list[int]:
         """The steps of each task that has been adapted to."""
@@ -153,6 +159,8 @@ class Runner:
         if episodes["augment"] is None:
             del episodes["augment"]
         inference = asdict(replace(settings.inference, generate_tokens=None))  # A user may have to lower it half-way.
+        if not inference["task_networks"]:
+            del inference["task_networks"]
         identity: list[object] = [weights_id, str(loaded.dtype), self._tasks.fingerprint, episodes, inference]
         if self._adaptation is not None:
             identity.append(asdict(self._adaptation))

@@ -59,8 +59,9 @@ class Solver:
     ) -> dict[str, list[dict[str, list[list[int]]]]]:
         """Kaggle's `{id: [{"attempt_1": grid, "attempt_2": grid}, ...]}` for a source or an `{id: task}` dict.
 
-        `settings` are flags of `arcring solve`: views, rescore_views, rescore_candidates, generate_tokens,
-        context_pairs, adapt_steps, adapt_lr, adapt_batch_size and adapt_tasks. No call affects a later one.
+        `settings` are flags of `arcring solve`: views, rescore_views, rescore_candidates, task_networks,
+        generate_tokens, context_pairs, adapt_steps, adapt_lr, adapt_batch_size and adapt_tasks. No call affects a
+        later one.
         """
         for name in settings:
             if name not in [*RUN_SETTINGS, *ADAPTATION]:

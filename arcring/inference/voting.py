@@ -1,6 +1,7 @@
 """From many views' answers to a ranking of distinct grids. Grids are text here, to be counted and stored."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import chain, zip_longest
 from typing import NamedTuple
@@ -10,6 +11,8 @@ import numpy as np
 from arcring.tasks.task import Grid
 
 TRUSTED_AGREEMENT = 0.6
+MODEL_WEIGHT = 0.15
+"""What all of the model's views weigh together, if all task networks weigh 1 when they are certain."""
 _ZERO = ord("0")
 
 
@@ -20,6 +23,14 @@ class Vote(NamedTuple):
     log_probability: float
     runner_up: str
     margin: float
+
+
+class NetworkVote(NamedTuple):
+    """One task network's answer."""
+
+    grid: str
+    log_probability: float
+    size_probability: float
 
 
 class Ranking(NamedTuple):
@@ -35,6 +46,7 @@ class Candidate(NamedTuple):
     """The mean under the views that voted for it."""
     rescored_log_probability: float | None
     """The mean under the rescoring views."""
+    network_votes: int = 0
 
 
 def as_text(grid: Grid) -> str:
@@ -89,6 +101,26 @@ def ranked_candidates(copies: Sequence[tuple[Sequence[Vote], Sequence[Mapping[st
     return [
         Candidate(as_grid(grid), len(voted.get(grid, ())), _mean(voted.get(grid)), _mean(rescored.get(grid)))
         for grid in merge(rankings)
+    ]
+
+
+def with_network_votes(candidates: Sequence[Candidate], votes: Sequence[NetworkVote]) -> list[Candidate]:
+    """The model's candidates and the task networks' grids, best first. A network weighs less the less certain it is."""
+    if not votes:
+        return list(candidates)
+    by_grid = {as_text(each.grid): each for each in candidates}
+    # The model's order holds, whatever rescoring and its two copies have made of its votes.
+    counts = sorted((each.votes for each in candidates), reverse=True)
+    weights = defaultdict(
+        float, zip(by_grid, (MODEL_WEIGHT * each / max(1, sum(counts)) for each in counts), strict=True)
+    )
+    networks = sum(vote.size_probability for vote in votes)
+    for vote in votes:
+        weights[vote.grid] += vote.size_probability / (1 - vote.log_probability) / networks
+    voters = Counter(vote.grid for vote in votes)
+    return [
+        (by_grid.get(grid) or Candidate(as_grid(grid), 0, None, None))._replace(network_votes=voters[grid])
+        for grid in sorted(weights, key=lambda grid: -weights[grid])
     ]
 
 

@@ -149,6 +149,7 @@ class Evaluator:
             "initialised_from": self.record.init_from,
             "views": inference.views,
             "rescore_views": inference.rescore_views,
+            "task_networks": inference.task_networks,
             "adaptation_steps": 0,
             "too_large": too_large,
         }
@@ -168,5 +169,6 @@ def _describe(scores: Mapping[str, Any], protocol: Mapping[str, Any]) -> str:
     return (
         f"score {scores['score']:.3f} on {scores['tasks']} tasks (95% interval {low:.2f} to {high:.2f}), "
         f"pass@1 {scores['pass_at_1']:.3f}, any candidate {scores['ceiling']:.3f}; up to {protocol['views']} views; "
+        + (f"{protocol['task_networks']} task networks; " if protocol["task_networks"] else "")
         + ("training data unknown" if seen is None else f"trained on the demonstrations of {seen} of the tasks")
     )

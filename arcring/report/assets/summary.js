@@ -33,6 +33,7 @@ const PROTOCOL = new Map([
   ["weights", (kind) => (kind === "ema" ? "averaged weights" : `${kind} weights`)],
   ["views", (count) => `up to ${counted(count, "view")}`],
   ["rescore_views", (count) => (count ? `rescored over ${counted(count, "view")}` : "no rescoring")],
+  ["task_networks", (count) => (count ? `${counted(count, "network")} trained on each task alone` : null)],
   ["adaptation_steps", (count) => (count ? `${counted(count, "step")} of adaptation` : "no adaptation")],
   ["demonstrations_trained_on", (count) => `trained on the demonstrations of ${count ? whole(count) : "none"} of these tasks`],
   ["test_inputs_trained_on", (count) => `trained on ${count ? whole(count) : "none"} of these test inputs`],

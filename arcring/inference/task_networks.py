@@ -1,0 +1,139 @@
+"""Answers from small, sparse networks that are trained on one task's demonstrations alone."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from arcring.config.settings import MAX_CONTEXT_PAIRS
+from arcring.data.augmentation import COLOURS, undo_dihedral
+from arcring.data.episodes import fits
+from arcring.data.grids import NONE, Integers
+from arcring.data.structure.analysis import Analysis
+from arcring.data.structure.cells import DIHEDRALS, OWN, WRITTEN, Cells, answer_cells, viewed_shape, written_sources
+from arcring.data.structure.encoding import Encoding
+from arcring.data.structure.sizes import Shape, fit_sizes
+from arcring.inference.ensemble import Candidates
+from arcring.inference.journal import Results
+from arcring.inference.network_training import RECIPES, Demonstrations, Recipe, train_networks
+from arcring.inference.packed import CancelCheck
+from arcring.inference.voting import NetworkVote, as_text, with_network_votes
+from arcring.inference.work_queue import WorkItem
+from arcring.model.task_network import TaskNetworks
+from arcring.tasks.draws import derive_seed
+from arcring.tasks.task import Task, TaskSet
+
+LARGEST_SIDE = 30
+SIZES = 2
+TRAINING_COST = 2000
+"""Training takes about as long as the features of this many cells."""
+
+
+class Query(NamedTuple):
+    """A test input with one possible size of its answer."""
+
+    test: int
+    analysis: Analysis
+    shape: Shape
+    probability: float
+
+
+class NetworkPlan:
+    """The work of `count` networks for each task, with one result for each task. Nothing here knows of ranks."""
+
+    def __init__(self, tasks: TaskSet, count: int, seed: int, device: torch.device) -> None:
+        self._tasks, self._count, self._seed, self._device = tasks, count, seed, device
+        self.total = len(tasks) if count else 0
+
+    def work(self, check_cancel: CancelCheck) -> list[WorkItem[Task]]:
+        items = []
+        for task in self._tasks if self._count else ():
+            check_cancel()
+            cells = sum(pair.input.size for pair in (*task.demos[:MAX_CONTEXT_PAIRS], *task.tests))
+            items.append(WorkItem([_key(task.id)], TRAINING_COST + cells, task))
+        return items
+
+    def compute(self, tasks: Sequence[Task], check_cancel: CancelCheck) -> Iterator[Results]:
+        for task in tasks:
+            yield {_key(task.id): network_votes(task, self._count, self._seed, self._device, check_cancel)}
+
+    def joined(self, candidates: Candidates, results: Results) -> Candidates:
+        """The model's `candidates`, ranked again with the networks' votes so far."""
+        return candidates | {
+            task: [
+                with_network_votes(ranked, [NetworkVote(*vote) for vote in votes])
+                for ranked, votes in zip(tests, results[_key(task)], strict=True)
+            ]
+            for task, tests in candidates.items()
+            if _key(task) in results
+        }
+
+
+def _key(task: str) -> str:
+    return f"{task}/networks"
+
+
+def network_votes(
+    task: Task, count: int, seed: int, device: torch.device, check_cancel: CancelCheck
+) -> list[list[NetworkVote]]:
+    """For each test input, the answers of `count` networks. There are none if no size fits the demonstrations."""
+    pairs = [pair for pair in task.demos if fits(pair, LARGEST_SIDE)][:MAX_CONTEXT_PAIRS]
+    inputs, outputs = [Analysis(pair.input) for pair in pairs], [each for _, each in pairs if each is not None]
+    queries = []
+    for test, pair in enumerate(task.tests if pairs else ()):
+        check_cancel()
+        if fits(pair, LARGEST_SIDE):
+            analysis = Analysis(pair.input)
+            sizes = fit_sizes(inputs, [(len(each), len(each.T)) for each in outputs], analysis, LARGEST_SIDE)
+            queries += [Query(test, analysis, *size) for size in islice(sizes.items(), SIZES)]
+    votes: list[list[NetworkVote]] = [[] for _ in task.tests]
+    if not queries:
+        return votes
+    demos = Demonstrations.of(inputs, outputs, device)
+    for first in range(0, count, len(RECIPES)):
+        recipes, generator = RECIPES[: count - first], torch.Generator()
+        networks = train_networks(demos, recipes, generator.manual_seed(derive_seed(seed, first)), check_cancel).cpu()
+        for query in queries:
+            cells, sources = answer_cells(query.analysis, query.shape), written_sources(query.shape)
+            for number, recipe in enumerate(recipes):
+                check_cancel()
+                probabilities = decode(networks, number, recipe, demos.encoding, cells, sources)
+                votes[query.test].append(_vote(probabilities, recipe, query))
+    return votes
+
+
+@torch.no_grad()
+def decode(
+    networks: TaskNetworks, number: int, recipe: Recipe, encoding: Encoding, cells: Cells, sources: Integers
+) -> np.ndarray:
+    """(8, cells, COLOURS): one network's probabilities under its views, each cell given the likeliest before it.
+
+    All cells are predicted at once from a first guess, and then again wherever a cell that they read has changed. A
+    cell reads only earlier ones, so that ends with the result of greedy decoding.
+    """
+    colours, counts = (each.reshape(-1, each.shape[-1]) for each in cells)
+    sources = sources.reshape(len(colours), -1)
+    answer, probabilities = np.append(colours[:, OWN], np.uint8(NONE)), np.zeros((len(colours), COLOURS), np.float32)
+    due = np.flatnonzero(np.isin(np.arange(DIHEDRALS), recipe.dihedrals).repeat(cells.colours.shape[1]))
+    while len(due):
+        chosen = Cells(colours[due], counts[due])
+        chosen.colours[:, -len(WRITTEN) :] = answer[sources[due]]
+        logits = networks.one_network(
+            number, torch.from_numpy(encoding(chosen)).int(), torch.from_numpy(chosen.colours)
+        )
+        probabilities[due], changed = logits.softmax(1).numpy(), np.zeros(len(answer), bool)
+        best = probabilities[due].argmax(1)
+        changed[due], answer[due] = recipe.is_causal & (best != answer[due]), best
+        due = np.flatnonzero(changed[sources].any(1))
+    return probabilities.reshape(DIHEDRALS, -1, COLOURS)
+
+
+def _vote(probabilities: np.ndarray, recipe: Recipe, query: Query) -> NetworkVote:
+    views = [
+        undo_dihedral(probabilities[view].reshape(*viewed_shape(query.shape, view), COLOURS), view)
+        for view in recipe.dihedrals
+    ]
+    mean = np.mean(views, 0)
+    return NetworkVote(as_text(mean.argmax(2).astype(np.uint8)), float(np.log(mean.max(2)).sum()), query.probability)
