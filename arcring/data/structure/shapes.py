@@ -28,11 +28,9 @@ def add_shapes(areas: Regions, pieces: Regions, objects: Regions, background: in
 
 def _add_areas(areas: Regions, pieces: Regions, background: int, layers: Layers) -> None:
     grid, label, touching = areas.grid, areas.label, areas.touching()
-    is_inner = (areas.least > 0).all(0) & (np.subtract(grid.shape, 1) > areas.most.T).all(1)
+    is_inner = np.minimum(areas.least.T, np.subtract(grid.shape, 1) - areas.most.T).min(1) > 0
     around = pieces.label.ravel()[np.maximum(np.unique(label, return_index=True)[1] - grid.shape[1], 0)]
-    is_hole: np.ndarray = (
-        is_inner & (areas.least > pieces.least[:, around]).all(0) & (areas.most < pieces.most[:, around]).all(0)
-    )
+    is_hole = np.minimum(areas.least - pieces.least[:, around], pieces.most[:, around] - areas.most).min(0) > 0
     is_full, is_square = areas.cells == areas.sides.prod(0), areas.sides[0] == areas.sides[1]
     inside = colour_counts(around[is_hole], areas.colour[is_hole], pieces.count)
     by_colour = ranks(areas.colour * grid.size * 2 + areas.cells)
@@ -109,7 +107,7 @@ def _add_boxes(name: str, regions: Regions, layers: Layers) -> None:
     for region in np.argsort(-regions.sides.prod(0), kind="stable"):
         if regions.in_foreground[region] and regions.cells[region] > 1:
             owner[regions.box(region)] = region
-    row, column = np.indices(grid.shape)
+    row, column = np.mgrid[: len(grid), : len(grid.T)]
     (top, left), (bottom, right) = regions.least[:, owner], regions.most[:, owner]
 
     def boxed(values: np.ndarray) -> np.ndarray:
