@@ -102,7 +102,9 @@ def _backward_operator(
     plan = _cached_plan(*layouts, rank=rank, window=(left, right), may_keep=False).to(q.device)
     with no_autocast(q):
         dq, dk, dv = ring_backward(dout, q, k, v, out, [lse], plan, partial(post_batch, group), scale)
-    return dq.contiguous(), dk.contiguous(), dv.contiguous()
+    # An operator's results must not share storage, and dk and dv may be the halves of one received buffer.
+    dk, dv = (each.clone(memory_format=torch.contiguous_format) for each in (dk, dv))
+    return dq.contiguous(), dk, dv
 
 
 @attention_operator.register_fake

@@ -18,7 +18,10 @@ def expand(spans: Sequence[Span], descending: bool = False) -> np.ndarray:
 
 
 def total(spans: Iterable[Span]) -> int:
-    return sum(stop - start for start, stop in spans)
+    positions = 0
+    for start, stop in spans:  # Planning calls this for every sequence, and a generator is slower.
+        positions += stop - start
+    return positions
 
 
 def first_rows(holding: Holding) -> dict[int, int]:

@@ -69,6 +69,8 @@ def check_rings():
         attention = compiled(ring_attention)[0] if dist.get_rank() else ring_attention
         assert_exact(layout, layout, True, rank=dist.get_rank(group), group=group, attention=attention)
     check_whole_layer()
+    layout = Layout([3], 3, "contiguous")  # One key on each rank.
+    assert_exact(layout, layout, True, rank=dist.get_rank(), attention=compiled(ring_attention)[0])
 
 
 def test_a_compiled_ring_is_exact_and_new_lengths_do_not_recompile():
