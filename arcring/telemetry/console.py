@@ -127,7 +127,7 @@ class Progress:
         if self._finished:
             return
         now, self._finished = time.monotonic(), 0 < self._total <= done
-        count = f"{self._description} {self._unit} {done}/{self._total}".strip()
+        count = f"{self._description} {self._unit} {done}{f'/{self._total}' if self._total else ''}".strip()
         self._unshown = "  ".join(filter(None, [count, _describe(metrics), self._time_left(now, done)]))
         if self._shown_at is None:
             self._origin = (now, done)  # The first unit includes warm-up, so the estimate leaves it out.

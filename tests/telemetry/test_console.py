@@ -96,3 +96,10 @@ def test_a_closed_pipe_does_not_stop_the_job():
     job = subprocess.run([sys.executable, "-c", JOB], stdout=writer, stderr=writer, timeout=60)
     os.close(writer)
     assert job.returncode == 0
+
+
+def test_a_line_names_no_total_until_there_is_one(capsys):
+    console.configure_logging(True)
+    with console.Progress(0, 0, "train", "step") as progress:
+        progress.update(1)
+    assert capsys.readouterr().out.endswith(" train step 1\n")
