@@ -1,10 +1,8 @@
 """Preparing batches ahead of the device, in DataLoader workers or else in a thread."""
 
-import ctypes
 import gc
 import shutil
 import signal
-import sys
 import threading
 import warnings
 from collections import deque
@@ -19,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from arcring.data.batches import MicroBatch
 from arcring.errors import ArcringError, UserError
-from arcring.runtime.stopping import PR_SET_PDEATHSIG, SIGNALS
+from arcring.runtime.stopping import SIGNALS, die_with_parent
 from arcring.runtime.world import World, cores_per_rank
 
 Item = TypeVar("Item")
@@ -132,5 +130,4 @@ class _Batches(Dataset, Generic[Item]):
 
 def _start_worker(_number: int) -> None:
     gc.freeze()  # A collection would copy the rank's pages, and could free its CUDA tensors.
-    if sys.platform == "linux":  # An orphan would keep the rank's sockets open, and hide its death from the others.
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()  # An orphan would keep the rank's sockets open, and hide its death from the others.

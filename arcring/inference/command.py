@@ -24,7 +24,7 @@ from arcring.tasks.sources import load_source
 from arcring.tasks.submission import as_json
 from arcring.tasks.task import TaskSet
 from arcring.tasks.values import count
-from arcring.telemetry.console import Progress, configure_logging
+from arcring.telemetry.console import configure_logging
 
 logger = logging.getLogger(__name__)
 
@@ -149,7 +149,6 @@ def _run_with_drafts(runner: Runner, writer: Writer, world: World, stop_signal: 
     def report(done: int) -> None:
         nonlocal due
         stop_signal.reserve = SECONDS_TO_EXIT + SECONDS_TO_COLLECT_A_RESULT * done
-        progress.report(done, runner.total)
         if world.is_main and (start := time.monotonic()) >= due:
             if (answers := runner.answers(from_journal=True)).answered:
                 writer.write(answers)
@@ -160,8 +159,7 @@ def _run_with_drafts(runner: Runner, writer: Writer, world: World, stop_signal: 
         runner.prepare()
         if runner.done:
             logger.info("Resuming after %s of %s episodes.", f"{runner.done:,}", f"{runner.total:,}")
-        with Progress(runner.total, runner.done, "solve", "episode") as progress:
-            runner.run(report)
+        runner.run(report)
     except Stopped as stop:
         logger.warning(
             "Stopped by %s after %s of %s episodes. The same command again does the rest.",

@@ -56,7 +56,7 @@ class Demonstrations(NamedTuple):
     targets: Tensor
 
     @classmethod
-    def of(cls, inputs: Sequence[Analysis], outputs: Sequence[Grid], device: torch.device) -> Self:
+    def of(cls, inputs: Sequence[Analysis], outputs: Sequence[Grid]) -> Self:
         parts, answers = [], []
         for analysis, output in zip(inputs, outputs, strict=True):
             shape = len(output), len(output.T)
@@ -67,7 +67,7 @@ class Demonstrations(NamedTuple):
         dense = np.zeros((*cells.colours.shape[:2], encoding.inputs), np.uint8)
         np.put_along_axis(dense, encoding(cells), 1, 2)
         arrays = dense, cells.colours, np.concatenate(answers, 1, dtype=np.int64)
-        return cls(encoding, *(torch.from_numpy(each).to(device) for each in arrays))
+        return cls(encoding, *map(torch.from_numpy, arrays))
 
 
 @torch.enable_grad()
@@ -75,16 +75,16 @@ def train_networks(
     demos: Demonstrations, recipes: Sequence[Recipe], generator: torch.Generator, check_cancel: CancelCheck
 ) -> TaskNetworks:
     """Each step takes a few cells, mostly those that the network last got wrong."""
-    encoding, device = demos.encoding, demos.targets.device
-    networks = TaskNetworks(len(recipes), encoding.inputs, encoding.copyable, generator).to(device)
+    encoding = demos.encoding
+    networks = TaskNetworks(len(recipes), encoding.inputs, encoding.copyable, generator)
     optimizers = _optimizers(networks, encoding, recipes)
     inputs, colours, targets = (each.flatten(0, 1) for each in (demos.inputs, demos.colours, demos.targets))
-    in_view = torch.tensor([[view in recipe.dihedrals for view in ALL] for recipe in recipes], device=device)
+    in_view = torch.tensor([[view in recipe.dihedrals for view in ALL] for recipe in recipes])
     usable = in_view.repeat_interleave(demos.targets.shape[1], 1).float()
     # The probability of a wrong colour when a cell was last drawn. At first the cells that change count as harder.
     errors = usable * torch.where(colours[:, OWN] == targets, 0.3, 1.5)
     draws = torch.rand(STEPS // STEPS_PER_DRAW, len(recipes), STEPS_PER_DRAW * CELLS_PER_STEP, generator=generator)
-    for number, uniform in enumerate(draws.to(device)):
+    for number, uniform in enumerate(draws):
         check_cancel()
         floor = 0.002 + 0.3 * errors.sum(1, keepdim=True) / usable.sum(1, keepdim=True)
         bounds = errors.addcmul(usable, floor).cumsum(1)
@@ -100,12 +100,11 @@ def train_networks(
 
 
 def _optimizers(networks: TaskNetworks, encoding: Encoding, recipes: Sequence[Recipe]) -> list[GroupLassoAdam]:
-    device = networks.head.device
-    penalties = torch.tensor([[recipe.penalty] for recipe in recipes], device=device)
+    penalties = torch.tensor([[recipe.penalty] for recipe in recipes])
     by_recipe = zip(*(encoding.costs(recipe.is_causal) for recipe in recipes), strict=True)
-    features, scores = (penalties * torch.from_numpy(np.stack(costs)).to(device) for costs in by_recipe)
-    groups = torch.from_numpy(encoding.groups).to(device)
+    features, scores = (penalties * torch.from_numpy(np.stack(costs)) for costs in by_recipe)
+    groups = torch.from_numpy(encoding.groups)
     return [
         GroupLassoAdam(networks.hidden, groups, FEATURE_PENALTY * features, VALUE_PENALTY * features[:, groups]),
-        GroupLassoAdam(networks.head, torch.arange(scores.shape[1], device=device), HEAD_PENALTY * scores),
+        GroupLassoAdam(networks.head, torch.arange(scores.shape[1]), HEAD_PENALTY * scores),
     ]

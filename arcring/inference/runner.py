@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -24,10 +25,12 @@ from arcring.runtime.world import World
 from arcring.tasks.submission import Submission
 from arcring.tasks.task import Grid, TaskSet
 from arcring.tasks.values import count, some
+from arcring.telemetry.console import Progress
 
 logger = logging.getLogger(__name__)
 
 PLACEHOLDER = np.zeros((2, 2), np.uint8)
+Report = Callable[[int], None]
 
 
 class Answers(NamedTuple):
@@ -87,8 +90,8 @@ class Runner:
         self._unadapted: Ensemble | None = None
         if self._adapts and stop_signal is not None:  # Adaptation is slow, so first give every task some answer.
             self._unadapted = Ensemble([_with_one_view(loaded) for loaded in members], self._tasks, "unadapted")
-        networks, first = max(loaded.settings.inference.task_networks for loaded in members), members[0]
-        self._networks = NetworkPlan(self._tasks, networks, first.settings.training.seed, first.device)
+        networks = max(loaded.settings.inference.task_networks for loaded in members)
+        self._networks = NetworkPlan(self._tasks, networks, members[0].settings.training.seed, self._max_side)
         self._warn()
         for loaded in members:
             check_kernels(loaded.device, loaded.dtype, loaded.settings.model.head_dim)
@@ -117,16 +120,37 @@ class Runner:
         """Collective, and optional. Find the exact `total` if that is quick. May raise `Stopped`."""
         self._queue.plan(self._ensemble.draw_if_few)
 
-    def run(self, report: Callable[[int], None] = lambda done: None) -> None:
-        """Collective. Raises `Stopped` on all ranks if one is told to stop. `report` gets the progress of all ranks."""
-        queue = self._queue
+    def run(self, report: Report = lambda done: None, name: str = "solve", unit: str = "episode") -> None:
+        """Collective. Raises `Stopped` on all ranks if one is told to stop. `report` gets the progress of all ranks.
+
+        The model, the task networks and adaptation go at very different paces, so each shows its own progress.
+        """
+        queue, before = self._queue, 0
         if ensemble := self._unadapted if self._adapts else self._ensemble:
-            for stage in ensemble.stages(queue.results):
-                queue.run(queue.plan(stage), compute, report)
-        if self._networks.total:
-            queue.run(queue.plan(self._networks.work), self._networks.compute, report)
+            with self._progress(name, unit, before, lambda: ensemble.total, report) as show:
+                for stage in ensemble.stages(queue.results):
+                    queue.run(queue.plan(stage), compute, show)
+            before = ensemble.total
+        if tasks := self._networks.total:
+            with self._progress(f"{name}, networks for", "task", before, lambda: tasks, report) as show:
+                queue.run(queue.plan(self._networks.work), self._networks.compute, show)
         if self._adapts:
-            queue.run(queue.plan(self._adaptation_work), self._adapt_and_answer, report)
+            before += tasks
+            with self._progress(f"{name}, adapted", unit, before, lambda: self.total - before, report) as show:
+                queue.run(queue.plan(self._adaptation_work), self._adapt_and_answer, show)
+
+    @contextmanager
+    def _progress(
+        self, name: str, unit: str, before: int, total: Callable[[], int], report: Report
+    ) -> Iterator[Report]:
+        """That of the `total` results which follow the first `before`."""
+
+        def show(done: int) -> None:
+            progress.report(min(done - before, total()), total())
+            report(done)
+
+        with Progress(total(), min(self.done - before, total()), name, unit) as progress:
+            yield show
 
     def answers(self, from_journal: bool = False) -> Answers:
         """The best answers so far, however few. While the ranks work, only the journal has the results of all."""

@@ -1,6 +1,7 @@
 """Answers from small, sparse networks that are trained on one task's demonstrations alone."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -18,10 +19,11 @@ from arcring.data.structure.sizes import Shape, fit_sizes
 from arcring.inference.ensemble import Candidates
 from arcring.inference.journal import Results
 from arcring.inference.network_training import RECIPES, Demonstrations, Recipe, train_networks
-from arcring.inference.packed import CancelCheck
+from arcring.inference.packed import CancelCheck, never_cancel
 from arcring.inference.voting import NetworkVote, as_text, with_network_votes
 from arcring.inference.work_queue import WorkItem
 from arcring.model.task_network import TaskNetworks
+from arcring.runtime.workers import map_in_workers
 from arcring.tasks.draws import derive_seed
 from arcring.tasks.task import Task, TaskSet
 
@@ -29,6 +31,8 @@ LARGEST_SIDE = 30
 SIZES = 2
 TRAINING_COST = 2000
 """Training takes about as long as the features of this many cells."""
+NETWORKS_PER_WORKER = 48
+"""A worker process must have this many to train to be worth its start."""
 
 
 class Query(NamedTuple):
@@ -41,10 +45,14 @@ class Query(NamedTuple):
 
 
 class NetworkPlan:
-    """The work of `count` networks for each task, with one result for each task. Nothing here knows of ranks."""
+    """The work of `count` networks for each task, with one result for each task. Nothing here knows of ranks.
 
-    def __init__(self, tasks: TaskSet, count: int, seed: int, device: torch.device) -> None:
-        self._tasks, self._count, self._seed, self._device = tasks, count, seed, device
+    Their operations are too small for a GPU or for several threads, so each of the rank's cores takes whole tasks.
+    """
+
+    def __init__(self, tasks: TaskSet, count: int, seed: int, max_side: int) -> None:
+        self._tasks, self._count = tasks, count
+        self._votes_for = partial(network_votes, count=count, seed=seed, max_side=min(max_side, LARGEST_SIDE))
         self.total = len(tasks) if count else 0
 
     def work(self, check_cancel: CancelCheck) -> list[WorkItem[Task]]:
@@ -56,8 +64,13 @@ class NetworkPlan:
         return items
 
     def compute(self, tasks: Sequence[Task], check_cancel: CancelCheck) -> Iterator[Results]:
-        for task in tasks:
-            yield {_key(task.id): network_votes(task, self._count, self._seed, self._device, check_cancel)}
+        workers = min(torch.get_num_threads(), len(tasks), len(tasks) * self._count // NETWORKS_PER_WORKER)
+        if workers > 1:
+            yield from (
+                {_key(task.id): votes} for task, votes in map_in_workers(self._votes_for, tasks, workers, check_cancel)
+            )
+        else:
+            yield from ({_key(task.id): self._votes_for(task, check_cancel=check_cancel)} for task in tasks)
 
     def joined(self, candidates: Candidates, results: Results) -> Candidates:
         """The model's `candidates`, ranked again with the networks' votes so far."""
@@ -76,25 +89,25 @@ def _key(task: str) -> str:
 
 
 def network_votes(
-    task: Task, count: int, seed: int, device: torch.device, check_cancel: CancelCheck
+    task: Task, count: int, seed: int, max_side: int, check_cancel: CancelCheck = never_cancel
 ) -> list[list[NetworkVote]]:
     """For each test input, the answers of `count` networks. There are none if no size fits the demonstrations."""
-    pairs = [pair for pair in task.demos if fits(pair, LARGEST_SIDE)][:MAX_CONTEXT_PAIRS]
+    pairs = [pair for pair in task.demos if fits(pair, max_side)][:MAX_CONTEXT_PAIRS]
     inputs, outputs = [Analysis(pair.input) for pair in pairs], [each for _, each in pairs if each is not None]
     queries = []
     for test, pair in enumerate(task.tests if pairs else ()):
         check_cancel()
-        if fits(pair, LARGEST_SIDE):
+        if fits(pair, max_side):
             analysis = Analysis(pair.input)
-            sizes = fit_sizes(inputs, [(len(each), len(each.T)) for each in outputs], analysis, LARGEST_SIDE)
+            sizes = fit_sizes(inputs, [(len(each), len(each.T)) for each in outputs], analysis, max_side)
             queries += [Query(test, analysis, *size) for size in islice(sizes.items(), SIZES)]
     votes: list[list[NetworkVote]] = [[] for _ in task.tests]
     if not queries:
         return votes
-    demos = Demonstrations.of(inputs, outputs, device)
+    demos = Demonstrations.of(inputs, outputs)
     for first in range(0, count, len(RECIPES)):
         recipes, generator = RECIPES[: count - first], torch.Generator()
-        networks = train_networks(demos, recipes, generator.manual_seed(derive_seed(seed, first)), check_cancel).cpu()
+        networks = train_networks(demos, recipes, generator.manual_seed(derive_seed(seed, first)), check_cancel)
         for query in queries:
             cells, sources = answer_cells(query.analysis, query.shape), written_sources(query.shape)
             for number, recipe in enumerate(recipes):

@@ -105,9 +105,14 @@ def _age_of_torchrun() -> float:
 
 
 def die_with_launcher() -> None:
-    """Have Linux kill this worker when torchrun dies, which would otherwise leave it running."""
-    if sys.platform == "linux" and "TORCHELASTIC_RUN_ID" in os.environ:
-        launcher = os.getppid()
+    """A rank would otherwise go on running when torchrun dies."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        die_with_parent()
+
+
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        parent = os.getppid()
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != launcher:
+        if os.getppid() != parent:
             os.kill(os.getpid(), signal.SIGKILL)

@@ -25,7 +25,6 @@ from arcring.tasks.corpus import Corpus
 from arcring.tasks.scoring import candidate_ceiling, describe_by_size, score_submission
 from arcring.tasks.splits import EvalSet
 from arcring.tasks.submission import write_submission
-from arcring.telemetry.console import Progress
 from arcring.training.setup import results_folder
 from arcring.training.validation import validate, validation_episodes
 
@@ -95,8 +94,7 @@ class Evaluator:
         weights_id = self.world.on_main(partial(_weights_id, loaded))
         runner = Runner([loaded], eval_set.tasks, self.world, None, self.stop_signal, journal, weights_id)
         runner.prepare()
-        with Progress(runner.total, runner.done, f"evaluate {eval_set.name}", "answer") as progress:
-            runner.run(lambda done: progress.report(done, runner.total))
+        runner.run(name=f"evaluate {eval_set.name}", unit="answer")
         return runner
 
     def _publish(

@@ -1,3 +1,4 @@
+from collections import ChainMap
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from arcring.inference.runner import Runner
 from arcring.inference.task_networks import decode, network_votes
 from arcring.inference.voting import Candidate, NetworkVote, as_grid, as_text, with_network_votes
 from arcring.model.task_network import TaskNetworks
+from arcring.runtime.isolation import preserved_process
 from arcring.runtime.world import World, join_world
 from arcring.tasks.submission import as_json
 from arcring.tasks.task import Pair, Task, TaskSet
@@ -46,13 +48,13 @@ def drip(cells):
 RULES = {"drip": drip, "mirror": lambda cells: np.hstack([cells, cells[:, ::-1]])}
 
 
-def demonstrations(device=CPU):
+def demonstrations():
     task, _ = task_of("drip", drip)
-    return Demonstrations.of([Analysis(each) for each, _ in task.demos], [each for _, each in task.demos], device)
+    return Demonstrations.of([Analysis(each) for each, _ in task.demos], [each for _, each in task.demos])
 
 
 def answers(world, journal=None):
-    loaded = random_model()
+    loaded = random_model(max_side=12)
     loaded = replace(loaded, settings=replace(loaded.settings, inference=InferenceSettings(views=2, task_networks=2)))
     tasks = TaskSet.from_tasks(task_of(name, rule)[0] for name, rule in RULES.items())
     runner = Runner([loaded], tasks, world, None, None, journal, "weights")
@@ -74,7 +76,7 @@ def test_networks_learn_rules_that_carry_over_to_new_colours_on_any_ranks_and_on
     assert [
         {name: tests[0]["attempt_1"] for name, tests in each.items()} for each in run_ranks(answers_on_ranks, 2)
     ] == [{name: tests[0]["attempt_1"] for name, tests in alone.items()}] * 2
-    monkeypatch.setattr(task_networks, "network_votes", None)
+    monkeypatch.setattr(task_networks, "train_networks", None)
     assert answers(World(CPU), tmp_path) == alone
 
 
@@ -119,29 +121,42 @@ def test_decoding_equals_writing_one_cell_at_a_time_with_the_training_forward():
     )
 
 
-def test_training_keeps_to_its_device_and_never_reads_from_it(monkeypatch):
-    monkeypatch.setattr("arcring.inference.network_training.STEPS", 4)
-    networks = train_networks(
-        demonstrations(torch.device("meta")), [Recipe(ALL, 1.0, True)], torch.Generator(), never_cancel
-    )
-    assert networks.hidden.is_meta and networks.head.is_meta
+def test_worker_processes_give_the_votes_of_one_thread(monkeypatch):
+    tasks = [task_of(name, rule)[0] for name, rule in RULES.items()]
+    plan = task_networks.NetworkPlan(TaskSet.from_tasks(tasks), 2, 7, 30)
+    monkeypatch.setattr(task_networks, "NETWORKS_PER_WORKER", 1)
+    with preserved_process():
+        torch.set_num_threads(1)
+        alone = dict(ChainMap(*plan.compute(tasks, never_cancel)))
+        torch.set_num_threads(2)
+        monkeypatch.setattr(task_networks, "train_networks", None)
+        assert dict(ChainMap(*plan.compute(tasks, never_cancel))) == alone
+    assert len(alone) == 2 and all(tests[0] for tests in alone.values())
+
+
+def test_the_networks_show_their_own_progress(caplog):
+    caplog.set_level("INFO", "arcring")
+    answers(World(CPU))
+    assert "solve episode 4/4" in caplog.messages and caplog.messages[-1] == "solve, networks for task 2/2"
 
 
 def test_a_stop_is_heeded_while_the_networks_train():
     checks = iter(range(5))
     with pytest.raises(StopIteration):
-        network_votes(task_of("drip", drip)[0], 1000, 0, CPU, lambda: next(checks))
+        network_votes(task_of("drip", drip)[0], 1000, 0, 30, lambda: next(checks))
 
 
-def test_grids_over_30_and_tasks_without_demonstrations_are_left_to_the_model():
+@pytest.mark.parametrize(("max_side", "side"), [(96, 31), (8, 9)])
+def test_no_network_answers_beyond_30_or_the_models_largest_side_or_without_demonstrations(max_side, side):
     task, _ = task_of("drip", drip)
-    wide = np.zeros((1, 31), np.uint8)
+    wide = np.zeros((1, side), np.uint8)
     for other in (
         replace(task, demos=[]),
         replace(task, demos=[Pair(wide, wide)]),
         replace(task, tests=[Pair(wide, None)]),
     ):
-        assert network_votes(other, 1, 0, CPU, never_cancel) == [[]]
+        plan = task_networks.NetworkPlan(TaskSet.from_tasks([other]), 1, 0, max_side)
+        assert list(plan.compute([other], never_cancel)) == [{"drip/networks": [[]]}]
 
 
 def ranked(model, networks):
