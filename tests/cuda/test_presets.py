@@ -70,6 +70,7 @@ def results(request, tmp_path_factory):
     for name in needed_jobs(request):
         job, run = JOBS[name], folder / "runs" / (JOBS[name].resumes or name).replace(" ", "-")
         flags = f"--config {job.preset} --steps {job.steps} --eval-max-tasks 2 --out-dir {run} --threads 1 {job.flags}"
+        flags += " --task-networks 0"  # They run on the CPU, where the simulation leaves initial weights undrawn.
         if job.ranks > 1:
             flags += " --data-workers 0"
         if job.preset == "arc2":

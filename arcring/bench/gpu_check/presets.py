@@ -13,7 +13,7 @@ MINUTES = {"gpu-20": 0.4, "arc2": 0.25, "gpu": 0.2}
 EVALUATED_TASKS = 4
 REHEARSAL = (
     f"{SMALL_DATA} --encoder-layers 1 --decoder-layers 1 --width 32 --heads 2 --head-dim 16 --feed-forward-width 32 "
-    "--batch-size 8 --warmup-steps 2 --views 2 --rescore-views 1 --no-compile --steps 30"
+    "--batch-size 8 --warmup-steps 2 --views 2 --rescore-views 1 --task-networks 1 --no-compile --steps 30"
 )
 STEPS_TO_WARM_UP = 5
 PEAK_SHARE = 0.4
