@@ -271,6 +271,8 @@ class InferenceSettings:
     """How many of the leading answers are rescored. Only distinct answers count, so a large number costs no more."""
     task_networks: int = 0
     """Small networks that are trained on each task alone when it is answered, and vote too: at most 1,000."""
+    model_vote_weight: float = 0.15
+    """What the model's views weigh together, where all task networks weigh 1 if they are certain."""
     use_ema: bool = True
     """Use the averaged weights where they exist."""
     generate_tokens: int | None = None
@@ -278,7 +280,7 @@ class InferenceSettings:
 
     def __post_init__(self) -> None:
         require(self, "views generate_tokens", 1)
-        require(self, "rescore_views task_networks", 0)
+        require(self, "rescore_views task_networks model_vote_weight", 0)
         require(self, "rescore_candidates", 2)
 
 

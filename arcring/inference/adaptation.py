@@ -1,6 +1,7 @@
 """Test-time training: a copy of the model learns from a group of tasks' demonstrations, on one rank."""
 
 import itertools
+import logging
 import math
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
@@ -31,10 +32,16 @@ from arcring.tasks.draws import derive_seed
 from arcring.tasks.task import Task, TaskSet
 from arcring.tasks.values import some
 
+logger = logging.getLogger(__name__)
+
 SHARE_OF_RUN_LR = 1 / 3
 EPISODES_PER_PASS = 128
 """A larger batch accumulates its gradient, so that neither memory nor the wait for a stop grows with it."""
 SLOW_PASS_TOKENS = 20_000
+
+
+class _Diverged(UserError):
+    pass
 
 
 def can_adapt_to(task: Task, max_side: int) -> bool:
@@ -54,6 +61,11 @@ def adapt(
                 _train(adapted, tasks, settings, length, seed, check_cancel)
             except torch.OutOfMemoryError:
                 raise ArcringError("adaptation ran out of memory. Lower --adapt-batch-size.") from None
+            except _Diverged as error:
+                if settings.adapt_lr is not None:
+                    raise
+                logger.warning("%s The unadapted model answers instead.", error)  # No flag is at fault.
+                return loaded
     return adapted
 
 
@@ -116,7 +128,7 @@ def _train(
                     rounded.grad = None
             rate = learning_rate(optim, step, length.total, 0)
             if not math.isfinite(optimizer.step(rate, gradient_scale=targets[0] / sum(targets))):
-                raise UserError(f"adaptation to {some(list(tasks.ids))} diverged. Set --adapt-lr below {optim.lr:g}.")
+                raise _Diverged(f"adaptation to {some(list(tasks.ids))} diverged. Set --adapt-lr below {optim.lr:g}.")
             for rounded, weight in copies:
                 rounded.detach().copy_(weight.detach())
     model.eval()

@@ -39,7 +39,6 @@ class Writer:
         self._tests = dict(zip(tasks.ids, tasks.test_counts.tolist(), strict=True))
         self._outputs = [Output(path, work, _progress_folder(options)) for path in _output_paths(options).values()]
         self.path = self._outputs[0].path
-        self._has_written_answers = False
 
     def holds_these_tasks(self) -> bool:
         """Whether the file that is there has an entry for each test input."""
@@ -52,7 +51,6 @@ class Writer:
             return False  # It may be this work's, finished by a release that kept no record.
         if self.path.name == SUBMISSION and any(summary_of(self.path.with_name(name)) for name in SUMMARIES):
             keep_results_aside(self.path.parent)
-        self._has_written_answers |= bool(answers.answered)
         written = []
         for output, as_text in zip(self._outputs, (_submission_text, _candidates_text), strict=False):
             if complete:
@@ -60,8 +58,9 @@ class Writer:
             written.append(complete or output.write_partial(as_text(answers)))
         return written[0]
 
-    def take_back_placeholders(self) -> None:
-        for output in () if self._has_written_answers else self._outputs:
+    def put_back(self) -> None:
+        """Restore the files that the drafts have replaced. The journal can give the drafts again."""
+        for output in self._outputs:
             output.put_back()
 
 
@@ -85,7 +84,7 @@ def run(options: Options, changes: Values, stop_signal: StopSignal) -> None:
         try:
             complete = _run_with_drafts(runner, writer, world, stop_signal)
         except UserError:
-            world.on_main(writer.take_back_placeholders)
+            world.on_main(writer.put_back)
             raise
         world.on_main(lambda: _finish(runner, writer, tasks, complete))
         if options.adaptation.adapt_steps and world.is_main:

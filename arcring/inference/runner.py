@@ -159,7 +159,8 @@ class Runner:
         if self._unadapted is not None:
             for task, tests in self._unadapted.candidates(results).items():
                 candidates[task] = [adapted or plain for adapted, plain in zip(candidates[task], tests, strict=True)]
-        return Answers(self._networks.joined(candidates, results))
+        weight = max(loaded.settings.inference.model_vote_weight for loaded in self._members)
+        return Answers(self._networks.joined(candidates, results, weight))
 
     def adapted_steps(self) -> list[int]:
         """The steps of each task that has been adapted to."""
@@ -184,7 +185,7 @@ class Runner:
             del episodes["augment"]
         inference = asdict(replace(settings.inference, generate_tokens=None))  # A user may have to lower it half-way.
         if not inference["task_networks"]:
-            del inference["task_networks"]
+            del inference["task_networks"], inference["model_vote_weight"]
         identity: list[object] = [weights_id, str(loaded.dtype), self._tasks.fingerprint, episodes, inference]
         if self._adaptation is not None:
             identity.append(asdict(self._adaptation))

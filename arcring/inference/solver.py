@@ -1,7 +1,8 @@
-"""Solving from Python, in one process and with no process group."""
+"""Solving from Python, with no process group."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from typing import Any, get_type_hints
 
@@ -51,7 +52,8 @@ class Solver:
         paths = list(path) if isinstance(path, Iterable) and not isinstance(path, str) else [path]
         if not paths or not all(isinstance(each, str | os.PathLike) for each in paths):
             raise UserError(f"Solver: {path!r} is not the path of a model, or a list of such paths.")
-        members = read_ensemble([user_path(each) for each in paths], self._world, changes, adapts=False)
+        with _default_modes(self._world.device):
+            members = read_ensemble([user_path(each) for each in paths], self._world, changes, adapts=False)
         self._members = [replace(loaded) for _, loaded in members]  # Only the weights: each call builds its models.
 
     def solve(
@@ -60,8 +62,8 @@ class Solver:
         """Kaggle's `{id: [{"attempt_1": grid, "attempt_2": grid}, ...]}` for a source or an `{id: task}` dict.
 
         `settings` are flags of `arcring solve`: views, rescore_views, rescore_candidates, task_networks,
-        generate_tokens, context_pairs, adapt_steps, adapt_lr, adapt_batch_size and adapt_tasks. No call affects a
-        later one.
+        model_vote_weight, generate_tokens, context_pairs, adapt_steps, adapt_lr, adapt_batch_size and adapt_tasks. No
+        call affects a later one.
         """
         for name in settings:
             if name not in [*RUN_SETTINGS, *ADAPTATION]:
@@ -83,6 +85,20 @@ class Solver:
         task_set = (
             load_source(os.fspath(tasks)) if isinstance(tasks, str | os.PathLike) else parse_tasks(tasks, "tasks")
         )
-        runner = Runner(members, task_set, self._world, adaptation)
-        runner.run()
+        with _default_modes(self._world.device):
+            runner = Runner(members, task_set, self._world, adaptation)
+            runner.run()
         return as_json(runner.answers().submission)
+
+
+@contextmanager
+def _default_modes(device: torch.device) -> Iterator[None]:
+    """Whatever inference mode, autocast and default dtype the caller is in."""
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        on_device, on_cpu = (torch.autocast(kind, enabled=False) for kind in (device.type, "cpu"))
+        with torch.inference_mode(False), on_device, on_cpu:
+            yield
+    finally:
+        torch.set_default_dtype(dtype)

@@ -1,5 +1,6 @@
 """Answers from small, sparse networks that are trained on one task's demonstrations alone."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -27,12 +28,16 @@ from arcring.runtime.workers import map_in_workers
 from arcring.tasks.draws import derive_seed
 from arcring.tasks.task import Task, TaskSet
 
+logger = logging.getLogger(__name__)
+
 LARGEST_SIDE = 30
 SIZES = 2
 TRAINING_COST = 2000
 """Training takes about as long as the features of this many cells."""
 NETWORKS_PER_WORKER = 48
 """A worker process must have this many to train to be worth its start."""
+MOST_WORKERS = 16
+"""For a rank. Each holds 0.3 to 0.9 GB."""
 
 
 class Query(NamedTuple):
@@ -52,7 +57,7 @@ class NetworkPlan:
 
     def __init__(self, tasks: TaskSet, count: int, seed: int, max_side: int) -> None:
         self._tasks, self._count = tasks, count
-        self._votes_for = partial(network_votes, count=count, seed=seed, max_side=min(max_side, LARGEST_SIDE))
+        self._votes_for = partial(_votes_or_none, count=count, seed=seed, max_side=min(max_side, LARGEST_SIDE))
         self.total = len(tasks) if count else 0
 
     def work(self, check_cancel: CancelCheck) -> list[WorkItem[Task]]:
@@ -64,7 +69,8 @@ class NetworkPlan:
         return items
 
     def compute(self, tasks: Sequence[Task], check_cancel: CancelCheck) -> Iterator[Results]:
-        workers = min(torch.get_num_threads(), len(tasks), len(tasks) * self._count // NETWORKS_PER_WORKER)
+        worthwhile = min(len(tasks), len(tasks) * self._count // NETWORKS_PER_WORKER)
+        workers = min(torch.get_num_threads(), worthwhile, MOST_WORKERS)
         if workers > 1:
             yield from (
                 {_key(task.id): votes} for task, votes in map_in_workers(self._votes_for, tasks, workers, check_cancel)
@@ -72,11 +78,11 @@ class NetworkPlan:
         else:
             yield from ({_key(task.id): self._votes_for(task, check_cancel=check_cancel)} for task in tasks)
 
-    def joined(self, candidates: Candidates, results: Results) -> Candidates:
+    def joined(self, candidates: Candidates, results: Results, model_weight: float) -> Candidates:
         """The model's `candidates`, ranked again with the networks' votes so far."""
         return candidates | {
             task: [
-                with_network_votes(ranked, [NetworkVote(*vote) for vote in votes])
+                with_network_votes(ranked, [NetworkVote(*vote) for vote in votes], model_weight)
                 for ranked, votes in zip(tests, results[_key(task)], strict=True)
             ]
             for task, tests in candidates.items()
@@ -86,6 +92,17 @@ class NetworkPlan:
 
 def _key(task: str) -> str:
     return f"{task}/networks"
+
+
+def _votes_or_none(
+    task: Task, count: int, seed: int, max_side: int, check_cancel: CancelCheck = never_cancel
+) -> list[list[NetworkVote]]:
+    """A task on which a feature fails would otherwise end every resume too, and cost all other tasks their answers."""
+    try:
+        return network_votes(task, count, seed, max_side, check_cancel)
+    except (ArithmeticError, LookupError, ValueError):
+        logger.warning("The task networks failed on %s, so the model answers it alone.", task.id, exc_info=True)
+        return [[] for _ in task.tests]
 
 
 def network_votes(

@@ -1,7 +1,7 @@
 """From many views' answers to a ranking of distinct grids. Grids are text here, to be counted and stored."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import chain, zip_longest
 from typing import NamedTuple
@@ -11,8 +11,6 @@ import numpy as np
 from arcring.tasks.task import Grid
 
 TRUSTED_AGREEMENT = 0.6
-MODEL_WEIGHT = 0.15
-"""What all of the model's views weigh together, if all task networks weigh 1 when they are certain."""
 _ZERO = ord("0")
 
 
@@ -47,6 +45,8 @@ class Candidate(NamedTuple):
     rescored_log_probability: float | None
     """The mean under the rescoring views."""
     network_votes: int = 0
+    network_log_probability: float | None = None
+    """The mean under the task networks that voted for it."""
 
 
 def as_text(grid: Grid) -> str:
@@ -104,7 +104,9 @@ def ranked_candidates(copies: Sequence[tuple[Sequence[Vote], Sequence[Mapping[st
     ]
 
 
-def with_network_votes(candidates: Sequence[Candidate], votes: Sequence[NetworkVote]) -> list[Candidate]:
+def with_network_votes(
+    candidates: Sequence[Candidate], votes: Sequence[NetworkVote], model_weight: float
+) -> list[Candidate]:
     """The model's candidates and the task networks' grids, best first. A network weighs less the less certain it is."""
     if not votes:
         return list(candidates)
@@ -112,14 +114,16 @@ def with_network_votes(candidates: Sequence[Candidate], votes: Sequence[NetworkV
     # The model's order holds, whatever rescoring and its two copies have made of its votes.
     counts = sorted((each.votes for each in candidates), reverse=True)
     weights = defaultdict(
-        float, zip(by_grid, (MODEL_WEIGHT * each / max(1, sum(counts)) for each in counts), strict=True)
+        float, zip(by_grid, (model_weight * each / max(1, sum(counts)) for each in counts), strict=True)
     )
     networks = sum(vote.size_probability for vote in votes)
     for vote in votes:
         weights[vote.grid] += vote.size_probability / (1 - vote.log_probability) / networks
-    voters = Counter(vote.grid for vote in votes)
+    voted = {grid: [vote.log_probability for vote in votes if vote.grid == grid] for grid in weights}
     return [
-        (by_grid.get(grid) or Candidate(as_grid(grid), 0, None, None))._replace(network_votes=voters[grid])
+        (by_grid.get(grid) or Candidate(as_grid(grid), 0, None, None))._replace(
+            network_votes=len(voted[grid]), network_log_probability=_mean(voted[grid])
+        )
         for grid in sorted(weights, key=lambda grid: -weights[grid])
     ]
 

@@ -44,7 +44,8 @@ def map_in_workers(
 
 def _start(stack: ExitStack) -> Connection:
     ours, theirs = Pipe()
-    environment = {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
+    path = os.pathsep.join(entry for entry in sys.path if isinstance(entry, str))  # Imports ignore the others too.
+    environment = {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}
     environment |= {f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS")}
     # A worker inherits blocked signals, so one that goes to the whole job leaves it until the rank has stopped.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
@@ -70,7 +71,7 @@ def _receive(worker: Connection) -> Any:
     except (EOFError, ConnectionError):
         raise ArcringError(
             "a worker process has died, as it does when memory runs out. "
-            "Run the same command again, or with --threads 1, which needs no workers."
+            "Try again, or with one thread (--threads 1, or torch.set_num_threads), which needs no workers."
         ) from None
 
 

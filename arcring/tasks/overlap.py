@@ -74,8 +74,8 @@ def _inputs(tasks: TaskSet, row: int) -> set[int]:
 def describe_leak_by_id(ids: list[str], source: str, other: str) -> str:
     return (
         f"possible leak by id: {other} has other grids under the ids of {count(len(ids), 'task')} of {source}: "
-        f"{some(ids)}. If those grids were generated from these tasks, as ARC-GEN's are, a model trained on them has "
-        "seen their rules, and its score is not held out. Leave them out of training."
+        f"{some(ids)}. If one source's grids were generated from the other's tasks, as ARC-GEN's are, they share "
+        "their rules. Do not train on the one and score on the other."
     )
 
 

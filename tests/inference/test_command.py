@@ -208,6 +208,16 @@ def test_mistakes_are_refused_and_overwrite_nothing(run, flags, tmp_path):
             assert "Wrote" in solve_here(*flags, f"--checkpoint={folder}", f"--submission={folder}/s.json", "--views=1")
 
 
+def test_a_flag_that_fails_after_a_draft_puts_the_earlier_files_back(flags, tmp_path, monkeypatch):
+    flags += [f"--candidates={tmp_path / 'out/candidates.jsonl'}"]
+    solve_here(*flags, "--views=2")
+    before = files(tmp_path)
+    monkeypatch.setattr(command, "SECONDS_BETWEEN_DRAFTS", 0.0)
+    printed = solve_here(*flags, "--task-networks=1", "--adapt-steps=9", "--adapt-lr=1e30")
+    assert "is kept as" in printed and "diverged" in printed
+    assert {file: text for file, text in files(tmp_path).items() if file.suffix != ".journal"} == before
+
+
 def test_a_finished_solve_survives_a_stopped_one_and_other_work_keeps_it_aside(flags, tmp_path):
     path, candidates = tmp_path / "out/submission.json", tmp_path / "out/candidates.jsonl"
     flags += [f"--candidates={candidates}", "--views=3"]

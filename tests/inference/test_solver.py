@@ -10,9 +10,11 @@ import torch.distributed as dist
 from arcring import Solver, UserError
 from arcring.checkpoint import open_checkpoint, write_export
 from arcring.config.settings import InferenceSettings
+from arcring.inference import adaptation
 from arcring.inference.loading import read_checkpoint
 from arcring.inference.packed import never_cancel
 from arcring.inference.plan import GenerationPlan
+from arcring.runtime.isolation import preserved_process
 from arcring.runtime.world import World
 from arcring.tasks.sources import parse_tasks
 from tests import own_code
@@ -53,6 +55,30 @@ def test_adaptation_teaches_unseen_tasks_and_leaves_no_trace(run, settings):
         assert all(solved(solver.solve(NEW, **{"adapt_steps": 40, "adapt_lr": 1e-2} | settings), NEW))
     assert solver.solve(NEW) == before
     assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_a_divergence_at_the_default_rate_leaves_the_unadapted_answers(run, monkeypatch, caplog):
+    monkeypatch.setattr(adaptation, "SHARE_OF_RUN_LR", 1e32)
+    assert Solver(run).solve(KNOWN, adapt_steps=9) == Solver(run).solve(KNOWN)
+    assert "adaptation to known1 diverged" in caplog.text
+
+
+def test_the_callers_torch_modes_change_no_answer_and_stay(run):
+    settings = {"views": 2, "adapt_steps": 2, "task_networks": 1}
+    expected = Solver(run).solve(NEW, **settings)
+    with preserved_process(), torch.inference_mode(), torch.autocast("cpu"):
+        torch.set_default_dtype(torch.float64)
+        assert Solver(run).solve(NEW, **settings) == expected
+        assert torch.get_default_dtype() == torch.float64
+        assert torch.is_inference_mode_enabled() and torch.is_autocast_enabled("cpu")
+
+
+def test_the_models_vote_weight_decides_between_it_and_the_networks(run):
+    alone, solver = Solver(run).solve(NEW, views=1), Solver(run)
+    heavy, light = (solver.solve(NEW, views=1, task_networks=1, model_vote_weight=each) for each in (9, 0))
+    for name in NEW:
+        assert heavy[name][0]["attempt_1"] == alone[name][0]["attempt_1"] != light[name][0]["attempt_1"]
+        assert heavy[name][0]["attempt_2"] == light[name][0]["attempt_1"]
 
 
 def test_adaptation_learns_in_bfloat16(run):

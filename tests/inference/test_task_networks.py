@@ -159,9 +159,9 @@ def test_no_network_answers_beyond_30_or_the_models_largest_side_or_without_demo
         assert list(plan.compute([other], never_cancel)) == [{"drip/networks": [[]]}]
 
 
-def ranked(model, networks):
+def ranked(model, networks, model_weight=InferenceSettings.model_vote_weight):
     candidates = [Candidate(as_grid(grid), votes, None, None) for grid, votes in model]
-    joined = with_network_votes(candidates, [NetworkVote(*vote) for vote in networks])
+    joined = with_network_votes(candidates, [NetworkVote(*vote) for vote in networks], model_weight)
     return [(as_text(each.grid), each.votes, each.network_votes) for each in joined]
 
 
@@ -172,3 +172,27 @@ def test_certain_networks_outvote_the_model_and_uncertain_ones_do_not():
     assert ranked(model, [("1:3", -50.0, 1.0)]) == [("1:1", 3, 0), ("1:2", 5, 0), ("1:3", 0, 1)]
     assert ranked(model, [("1:3", -1.0, 1.0), ("1:2", -1.1, 1.0)])[0] == ("1:2", 5, 1)
     assert ranked([], [("1:3", 0.0, 0.1), ("2:33", -1.0, 0.9)]) == [("2:33", 0, 1), ("1:3", 0, 1)]
+
+
+def test_a_heavier_model_keeps_an_attempt_against_divided_networks():
+    networks = [("1:3", -0.5, 1.0)] * 9 + [("1:4", -0.5, 1.0)] * 3
+    assert [grid for grid, *_ in ranked([("1:1", 72)], networks)] == ["1:3", "1:4", "1:1"]
+    assert [grid for grid, *_ in ranked([("1:1", 72)], networks, 0.4)] == ["1:3", "1:1", "1:4"]
+
+
+def test_a_candidate_has_the_mean_log_probability_of_its_networks():
+    votes = [NetworkVote("1:3", -0.5, 1.0), NetworkVote("1:3", -1.5, 1.0)]
+    joined = with_network_votes([Candidate(as_grid("1:1"), 1, -2.0, None)], votes, 0.15)
+    assert [(each.log_probability, each.network_log_probability) for each in joined] == [(None, -1.0), (-2.0, None)]
+
+
+def test_a_task_on_which_the_networks_fail_costs_no_other_task_its_votes(monkeypatch, caplog):
+    def failing_on_drip(task, *arguments):
+        return [][0] if task.id == "drip" else network_votes(task, *arguments)
+
+    monkeypatch.setattr(task_networks, "network_votes", failing_on_drip)
+    tasks = [task_of(name, rule)[0] for name, rule in RULES.items()]
+    plan = task_networks.NetworkPlan(TaskSet.from_tasks(tasks), 1, 0, 30)
+    votes = dict(ChainMap(*plan.compute(tasks, never_cancel)))
+    assert votes.pop("drip/networks") == [[]] and [len(tests[0]) for tests in votes.values()] == [1]
+    assert "failed on drip" in caplog.text

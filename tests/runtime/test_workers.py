@@ -57,6 +57,8 @@ def test_a_dead_worker_is_an_error_and_not_a_hang():
 
 def test_a_script_needs_no_main_guard_and_its_workers_die_with_it(tmp_path):
     (script := tmp_path / "script.py").write_text(
+        "import pathlib, sys\n"
+        "sys.path.append(pathlib.Path('lib'))\n"
         "from arcring.runtime.workers import map_in_workers\n"
         "from tests.runtime.test_workers import pid_after\n"
         "for _, pid in map_in_workers(pid_after, [0, 600], 1, lambda: None):\n"
