@@ -35,6 +35,9 @@ from arcring.tasks.values import some
 logger = logging.getLogger(__name__)
 
 SHARE_OF_RUN_LR = 1 / 3
+TASK_TABLE_SPEED_UP = 10
+"""A new task's rows have few steps in which to move away from the null row. A number of steps keeps the run's rate, so
+that a stored model's answers stay the same."""
 EPISODES_PER_PASS = 128
 """A larger batch accumulates its gradient, so that neither memory nor the wait for a stop grows with it."""
 SLOW_PASS_TOKENS = 20_000
@@ -62,11 +65,18 @@ def adapt(
             except torch.OutOfMemoryError:
                 raise ArcringError("adaptation ran out of memory. Lower --adapt-batch-size.") from None
             except _Diverged as error:
-                if settings.adapt_lr is not None:
+                if settings.adapt_lr is not None or settings.adapt_embedding_lr_scale is not None:
                     raise
                 logger.warning("%s The unadapted model answers instead.", error)  # No flag is at fault.
                 return loaded
     return adapted
+
+
+def embedding_lr_scale(run: Settings, settings: AdaptationSettings) -> float:
+    if settings.adapt_embedding_lr_scale is not None:
+        return settings.adapt_embedding_lr_scale
+    is_faster = settings.adapt_steps == "auto" and run.model.task_embedding
+    return run.optim.embedding_lr_scale * (TASK_TABLE_SPEED_UP if is_faster else 1)
 
 
 def _with_own_rows(loaded: LoadedModel, tasks: TaskSet) -> LoadedModel:
@@ -93,6 +103,7 @@ def _train(
     optim = replace(
         run.optim,
         lr=settings.adapt_lr or SHARE_OF_RUN_LR * run.optim.lr,
+        embedding_lr_scale=embedding_lr_scale(run, settings),
         lr_schedule="wsd",
         warmup_steps=length.total // 10,
         lr_decay_share=0.5,

@@ -26,12 +26,15 @@ class AdaptationSettings:
     """Episodes per step, at most 1,000,000."""
     adapt_tasks: int = 1
     """Tasks in a group, which share one copy of the model. A number above that of the tasks means all."""
+    adapt_embedding_lr_scale: float | None = None
+    """The lookup tables' rate over --adapt-lr: the run's, or 10 times that with `auto` and a task embedding."""
 
     def __post_init__(self) -> None:
         require(self, "adapt_steps", 0, 1_000_000_001)
         require(self, "adapt_lr", 0, above=True)
         require(self, "adapt_batch_size", 1, 1_000_001)
         require(self, "adapt_tasks", 1)
+        require(self, "adapt_embedding_lr_scale", 0)
 
 
 @dataclass(frozen=True)

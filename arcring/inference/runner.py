@@ -188,7 +188,10 @@ class Runner:
             del inference["task_networks"], inference["model_vote_weight"]
         identity: list[object] = [weights_id, str(loaded.dtype), self._tasks.fingerprint, episodes, inference]
         if self._adaptation is not None:
-            identity.append(asdict(self._adaptation))
+            adaptation = asdict(self._adaptation)
+            if adaptation["adapt_embedding_lr_scale"] is None:
+                del adaptation["adapt_embedding_lr_scale"]
+            identity.append(adaptation)
         if self._adapts and settings.training.loss is not None:
             identity.append(settings.training.loss)
         return identity

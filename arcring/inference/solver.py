@@ -62,8 +62,8 @@ class Solver:
         """Kaggle's `{id: [{"attempt_1": grid, "attempt_2": grid}, ...]}` for a source or an `{id: task}` dict.
 
         `settings` are flags of `arcring solve`: views, rescore_views, rescore_candidates, task_networks,
-        model_vote_weight, generate_tokens, context_pairs, adapt_steps, adapt_lr, adapt_batch_size and adapt_tasks. No
-        call affects a later one.
+        model_vote_weight, generate_tokens, context_pairs, adapt_steps, adapt_lr, adapt_embedding_lr_scale,
+        adapt_batch_size and adapt_tasks. No call affects a later one.
         """
         for name in settings:
             if name not in [*RUN_SETTINGS, *ADAPTATION]:

@@ -301,6 +301,24 @@ def test_members_of_different_shapes_vote_and_rescore_together():
     assert shared >= 3
 
 
+@pytest.mark.parametrize(
+    ("steps", "given", "task_embedding", "scale"),
+    [(1, None, True, 2), ("auto", None, True, 20), ("auto", None, False, 2), ("auto", 5, True, 5), (1, 0, True, 0)],
+)
+def test_the_tables_adapt_faster_only_under_auto_with_a_task_embedding(steps, given, task_embedding, scale):
+    loaded = loaded_from(task_embedding=task_embedding, embedding_lr_scale=2.0, weight_decay=0.0, optimizer="adamw")
+    settings = AdaptationSettings(steps, 0.01, 2, adapt_embedding_lr_scale=given)
+    adapted = adaptation.adapt(loaded, random_tasks(4).select([3]), settings, Steps(1), never_cancel)
+    moved = {  # Adam's first step moves a weight by the rate.
+        name: (weight - loaded.weights[name]).abs().max().item()
+        for name, weight in adapted.model.named_parameters()
+        if "task" not in name
+    }
+    tables = max(distance for name, distance in moved.items() if "embedding" in name)
+    others = max(distance for name, distance in moved.items() if "embedding" not in name)
+    assert tables == pytest.approx(scale * others, rel=0.01)
+
+
 def test_a_large_batch_of_adaptation_is_split_and_learns_the_same(monkeypatch):
     loaded, checks = loaded_from(dropout=0, epsilon=1.0, grad_clip=0), []
     settings = AdaptationSettings(adapt_lr=0.1, adapt_batch_size=7)
