@@ -148,8 +148,9 @@ def _fits_another_revision(answers: Sequence[Sequence[Grid]] | None, task: Task)
         return bool(answers)
     solutions = [_content(pair.output) for pair in task.tests if pair.output is not None]
     attempts = [set(map(_content, grids)) for grids in answers]
-    # A model may confuse two small outputs by chance.
-    telling = {solution for solution in solutions if len(solution[1]) > _SMALL_OUTPUT}
+    # A model may confuse two small outputs by chance, or two that it picks from those of the demonstrations.
+    shown = {_content(pair.output) for pair in task.demos if pair.output is not None}
+    telling = {solution for solution in solutions if len(solution[1]) > _SMALL_OUTPUT} - shown
     misplaced = sum(own not in given and bool(given & telling) for own, given in zip(solutions, attempts, strict=True))
     return misplaced > 1
 

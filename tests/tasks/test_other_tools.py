@@ -71,6 +71,13 @@ def test_answers_for_another_revision_get_a_warning_with_the_remedy(tmp_path):
         assert ("revision" in "".join(score(write(tmp_path / "s.json", {"frame": answers}), tasks)[1])) == warned
 
 
+def test_confusing_two_outputs_of_the_demonstrations_is_no_sign_of_another_revision(tmp_path):
+    pairs = [{"input": [[colour]], "output": [[colour] * 5] * 5} for colour in (1, 2)]
+    swapped = [{"attempt_1": pair["output"], "attempt_2": [[0]]} for pair in reversed(pairs)]
+    tasks = write(tmp_path / "classes.json", {"train": pairs, "test": pairs})
+    assert score(write(tmp_path / "s.json", {"classes": swapped}), tasks) == (0, [])
+
+
 def test_kaggles_download_names_files_that_can_be_given_also_inside_its_zip(tmp_path):
     folder = shutil.copytree(CASES / "kaggle-download/dl", tmp_path / "dl")
     sample = write(folder / "sample_submission.json", {"a": [{"attempt_1": [[8, 1]], "attempt_2": [[0]]}]})
