@@ -12,9 +12,9 @@ import tyro
 from arcring.config.request import parse_flags
 from arcring.errors import UserError
 from arcring.files import user_path
-from arcring.tasks.scoring import score_submission, size_label
+from arcring.tasks.scoring import score_submission, size_label, task_scores
 from arcring.tasks.sources import load_source
-from arcring.tasks.submission import read_submission
+from arcring.tasks.submission import read_submission, refuse_other_tasks
 from arcring.tasks.values import count
 
 
@@ -27,15 +27,16 @@ class Options:
     tasks: Annotated[str, tyro.conf.arg(metavar="SRC")]
     """The tasks with their solutions: arc1:train, arc1:eval, arc2:train, arc2:eval, a folder or a file."""
     json: tyro.conf.FlagCreatePairsOff[bool] = False
-    """Print one JSON object, with the scores as fractions."""
+    """Print one JSON object, with the scores as fractions, and each task's score."""
 
 
 def main(argv: Sequence[str]) -> None:
     options = parse_flags(Options, "score", argv)
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     submission, tasks = read_submission(user_path(options.submission)), load_source(options.tasks)
+    refuse_other_tasks(submission, tasks, str(options.submission), options.tasks)
     try:
-        scores = score_submission(submission, tasks)
+        scores = score_submission(submission, tasks) | {"per_task": task_scores(submission, tasks)}
     except UserError as error:
         raise UserError(f"{options.tasks}: {error}") from None
     print(json.dumps(scores, indent=2) if options.json else _as_text(scores))

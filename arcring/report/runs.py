@@ -11,7 +11,7 @@ from arcring.errors import UserError
 from arcring.report.answers import TaskStore, judge_task
 from arcring.report.curves import Curves
 from arcring.tasks.scoring import mismatches, score_submission
-from arcring.tasks.submission import read_submission
+from arcring.tasks.submission import read_submission, refuse_other_tasks
 from arcring.telemetry import records
 from arcring.telemetry.records import EVENTS_FILE, METRICS_FILE, STATUS_FILE, Record
 
@@ -39,8 +39,7 @@ def describe_submission(path: Path, name: str, source: str, store: TaskStore) ->
     submission, tasks = read_submission(path), store.load(source)
     notes: list[str] = []
     found = store.find(source, [task_id for task_id, tests in zip(tasks.ids, tasks.test_counts, strict=True) if tests])
-    if not submission.keys() & found.keys():
-        raise UserError(f"{path} answers none of the tasks of {source}. Give --tasks the set that it was made for.")
+    refuse_other_tasks(submission, tasks, str(path), source)
     scores: Record = {"source": source}
     if any(all(pair.output is not None for pair in task.tests) for _, task in found.values()):
         scores |= score_submission(submission, tasks)

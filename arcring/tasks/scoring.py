@@ -17,12 +17,6 @@ from arcring.tasks.values import count, some
 logger = logging.getLogger(__name__)
 
 SIZE_LIMITS = (10, 15, 20, 30)  # Of a task's largest side. Larger tasks make a last group.
-_SMALL_OUTPUT = 9  # cells
-_OTHER_REVISION = (
-    "The answers differ in number or order from the test inputs in {}: {}. They may be for another revision of this "
-    "set, as Kaggle's ARC-AGI-2 is to GitHub's, and then the score is too low. Give --tasks the files that they were "
-    "made from, such as Kaggle's X_challenges.json with its X_solutions.json beside it."
-)
 
 Candidates = Mapping[str, Sequence[Sequence[Grid]]]  # task id -> test input -> grids
 
@@ -45,6 +39,13 @@ def score_submission(submission: Submission, tasks: TaskSet) -> dict[str, Any]:
         "score_interval": wilson_interval(score, len(solved)),
         "by_size": _by_size(scored, solved),
     }
+
+
+def task_scores(submission: Submission, tasks: TaskSet) -> list[dict[str, Any]]:
+    """The id and score of each task that has all its solutions."""
+    scored = _scorable(tasks)
+    solved = _solved(submission, scored)
+    return [{"id": task.id, "score": sum(tests) / len(tests)} for task, tests in zip(scored, solved, strict=True)]
 
 
 def describe_by_size(by_size: Sequence[Mapping[str, Any]]) -> str:
@@ -125,35 +126,11 @@ def _mean_share(solved: list[list[bool]]) -> float:
 def mismatches(submission: Submission, tasks: TaskSet) -> Iterator[str]:
     """A warning for each way in which the submission does not fit the tasks."""
     known, scored = set(tasks.ids), _scorable(tasks)
-    surplus = {task.id: len(submission.get(task.id, ())) - len(task.tests) for task in scored}
+    short = [task.id for task in scored if len(submission.get(task.id, ())) < len(task.tests)]
     for ids, message in (
-        (known - surplus.keys(), "The scores leave out {} without a full set of solutions: {}."),
+        (known - {task.id for task in scored}, "The scores leave out {} without a full set of solutions: {}."),
         (submission.keys() - known, "The submission answers {} not in this set, which do not count: {}."),
-        ([id for id, extra in surplus.items() if extra < 0], "Answers are missing, and count as unsolved, in {}: {}."),
-        ([id for id, extra in surplus.items() if extra > 0], "Surplus answers are ignored in {}: {}."),
-        ([task.id for task in scored if _fits_another_revision(submission.get(task.id), task)], _OTHER_REVISION),
+        (short, "Answers are missing, and count as unsolved, in {}: {}."),
     ):
         if ids:
             yield message.format(count(len(ids), "task"), some(sorted(ids)))
-    if submission and not submission.keys() & known and all(task.id.startswith(task.key[:16]) for task in scored):
-        yield (
-            "The tasks' file gives them no ids, so they are named by their content, and no answer fits. "
-            "Give --tasks a copy of the set that has its ids, such as arc1:eval or arc2:eval."
-        )
-
-
-def _fits_another_revision(answers: Sequence[Sequence[Grid]] | None, task: Task) -> bool:
-    """Whether the answers are for another number of test inputs, or are the solutions in another order."""
-    if not answers or len(answers) != len(task.tests):
-        return bool(answers)
-    solutions = [_content(pair.output) for pair in task.tests if pair.output is not None]
-    attempts = [set(map(_content, grids)) for grids in answers]
-    # A model may confuse two small outputs by chance, or two that it picks from those of the demonstrations.
-    shown = {_content(pair.output) for pair in task.demos if pair.output is not None}
-    telling = {solution for solution in solutions if len(solution[1]) > _SMALL_OUTPUT} - shown
-    misplaced = sum(own not in given and bool(given & telling) for own, given in zip(solutions, attempts, strict=True))
-    return misplaced > 1
-
-
-def _content(grid: Grid) -> tuple[tuple[int, ...], bytes]:
-    return grid.shape, grid.astype(np.uint8, copy=False).tobytes()

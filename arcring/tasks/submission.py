@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,14 @@ from arcring.tasks.documents import is_csv_submission, only_document, open_text,
 from arcring.tasks.folders import JSON_SUFFIX, SourceFile, is_container, listings, named_entry
 from arcring.tasks.formats import holds_pairs
 from arcring.tasks.submission_csv import parse_csv
+from arcring.tasks.task import Grid, Task, TaskSet
 from arcring.tasks.values import count, describe, plain_key, some
 
-__all__ = ["Submission", "as_json", "read_submission", "submission_files", "write_submission"]
+__all__ = ["Submission", "as_json", "read_submission", "refuse_other_tasks", "submission_files", "write_submission"]
 
 logger = logging.getLogger(__name__)
+
+_SMALL_OUTPUT = 9  # A model may write a grid of up to this many cells by chance.
 
 
 def as_json(submission: Submission) -> dict[str, list[dict[str, list[list[int]]]]]:
@@ -49,6 +52,48 @@ def submission_files(path: Path) -> list[Path]:
     if not is_container(path):
         return [named_entry(path).file]
     return [entry.file for entries in listings(path, []) for entry in entries if _is_json(entry) or _is_csv(entry)]
+
+
+def refuse_other_tasks(submission: Submission, tasks: TaskSet, name: str, source: str) -> None:
+    """Raise if the submission `name` was made for other tasks than those of `source`. It may be incomplete."""
+    answered = tasks.select(row for row, task_id in enumerate(tasks.ids) if task_id in submission)
+    if submission and not answered:
+        unnamed = all(task_id.startswith(key[:16]) for task_id, key in zip(tasks.ids, tasks.keys, strict=True))
+        cause = ", whose file gives them no ids" if unnamed else ""
+        raise UserError(
+            f"{name} answers none of the tasks of {source}{cause}. It answers {some(sorted(submission))}. "
+            "Give --tasks the set that it was made for, with the same ids."
+        )
+    if others := [task.id for task in answered if _is_for_other_inputs(submission[task.id], task)]:
+        raise UserError(
+            f"{name} was made for other tasks than those of {source}: its answers differ in number or order from the "
+            f"test inputs of {count(len(others), 'task')}: {some(others)}. Give --tasks the files that it was made "
+            "from. Kaggle's ARC-AGI-2 is another revision than arc2:eval, so answers to it need "
+            "`--tasks arc-agi_evaluation_challenges.json`, with the solutions file beside it."
+        )
+
+
+def _is_for_other_inputs(answers: Sequence[Sequence[Grid]], task: Task) -> bool:
+    """Whether there are more answers than test inputs, or some answers solve another test input than their own."""
+    attempts = [{_content(grid) for grid in grids if grid.size} for grids in answers]
+    if any(attempts[len(task.tests) :]):
+        return True
+    solutions = [None if pair.output is None else _content(pair.output) for pair in task.tests]
+    # A solution in the wrong place proves nothing if the model could have copied it from the task or guessed it.
+    shown = [*(grid for pair in task.demos for grid in pair), *(pair.input for pair in task.tests)]
+    copies = {_content(view) for grid in shown if grid is not None for view in _symmetries(grid)}
+    telling = {solution for solution in solutions if solution and len(solution[1]) > _SMALL_OUTPUT} - copies
+    misplaced = sum(own not in given and bool(given & telling) for own, given in zip(solutions, attempts, strict=False))
+    # A full list in another order misplaces two answers or more. A list that lacks an input may misplace just one.
+    return misplaced >= (1 if len(answers) < len(task.tests) else 2)
+
+
+def _symmetries(grid: Grid) -> list[Grid]:
+    return [side[::down, ::across] for side in (grid, grid.T) for down in (1, -1) for across in (1, -1)]
+
+
+def _content(grid: Grid) -> tuple[tuple[int, ...], bytes]:
+    return grid.shape, grid.tobytes()
 
 
 def _only_submission(path: Path) -> Path | None:

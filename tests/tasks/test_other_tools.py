@@ -62,22 +62,6 @@ def test_extra_pairs_may_be_limited_and_are_checked_only_when_read(tmp_path):
     assert "3 pairs under 'arc-gen'" in lines[0]
 
 
-def test_answers_for_another_revision_get_a_warning_with_the_remedy(tmp_path):
-    result, lines = score(CASES / "other-revision/submission.json", CASES / "other-revision/tasks")
-    assert result == 0 and "another revision" in lines[-1] and "Give --tasks" in lines[-1]
-    tasks = write(tmp_path / "frame.json", example("frame"))
-    right = [{"attempt_1": grid, "attempt_2": grid} for grid in solutions(examples())["frame"]]
-    for answers, warned in ((right, False), (right[:1] * 2, False), (right[::-1], True), (right[1:], True)):
-        assert ("revision" in "".join(score(write(tmp_path / "s.json", {"frame": answers}), tasks)[1])) == warned
-
-
-def test_confusing_two_outputs_of_the_demonstrations_is_no_sign_of_another_revision(tmp_path):
-    pairs = [{"input": [[colour]], "output": [[colour] * 5] * 5} for colour in (1, 2)]
-    swapped = [{"attempt_1": pair["output"], "attempt_2": [[0]]} for pair in reversed(pairs)]
-    tasks = write(tmp_path / "classes.json", {"train": pairs, "test": pairs})
-    assert score(write(tmp_path / "s.json", {"classes": swapped}), tasks) == (0, [])
-
-
 def test_kaggles_download_names_files_that_can_be_given_also_inside_its_zip(tmp_path):
     folder = shutil.copytree(CASES / "kaggle-download/dl", tmp_path / "dl")
     sample = write(folder / "sample_submission.json", {"a": [{"attempt_1": [[8, 1]], "attempt_2": [[0]]}]})
@@ -233,15 +217,12 @@ def test_a_parquet_row_may_hold_its_only_test_without_a_list(tmp_path, write_par
         assert as_lists(load_source(path)) == {"a": task}
 
 
-def test_a_download_with_several_splits_and_no_ids_says_so(tmp_path, write_parquet):
+def test_a_download_with_several_splits_says_so(tmp_path, write_parquet):
     for split, task in zip(("train", "test"), A_AND_B.values(), strict=True):
         path = write_parquet(tmp_path / f"set/data/{split}-00000-of-00001.parquet", [task])
         tasks, lines = load(tmp_path / "set")
         assert len(lines) == len(tasks) - 1
     assert "the splits test, train are read as one set" in lines[0] and path in lines[0]
-    submission = CASES / "csv-and-parquet/submission.csv"
-    assert "gives them no ids" in score(submission, path)[1][-1]
-    assert "no ids" not in "".join(score(submission, CASES / "csv-and-parquet/tasks.parquet")[1])
 
 
 def test_parquet_that_cannot_be_read_says_why(tmp_path, write_parquet, monkeypatch):

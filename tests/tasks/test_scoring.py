@@ -66,11 +66,9 @@ def test_missing_answers_are_unsolved_and_extra_ones_are_reported():
     submission = {"crop": [(WRONG, WRONG), *MIXED["crop"]], "frame": MIXED["frame"][:1], "other": MIXED["crop"]}
     with messages() as lines:
         assert score_submission(submission, TASKS)["score"] == 0.5 / 3
-    assert "in 2 tasks: crop, frame. They may be for another revision" in lines.pop()
     assert lines == [
         "The submission answers 1 task not in this set, which do not count: other.",
         "Answers are missing, and count as unsolved, in 2 tasks: fall, frame.",
-        "Surplus answers are ignored in 1 task: crop.",
     ]
 
 
