@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -21,6 +22,7 @@ from arcring.tasks.folders import (
     is_same_file,
     listings,
     named_entry,
+    without_suffix,
 )
 from arcring.tasks.formats import ExtraPairs
 from arcring.tasks.parquet import NoTaskColumns, parse_parquet
@@ -75,6 +77,13 @@ def _repeated_id(task_id: str, first: str, second: str, path: Path) -> UserError
 
 def reads_file(path: Path, file: Path) -> bool:
     """Whether reading `path` takes tasks or solutions from `file`. A stray in a folder is not read in that sense."""
+    if "solution" in file.name.lower():
+        entries = itertools.chain(*listings(path, [])) if is_container(path) else [named_entry(path)]
+        stem = without_suffix(file.name).lower()
+        if any(Path(_solutions_key(e)).name == stem and is_same_file(e.file.parent, file.parent) for e in entries):
+            return True
+    if not os.path.lexists(file):
+        return False
     if not is_container(path):
         return any(entry and is_same_file(entry.file, file) for entry in _named_file(path))
     return any(

@@ -120,11 +120,9 @@ def stream_source(text: str) -> Iterator[Task]:
 def source_reads(source: str, path: Path) -> bool:
     """Whether `path` is, by any link, a file from which `source` takes tasks or solutions.
 
-    A file that a folder source passes over, such as an earlier submission, is not.
+    So is an X_solutions that does not exist yet. A file that a folder source passes over, such as a submission, is not.
     """
     location = parse_source(source).location
-    if not _exists(str(path)):
-        return False
     if location in BUILT_IN:
         return is_same_file(_arckit_file(location), path)
     return _is_local(location) and reads_file(_path(location), path)
