@@ -2,8 +2,7 @@
 
 from arcring.checkpoint.export import write_export
 from arcring.checkpoint.lease import Lease
-from arcring.checkpoint.manifest import CheckpointVanished
-from arcring.checkpoint.reading import Checkpoint
+from arcring.checkpoint.reading import Checkpoint, CheckpointVanished
 from arcring.checkpoint.recovery import open_checkpoint, recover
 from arcring.checkpoint.saver import Saver
 

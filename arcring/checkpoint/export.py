@@ -6,8 +6,8 @@ from pathlib import Path
 
 from safetensors.torch import save
 
-from arcring.checkpoint.manifest import write_file, write_manifest
 from arcring.checkpoint.reading import EXPORT_CONFIG, EXPORT_KIND, EXPORT_WEIGHTS, Checkpoint, is_export
+from arcring.checkpoint.writing import write_file, write_manifest
 from arcring.errors import ArcringError, UserError, is_wrong_path
 from arcring.files import sync_path
 

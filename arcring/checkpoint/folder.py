@@ -1,14 +1,25 @@
-"""The names and links in a run folder, which are those of `cycling_utils.AtomicDirectory`."""
+"""A run folder's names and links, which are those of `cycling_utils.AtomicDirectory`, and the run that owns it."""
 
 import itertools
+import json
 import logging
 import os
 import re
 import shutil
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
-from arcring.checkpoint.reading import is_saved
+from arcring.checkpoint.reading import (
+    STATE,
+    CheckpointDamaged,
+    CheckpointVanished,
+    NewerFormat,
+    check_contents,
+    is_saved,
+    read_manifest,
+)
+from arcring.errors import UserError
 
 LATEST = "latest"
 BEST = "best"
@@ -25,6 +36,11 @@ _STAGED = ("saving", "probe", "config.json", "status.json", "metrics.jsonl", *LI
 _TEMPORARY = re.compile(rf"\.({'|'.join(map(re.escape, _STAGED))}|{_CHECKPOINT.pattern})\.[0-9a-f]{{8}}\.tmp")
 
 log = logging.getLogger(__name__)
+
+CONFIG_FILE = "config.json"
+
+_RUN_ID = re.compile(rb'"run_id": "([^"]*)"')
+_HEAD_BYTES = 256  # The id is among a state's first keys. The task keys after it may take megabytes.
 
 
 def checkpoint_name(number: int, force: bool) -> str:
@@ -147,3 +163,58 @@ def _delete(path: Path) -> None:
             path.unlink(missing_ok=True)
     except OSError as error:  # NFS refuses while a reader has a file open.
         log.warning("Could not remove %s (%s). The next start will try again.", path, error)
+
+
+def run_id_in(state: bytes) -> str | None:
+    match = _RUN_ID.search(state, 0, _HEAD_BYTES)
+    return match[1].decode(errors="replace") if match else None
+
+
+def run_id_of(checkpoint: Path) -> str | None:
+    with suppress(OSError), (checkpoint / STATE).open("rb") as file:
+        return run_id_in(file.read(_HEAD_BYTES))
+    return None
+
+
+def configured_run_id(run_dir: Path) -> str | None:
+    """The run that last started in this folder."""
+    with suppress(OSError, ValueError, RecursionError, KeyError, TypeError):
+        return str(json.loads((run_dir / CONFIG_FILE).read_bytes())["run_id"])
+    return None
+
+
+def left_behind(run_dir: Path, run_id: str | None) -> Path | None:
+    """The newest checkpoint that this run left behind when it went back."""
+    paths = (path for earlier in earlier_folders(run_dir) for path in saved(earlier))
+    return next((path for path in paths if run_id_of(path) == run_id), None)
+
+
+def of_other_runs(run_dir: Path, paths: list[Path]) -> dict[Path, str]:
+    """Those of the checkpoints `paths` that are not of this folder's run, each with a sentence that says so."""
+    ids = {path: run_id for path in paths if (run_id := run_id_of(path)) is not None}
+    own = configured_run_id(run_dir)
+    # A damaged id must not make a checkpoint another run's.
+    if len({*ids.values(), own} - {None}) > 1:
+        ids = {path: run_id for path, run_id in ids.items() if run_id == own or _has_intact_state(path)}
+    if own is None or not (own in ids.values() or left_behind(run_dir, own)):
+        if len(set(ids.values())) < 2:
+            return {}
+        own = ids.get(link_target(run_dir, LATEST) or run_dir)
+    if own is None:
+        newest = {run_id: path.name for path, run_id in reversed(ids.items())}
+        raise UserError(
+            f"{run_dir} holds checkpoints of {len(newest)} runs ({', '.join(newest.values())}), and nothing says "
+            "which is its own. Move those of the other runs out of it."
+        )
+    return {
+        path: f"it belongs to another run ({run_id}, not {own}). To resume it, move it to an empty folder"
+        for path, run_id in ids.items()
+        if run_id != own
+    }
+
+
+def _has_intact_state(path: Path) -> bool:
+    with suppress(CheckpointDamaged, CheckpointVanished, NewerFormat):
+        check_contents(path, read_manifest(path), [STATE])
+        return True
+    return False

@@ -1,5 +1,7 @@
-"""An opened checkpoint or export, and its tensors."""
+"""Opening a checkpoint or an export: its manifest, the checks of its files, and its tensors."""
 
+import errno
+import hashlib
 import io
 import json
 import pickle
@@ -16,20 +18,18 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from arcring.checkpoint.manifest import (
-    MANIFEST,
-    METADATA,
-    STATE,
-    CheckpointDamaged,
-    CheckpointVanished,
-    Manifest,
-    check_contents,
-    check_sizes,
-    read_manifest,
-    reading,
-)
-from arcring.errors import UserError
+from arcring.errors import ArcringError, UserError
 from arcring.runtime.shards import local
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+METADATA = ".metadata"
+STATE = "arcring_state.json"
+
+Manifest = dict[str, Any]
+Files = dict[str, dict[str, Any]]  # Each file's size and checksum, by name.
+
+_DAMAGE_ERRNOS = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EIO, errno.ESTALE)
 
 EXPORT_CONFIG = "config.json"
 EXPORT_WEIGHTS = "model.safetensors"
@@ -45,6 +45,104 @@ _ALLOWED_GLOBALS = {
         *("TensorProperties", "_MEM_FORMAT_ENCODING"),
     },
 }
+
+
+class CheckpointVanished(UserError):
+    """The folder was pruned or replaced while it was being read."""
+
+    def __init__(self, folder: Path, cause: str = "it was removed or replaced while it was being read") -> None:
+        super().__init__(f"cannot use {folder}: {cause}. Try again, or name the run folder to get its newest.")
+        self.cause = cause
+
+
+class CheckpointDamaged(UserError):
+    """The folder does not hold what its manifest says."""
+
+    def __init__(self, folder: Path, cause: str) -> None:
+        super().__init__(f"{folder} is damaged: {cause}. Restore it from a copy, or use another checkpoint.")
+        self.cause = cause
+
+
+class NewerFormat(UserError):
+    """A later version of arcring wrote the folder."""
+
+
+@contextmanager
+def reading(folder: Path) -> Iterator[None]:
+    """Classify an OSError: the folder has vanished, it is damaged, or it cannot be accessed."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _DAMAGE_ERRNOS:
+            kind = UserError if isinstance(error, PermissionError) else ArcringError
+            raise kind(f"cannot read {folder}: {error}. Check its permissions and its disk.") from error
+        if not folder.exists():
+            raise CheckpointVanished(folder) from error
+        name = Path(error.filename).name if error.filename else "a file"
+        raise CheckpointDamaged(folder, f"{name} cannot be read ({error.strerror})") from error
+
+
+def read_manifest(folder: Path, name: str = MANIFEST) -> Manifest:
+    with reading(folder):
+        content = (folder / name).read_bytes()
+    try:
+        manifest = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointDamaged(folder, f"{name} is not JSON") from error
+    if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
+        raise CheckpointDamaged(folder, f"{name} gives no format")
+    if manifest["format"] > FORMAT:
+        raise NewerFormat(
+            f"{folder} has format {manifest['format']}, which is newer than the format {FORMAT} "
+            "that this version reads. Upgrade arcring."
+        )
+    if manifest.get("checksum") != manifest_checksum(manifest):
+        raise CheckpointDamaged(folder, f"{name} does not match its checksum")
+    if not _is_well_formed(manifest):
+        raise CheckpointDamaged(folder, f"{name} lacks the step or the epoch, or has a bad list of files")
+    return manifest
+
+
+def check_sizes(folder: Path, manifest: Manifest) -> None:
+    for name, entry in manifest["files"].items():
+        with reading(folder):
+            size = (folder / name).stat().st_size
+        if size != entry["size"]:
+            raise CheckpointDamaged(folder, f"{name} has {size} bytes, not {entry['size']}")
+
+
+def check_contents(folder: Path, manifest: Manifest, names: Iterable[str]) -> None:
+    for name in names:
+        if name not in manifest["files"]:
+            raise CheckpointDamaged(folder, f"its manifest does not list {name}")
+        with reading(folder), (folder / name).open("rb") as file:
+            if checksum_label(hashlib.file_digest(file, "sha256")) != manifest["files"][name]["checksum"]:
+                raise CheckpointDamaged(folder, f"{name} does not match its checksum")
+
+
+def checksum_label(digest: Any) -> str:
+    return f"sha256:{digest.hexdigest()}"
+
+
+def manifest_checksum(manifest: Manifest) -> str:
+    fields = {key: value for key, value in manifest.items() if key != "checksum"}
+    return checksum_label(hashlib.sha256(json.dumps(fields, sort_keys=True).encode()))
+
+
+def _is_well_formed(manifest: Manifest) -> bool:
+    files = manifest.get("files")
+    return (
+        all(isinstance(manifest.get(key), int | float) for key in ("step", "epoch"))
+        and isinstance(files, dict)
+        and all(_is_file_entry(name, entry) for name, entry in files.items())
+    )
+
+
+def _is_file_entry(name: str, entry: Any) -> bool:
+    """A name must not lead out of the folder. Size 0 is refused, because pipes and devices report it."""
+    if name in ("", ".", "..") or "/" in name or not name.isprintable() or not isinstance(entry, dict):
+        return False
+    return isinstance(entry.get("size"), int) and entry["size"] > 0 and "checksum" in entry
 
 
 class Checkpoint(ABC):

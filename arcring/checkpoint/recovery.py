@@ -1,21 +1,30 @@
-"""Finding the newest sound checkpoint, and putting a run folder in order after a crash, a move or a copy."""
+"""Finding a run's sound checkpoints, and putting its folder in order after a crash, a copy or a rewind."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from arcring.checkpoint import folder
-from arcring.checkpoint.folder import BEST, CYCLING_LINK, LATEST, LINKS
+from arcring.checkpoint.folder import BEST, CYCLING_LINK, LATEST, LINKS, configured_run_id, of_other_runs, run_id_of
 from arcring.checkpoint.lease import Lease
-from arcring.checkpoint.manifest import (
+from arcring.checkpoint.reading import (
+    EXPORT_WEIGHTS,
     STATE,
+    Checkpoint,
     CheckpointDamaged,
     CheckpointVanished,
+    Export,
+    Manifest,
+    NewerFormat,
+    Sharded,
     check_sizes,
+    is_export,
+    is_saved,
     read_manifest,
     reading,
 )
-from arcring.checkpoint.ownership import configured_run_id, of_other_runs, run_id_of
-from arcring.checkpoint.reading import EXPORT_WEIGHTS, Checkpoint, Export, Sharded, is_export, is_saved
 from arcring.errors import ArcringError, UserError
 from arcring.files import sync_path
 
@@ -230,3 +239,96 @@ def _adopt(copy: Path) -> None:
         if home in faults:
             log.warning("%s is damaged: %s. It is kept as %s.", home, faults[home], folder.set_aside(home).name)
         copy.rename(home)
+
+
+def own_manifests(run_dir: Path) -> Iterator[tuple[Path, Manifest]]:
+    """The run's checkpoints, newest first."""
+    for path in own_checkpoints(run_dir):
+        with suppress(CheckpointDamaged, CheckpointVanished):
+            yield path, read_manifest(path)
+
+
+def checkpoint_at(run_dir: Path, step: int) -> Checkpoint:
+    manifests = list(own_manifests(run_dir)) if run_dir.is_dir() else []
+    steps = {manifest["step"]: path for path, manifest in reversed(manifests)}
+    if step not in steps:
+        nearest = sorted(sorted({0, *steps}, key=lambda other: abs(other - step))[:5])
+        raise UserError(
+            f"{run_dir} has no checkpoint of step {step}. "
+            f"Give --rewind a step that it has, such as {', '.join(map(str, nearest))}."
+        )
+    return Sharded(steps[step])
+
+
+def leave_behind(run_dir: Path, kept: Path | None, destination: Path) -> None:
+    """Move the checkpoints after `kept`, or all, to `destination`. Call it while holding the lease, after `recover`.
+
+    They move oldest first, so after a kill the run still has its newest and the same call finishes the work.
+    """
+    number = -1 if kept is None else folder.number_of(kept)
+    later = [path for path in own_checkpoints(run_dir) if folder.number_of(path) > number]
+    if kept is None:
+        later += folder.kept_aside(run_dir)  # They would show that checkpoints have been lost.
+    if not later:
+        return
+    destination.mkdir(exist_ok=True)
+    for name in (*folder.LINKS, *folder.earlier_best_links(run_dir)):
+        if folder.link_target(run_dir, name) in later:
+            (run_dir / name).rename(destination / name)
+    for path in reversed(later):
+        path.rename(destination / path.name)
+    sync_path(destination)
+    sync_path(run_dir)
+    if kept is not None:
+        recover(run_dir)  # This makes the links again.
+
+
+@dataclass
+class Entry:
+    name: str
+    status: str
+    """sound, unverified, damaged, missing, newer, foreign or aside."""
+    step: int | None = None
+    epoch: int | None = None
+    size: int | None = None
+    links: list[str] = field(default_factory=list)
+    problem: str | None = None
+
+
+def list_checkpoints(path: Path, verify: bool) -> list[Entry]:
+    """A run folder's checkpoints, oldest first, or the one checkpoint or export that `path` names."""
+    found = locate(path)
+    with reading(found):
+        return [_inspect(found, verify)] if is_single(found) else _list_run(found, verify)
+
+
+def _list_run(run_dir: Path, verify: bool) -> list[Entry]:
+    entries = {path: Entry(path.name, "aside") for path in folder.kept_aside(run_dir)}
+    for path in folder.numbered(run_dir) + copied_links(run_dir):
+        try:
+            if is_saved(path):
+                entries[path] = _inspect(path, verify)
+            elif path.exists():
+                entries[path] = Entry(path.name, "foreign", problem="it has no manifest")
+        except CheckpointVanished:
+            continue  # A live run pruned it.
+    entries |= {path: Entry(path.name, "missing", problem=cause) for path, cause in lost_targets(run_dir).items()}
+    with suppress(UserError):  # No run is known to be the folder's own.
+        for path, cause in of_other_runs(run_dir, folder.saved(run_dir)).items():
+            if path in entries:
+                entries[path].status, entries[path].problem = "foreign", cause
+    for name in (folder.LATEST, folder.BEST, *folder.earlier_best_links(run_dir)):
+        if (target := folder.link_target(run_dir, name)) in entries:
+            entries[target].links.append(name)
+    return [entries[path] for path in sorted(entries, key=folder.number_of)]
+
+
+def _inspect(path: Path, verify: bool) -> Entry:
+    try:
+        checkpoint = open_single(path, verify)
+    except CheckpointDamaged as error:
+        return Entry(path.name, "damaged", problem=error.cause)
+    except NewerFormat as error:
+        return Entry(path.name, "newer", problem=str(error))
+    size = sum(entry["size"] for entry in checkpoint.manifest["files"].values())
+    return Entry(path.name, "sound" if verify else "unverified", checkpoint.step, checkpoint.epoch, size)

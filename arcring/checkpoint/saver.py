@@ -15,8 +15,7 @@ from torch import Tensor
 
 from arcring.checkpoint import folder
 from arcring.checkpoint.lease import Lease
-from arcring.checkpoint.publishing import Publisher, SaveRequest
-from arcring.checkpoint.writing import Snapshot, Writer
+from arcring.checkpoint.writing import Publisher, SaveRequest, Snapshot, Writer
 from arcring.errors import ArcringError
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tyro
 
-from arcring.checkpoint.listing import Entry, list_checkpoints
+from arcring.checkpoint.recovery import Entry, list_checkpoints
 from arcring.config.request import parse_flags
 from arcring.errors import ArcringError
 from arcring.files import user_path

@@ -1,6 +1,7 @@
 """arcring data SRC [--json] [--overlap OTHER] [--show ID] [--pack OUT]"""
 
 import difflib
+import itertools
 import json
 import logging
 import os
@@ -11,19 +12,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import tyro
 from tqdm import tqdm
 
 from arcring.config.request import parse_flags
 from arcring.errors import UserError
 from arcring.files import user_path
-from arcring.tasks.drawing import draw_task
-from arcring.tasks.overlap import describe_leak_by_id, found_in
+from arcring.tasks.overlap import describe_leak_by_id, found_in, recurring_test_pairs
 from arcring.tasks.pack import open_pack, write_pack
 from arcring.tasks.sources import load_source, source_reads, stream_source
-from arcring.tasks.summary import QUANTILES, summarise
-from arcring.tasks.task import Pair, Task, TaskSet
-from arcring.tasks.values import some
+from arcring.tasks.task import Grid, Pair, Task, TaskSet
+from arcring.tasks.values import printable, some
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +35,12 @@ _OVERLAP_ROWS = {
     "test_inputs": "test inputs",
     "test_pairs": "test inputs with their answers",
 }
+
+QUANTILES = {"min": 0.0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
+
+# The nearest of a terminal's 256 colours to ARC's, each with a shade for its digit: (background, text).
+_PALETTE = [(16, 240), (32, 231), (203, 16), (41, 16), (220, 16), (248, 16), (199, 16), (208, 16), (117, 16), (88, 231)]
+_ARROW = "  ->  "
 
 
 @dataclass(frozen=True)
@@ -133,3 +139,62 @@ def _overlap_lines(name: str, other: str, found: dict[str, Any]) -> list[str]:
     for row, ids in {"tasks with such an answer": answered, "ids with other grids": found["tasks_by_id"]}.items():
         lines.append(f"  {row:<34}{len(ids):,}" + (f": {some(ids, 3)}" if ids else ""))
     return lines
+
+
+def summarise(tasks: TaskSet) -> dict[str, Any]:
+    shapes = tasks.shapes.astype(np.int64)
+    pair_cells = shapes[:, 0] * shapes[:, 1] + shapes[:, 2] * shapes[:, 3]
+    demo_cells = pair_cells.copy()
+    demo_cells[tasks.test_pairs] = 0
+    starts = tasks.pair_starts[:-1]
+    return {
+        "tasks": len(tasks),
+        "demo_pairs": int(tasks.demo_counts.sum()),
+        "test_inputs": len(tasks.test_pairs),
+        "test_outputs": int(np.count_nonzero(shapes[tasks.test_pairs, 2])),
+        "recurring_test_pairs": recurring_test_pairs(tasks),
+        "families": len(set(tasks.families) - {""}),
+        "fingerprint": tasks.fingerprint,
+        "lengths": {
+            "demo_pairs_per_task": _quantiles(tasks.demo_counts),
+            "demo_cells_per_task": _quantiles(np.add.reduceat(demo_cells, starts)),
+            "cells_per_pair": _quantiles(pair_cells),
+            "largest_side_per_task": _quantiles(tasks.largest_sides),
+        },
+    }
+
+
+def _quantiles(values: np.ndarray) -> dict[str, int]:
+    return {name: round(float(np.quantile(values, share))) for name, share in QUANTILES.items()}
+
+
+def draw_task(task: Task, colour: bool, columns: int) -> str:
+    """Each output stands beside its input if that fits in `columns`, and below it otherwise."""
+    lines = [printable(task.id + (f" ({task.family})" if task.family else ""))]
+    for name, pairs in (("train", task.demos), ("test", task.tests)):
+        for index, pair in enumerate(pairs):
+            sizes = " -> ".join("?" if grid is None else f"{grid.shape[0]}x{grid.shape[1]}" for grid in pair)
+            lines += ["", f"{name}[{index}]  {sizes}", *_draw_pair(pair, colour, columns)]
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _draw_pair(pair: Pair, colour: bool, columns: int) -> list[str]:
+    width = pair.input.shape[1]
+    cell = 2 if 2 * max(grid.shape[1] for grid in pair if grid is not None) <= columns else 1
+    left = _draw_grid(pair.input, colour, cell)
+    if pair.output is None:
+        return left
+    right = _draw_grid(pair.output, colour, cell)
+    if cell * (width + pair.output.shape[1]) + len(_ARROW) > columns:
+        return [*left, _ARROW.strip(), *right]
+    return [
+        (before or " " * cell * width) + (_ARROW if row == 0 else " " * len(_ARROW)) + after
+        for row, (before, after) in enumerate(itertools.zip_longest(left, right, fillvalue=""))
+    ]
+
+
+def _draw_grid(grid: Grid, colour: bool, cell: int) -> list[str]:
+    marks = [str(value).ljust(cell) for value in range(10)]
+    if colour:
+        marks = [f"\x1b[48;5;{back};38;5;{text}m{mark}" for mark, (back, text) in zip(marks, _PALETTE, strict=True)]
+    return ["".join(marks[value] for value in row) + ("\x1b[0m" if colour else "") for row in grid.tolist()]

@@ -12,7 +12,7 @@ from arcring.checkpoint.reading import EXPORT_CONFIG, EXPORT_WEIGHTS
 from arcring.config.request import only_named, parse_flags
 from arcring.errors import UserError
 from arcring.files import user_path
-from arcring.tasks.folders import is_same_file
+from arcring.tasks.documents import is_same_file
 
 _ATTEMPTS = 3  # A live run may prune the checkpoint that is being read.
 

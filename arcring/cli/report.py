@@ -14,7 +14,7 @@ from arcring.files import user_path, write_atomically
 from arcring.report.answers import TaskStore
 from arcring.report.page import gather, is_report, render
 from arcring.report.runs import is_run, run_files
-from arcring.tasks.folders import archive_around, is_same_file
+from arcring.tasks.documents import archive_around, is_same_file
 from arcring.tasks.sources import source_reads
 from arcring.tasks.submission import submission_files
 from arcring.telemetry.console import configure_logging

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from arcring.checkpoint import folder
-from arcring.checkpoint.manifest import MANIFEST, METADATA, STATE
-from arcring.checkpoint.reading import EXPORT_CONFIG, EXPORT_WEIGHTS
+from arcring.checkpoint.reading import EXPORT_CONFIG, EXPORT_WEIGHTS, MANIFEST, METADATA, STATE
 from arcring.checkpoint.recovery import locate
 from arcring.config.reading import PRESETS
 from arcring.config.settings import Settings
@@ -15,7 +14,7 @@ from arcring.files import user_path
 from arcring.inference.options import Options
 from arcring.inference.outputs import read_object, record_of
 from arcring.inference.results import SUMMARIES, summary_of
-from arcring.tasks.folders import is_same_file
+from arcring.tasks.documents import is_same_file
 from arcring.tasks.sources import source_reads
 from arcring.telemetry.records import EVENTS_FILE, METRICS_FILE, STATUS_FILE
 

@@ -20,8 +20,7 @@ import numpy as np
 from arcring.errors import ArcringError, UserError, is_wrong_path
 from arcring.files import sync_path
 from arcring.tasks.columns import ALL_COLUMNS
-from arcring.tasks.documents import reading
-from arcring.tasks.folders import starts_with
+from arcring.tasks.documents import reading, starts_with
 from arcring.tasks.hashing import set_fingerprint
 from arcring.tasks.task import Task, TaskSet, index_tasks
 

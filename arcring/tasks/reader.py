@@ -13,19 +13,22 @@ from typing import Any
 
 from arcring.errors import UserError
 from arcring.tasks import formats
-from arcring.tasks.documents import PARQUET_MAGIC, only_document, open_text, read_documents, reading
-from arcring.tasks.folders import (
+from arcring.tasks.documents import (
     JSON_SUFFIX,
+    PARQUET_MAGIC,
     SourceFile,
     files_beside,
     is_container,
     is_same_file,
     listings,
     named_entry,
+    only_document,
+    open_text,
+    read_documents,
+    reading,
     without_suffix,
 )
-from arcring.tasks.formats import ExtraPairs
-from arcring.tasks.parquet import NoTaskColumns, parse_parquet
+from arcring.tasks.formats import ExtraPairs, NoTaskColumns, parse_parquet
 from arcring.tasks.task import Task
 from arcring.tasks.values import count, describe, plain_key, some
 

@@ -17,7 +17,7 @@ import numpy as np
 from arcring.errors import ArcringError, UserError
 from arcring.files import refuse_url
 from arcring.tasks import formats
-from arcring.tasks.folders import archive_around, is_same_file
+from arcring.tasks.documents import archive_around, is_same_file
 from arcring.tasks.formats import ExtraPairs
 from arcring.tasks.pack import is_pack, open_pack
 from arcring.tasks.reader import read_tasks, reads_file

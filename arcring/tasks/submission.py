@@ -1,26 +1,49 @@
 """Submissions. arcring writes Kaggle's JSON, and also reads Kaggle 2020's CSV and ARC Prize's file for each task."""
 
+import contextlib
+import csv
+import itertools
 import json
 import logging
-from collections.abc import Mapping, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from arcring.errors import UserError
 from arcring.files import write_atomically
-from arcring.tasks.attempts import ANSWER_FORM, Collector, Submission
-from arcring.tasks.documents import is_csv_submission, only_document, open_text, parse_documents, read_lines, reading
-from arcring.tasks.folders import JSON_SUFFIX, SourceFile, is_container, listings, named_entry
+from arcring.tasks.documents import (
+    JSON_SUFFIX,
+    SourceFile,
+    is_container,
+    is_csv_submission,
+    listings,
+    named_entry,
+    only_document,
+    open_text,
+    parse_documents,
+    read_lines,
+    reading,
+)
 from arcring.tasks.formats import holds_pairs
-from arcring.tasks.submission_csv import parse_csv
 from arcring.tasks.task import Grid, Task, TaskSet
-from arcring.tasks.values import count, describe, plain_key, some
-
-__all__ = ["Submission", "as_json", "read_submission", "refuse_other_tasks", "submission_files", "write_submission"]
+from arcring.tasks.values import count, describe, parse_fields, parse_grid, parse_list, plain_key, printable, some
 
 logger = logging.getLogger(__name__)
 
 _SMALL_OUTPUT = 9  # A model may write a grid of up to this many cells by chance.
+
+Submission: TypeAlias = dict[str, list[tuple[Grid, Grid]]]
+ANSWER_FORM = '{"attempt_1": grid, "attempt_2": grid}'
+NO_GRID: Grid = np.zeros((0, 0), np.uint8)  # Stands for an attempt that is missing or invalid. It equals no solution.
+MAX_UNANSWERED = 100  # Test inputs of one task that numbered answers may skip.
+
+_FORM = "a row is TASK_0,|12|34| |56|78| under the header output_id,output"
+_LINES_TO_THE_HEADER = 20
+_OUTPUT_ID = re.compile(r"(.+)_([0-9]{1,9})")
 
 
 def as_json(submission: Submission) -> dict[str, list[dict[str, list[list[int]]]]]:
@@ -130,7 +153,7 @@ def _read_json(entry: SourceFile) -> Any:
         return only_document(parse_documents(*open_text(stream, entry.name), entry.name), entry.name)
 
 
-def _read_file(entry: SourceFile, collector: Collector) -> None:
+def _read_file(entry: SourceFile, collector: "Collector") -> None:
     with reading(entry.name), entry.open() as stream:
         text, head = open_text(stream, entry.name)
         if is_csv_submission(head) or (_is_csv(entry) and "," in head and not head.lstrip().startswith(("{", "["))):
@@ -155,7 +178,7 @@ def _are_answers(value: Any) -> bool:
     )
 
 
-def _read_task_files(path: Path, collector: Collector) -> None:
+def _read_task_files(path: Path, collector: "Collector") -> None:
     """A file named for each task, as arc-agi-benchmarking writes them beside its results.json."""
     origins: dict[str, SourceFile] = {}
     others = []
@@ -175,3 +198,148 @@ def _read_task_files(path: Path, collector: Collector) -> None:
         raise UserError(f"{path}: holds no submission.json, and no answer file for each task.{seen} Give the file.")
     if others:
         logger.warning("%s: passed over %s: %s.", path, count(len(others), "file"), some(others, 10))
+
+
+class Collector:
+    """Builds a submission, and gathers what to warn about."""
+
+    def __init__(self) -> None:
+        self.submission: Submission = {}
+        self._places: dict[str, list[str]] = defaultdict(list)
+        self._invalid: list[str] = []
+        self._first_cause = ""
+
+    def add(self, task_id: str, answers: Mapping[int, Sequence[Any]], place: str) -> None:
+        """`answers` has the attempts for each test input, by its number."""
+        tests = max(answers, default=-1) + 1
+        if tests > len(answers) + MAX_UNANSWERED:
+            raise UserError(
+                f"{place} answers test input {tests - 1:,} and skips over {MAX_UNANSWERED} before it, which is the "
+                "limit. Test inputs are numbered from 0 within each task."
+            )
+        self.submission[task_id] = entries = [(NO_GRID, NO_GRID)] * tests
+        for index, attempts in sorted(answers.items()):
+            where = f"{task_id}[{index}]"
+            grids = [self._grid(value, f"{where}.attempt_{at}") for at, value in enumerate(attempts[:2], 1)]
+            entries[index] = (grids[0], grids[-1])
+            if len(attempts) > 2:
+                self._places["attempts beyond the two that count"].append(where)
+        for index in sorted(set(range(tests)) - answers.keys()):
+            self._places["no attempt, which is unsolved"].append(f"{task_id}[{index}]")
+
+    def add_json(self, task_id: str, value: Any, place: str) -> None:
+        """A task's list of answers. ARC Prize's attempts are objects, which also give their test input's number."""
+        entries = [] if value is None else parse_list(value, place, f"{ANSWER_FORM}, one for each test input")
+        answers = [_attempts(entry, f"{place}: [{index}]") for index, entry in enumerate(entries)]
+        numbers = [_pair_index(attempts, index) for index, attempts in enumerate(answers)]
+        if len(set(numbers)) < len(numbers):
+            self._places["a repeated pair_index, taken in the file's order"] += (f"{task_id}[{n}]" for n in numbers)
+            numbers = list(range(len(numbers)))
+        for number, attempts in zip(numbers, answers, strict=True):
+            if len(attempts) == 1 and not isinstance(attempts[0], Mapping | None):
+                self._places['no "attempt_2", which Kaggle requires'].append(f"{task_id}[{number}]")
+        self.add(task_id, {n: list(map(_answer, each)) for n, each in zip(numbers, answers, strict=True)}, place)
+
+    def warnings(self) -> Iterator[str]:
+        if self._invalid:
+            yield (
+                f"counted as wrong: {count(len(self._invalid), 'empty or invalid attempt')}, {some(self._invalid)}. "
+                + printable(self._first_cause)
+            )
+        for warning, places in self._places.items():
+            yield f"{count(len(places), 'answer')} with {warning}: {some(places)}."
+
+    def _grid(self, value: Any, place: str) -> Grid:
+        try:
+            return parse_grid(value, place)
+        except UserError as error:
+            self._invalid.append(place)
+            self._first_cause = self._first_cause or str(error)
+            return NO_GRID
+
+
+def _attempts(entry: Any, place: str) -> list[Any]:
+    if entry in (None, {}, []):
+        return [None]
+    fields = parse_fields(entry, place, f"an answer is {ANSWER_FORM}")
+    if "attempt1" not in fields and "attempt2" not in fields:
+        raise UserError(f'{place} has no "attempt_1", but an answer is {ANSWER_FORM}.')
+    if "attempt0" in fields:
+        raise UserError(f'{place} has an "attempt_0", but attempts are numbered from 1: {ANSWER_FORM}.')
+    later = [value for key, value in fields.items() if re.fullmatch(r"attempt(?![12]$)\d+", key)]
+    if "attempt2" not in fields and not later:
+        return [fields["attempt1"]]
+    return [fields.get("attempt1"), fields.get("attempt2"), *later]
+
+
+def _member(value: Any, name: str) -> Any:
+    return {plain_key(key): item for key, item in value.items()}.get(name) if isinstance(value, Mapping) else None
+
+
+def _pair_index(attempts: Sequence[Any], default: int) -> int:
+    numbers = (str(_member(_member(attempt, "metadata"), "pairindex")) for attempt in attempts)
+    return next((int(float(text)) for text in numbers if re.fullmatch(r"[0-9]{1,9}(\.0)?", text)), default)
+
+
+def _answer(attempt: Any) -> Any:
+    if not isinstance(attempt, Mapping):
+        return attempt
+    answer = _member(attempt, "answer")
+    if isinstance(answer, str):  # A language model's reply.
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(answer)
+    return answer
+
+
+def parse_csv(lines: Iterator[tuple[int, str]], name: str, collector: "Collector") -> None:
+    tasks: dict[str, dict[int, list[Any]]] = defaultdict(dict)
+    for place, output_id, output in _rows(lines, name):
+        if not (match := _OUTPUT_ID.fullmatch(output_id)) or "\ufffd" in output_id:
+            raise UserError(f"{place}: the output_id is {describe(output_id)}, but {_FORM}, in UTF-8.")
+        answers, index = tasks[match[1]], int(match[2])
+        if index in answers:
+            raise UserError(f"{place}: {output_id!r} has a row already. Remove one.")
+        answers[index] = [_grid(attempt) for attempt in output.split()] or [[]]
+    if not tasks:
+        raise UserError(f"{name}: holds no answers, but {_FORM}.")
+    for task_id, answers in tasks.items():
+        collector.add(task_id, answers, f"{name}: task {task_id!r}")
+
+
+def _grid(text: str) -> Any:
+    if not re.fullmatch(r"\|?[0-9][0-9|]*", text):
+        return text
+    return [list(map(int, row)) for row in text.strip("|").split("|")]
+
+
+def _rows(lines: Iterator[tuple[int, str]], name: str) -> Iterator[tuple[str, str, str]]:
+    """The place, output_id and output of each row."""
+    head = list(itertools.islice(lines, _LINES_TO_THE_HEADER))
+    start, delimiter, header = _header(head, name)
+    columns = [header.index("outputid"), header.index("output")]
+    for number, line in itertools.chain(head[start:], lines):
+        place = f"{name}: line {number}"
+        cells = _cells(line, delimiter, place)
+        if not any(cells) or list(map(plain_key, cells)) == header:
+            continue
+        if len(cells) <= max(columns) or any(cells[len(header) :]):
+            raise UserError(f"{place} has {count(len(cells), 'column')}, but {_FORM}.")
+        yield place, cells[columns[0]], cells[columns[1]]
+
+
+def _header(head: list[tuple[int, str]], name: str) -> tuple[int, str, list[str]]:
+    """How many lines come before the rows, the delimiter, and the columns' names. The header may be missing."""
+    for (index, (number, line)), delimiter in itertools.product(enumerate(head), ",;\t"):
+        cells = _cells(line, delimiter, f"{name}: line {number}")
+        if {"outputid", "output"} <= set(names := list(map(plain_key, cells))):
+            return index + 1, delimiter, names
+        if len(cells) == 2 and _OUTPUT_ID.fullmatch(cells[0]) and cells[1][:1] in ("|", ""):
+            return index, delimiter, ["outputid", "output"]
+    raise UserError(f"{name}: has no columns output_id and output. In a CSV submission, {_FORM}.")
+
+
+def _cells(line: str, delimiter: str, place: str) -> list[str]:
+    try:
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+    except csv.Error as error:
+        raise UserError(f"{place} is not CSV ({error}): {_FORM}.") from None

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import torch
 
-from arcring.checkpoint.manifest import CheckpointDamaged
-from arcring.checkpoint.reading import Checkpoint, Sharded
-from arcring.checkpoint.rewinding import own_manifests
+from arcring.checkpoint.reading import Checkpoint, CheckpointDamaged, Sharded
+from arcring.checkpoint.recovery import own_manifests
 from arcring.config.settings import OptimizerSettings, flag
 from arcring.optim.optimizer import Optimizer
 from arcring.training.position import Position

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from arcring.checkpoint import Lease, folder
-from arcring.checkpoint.rewinding import own_manifests
+from arcring.checkpoint.recovery import own_manifests
 from arcring.config.request import Request
 from arcring.errors import ArcringError, UserError
 from arcring.files import require_writable

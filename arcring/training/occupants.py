@@ -9,9 +9,8 @@ from itertools import product
 from pathlib import Path
 
 from arcring.checkpoint import folder
-from arcring.checkpoint.manifest import METADATA
-from arcring.checkpoint.ownership import CONFIG_FILE
-from arcring.checkpoint.reading import is_saved
+from arcring.checkpoint.folder import CONFIG_FILE
+from arcring.checkpoint.reading import METADATA, is_saved
 from arcring.checkpoint.recovery import refuse_single
 from arcring.config.settings import LaunchSettings
 from arcring.errors import UserError

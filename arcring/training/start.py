@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from arcring.checkpoint import Checkpoint, Lease, folder, open_checkpoint, recover
-from arcring.checkpoint.ownership import CONFIG_FILE, configured_run_id, left_behind, run_id_of
+from arcring.checkpoint.folder import CONFIG_FILE, configured_run_id, left_behind, run_id_of
 from arcring.checkpoint.reading import Sharded
-from arcring.checkpoint.rewinding import checkpoint_at, leave_behind
+from arcring.checkpoint.recovery import checkpoint_at, leave_behind
 from arcring.telemetry.records import METRICS_FILE, log_event, truncate_metrics
 from arcring.training.divergence import unused_rewind
 

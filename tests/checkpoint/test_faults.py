@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from arcring.checkpoint import Lease, open_checkpoint, publishing, recover
+from arcring.checkpoint import Lease, open_checkpoint, recover, writing
 from arcring.errors import ArcringError
 from tests.checkpoint.states import assert_holds, folder, make_saver, numbers, one_rank, save, save_steps, sharded_state
 from tests.ranks import run_ranks
@@ -197,7 +197,7 @@ def test_a_job_that_lost_its_lease_neither_publishes_nor_prunes(tmp_path):
 
 
 def save_to_a_folder_each(root):
-    publishing.LAG_SECONDS = 0.1
+    writing.LAG_SECONDS = 0.1
     saver = make_saver(root / str(dist.get_rank()), background=False)
     with pytest.raises(ArcringError, match="all nodes share"):
         save(saver, 1)

@@ -11,8 +11,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from arcring.checkpoint import CheckpointVanished, open_checkpoint, recover
-from arcring.checkpoint.listing import list_checkpoints
-from arcring.checkpoint.manifest import write_file, write_manifest
+from arcring.checkpoint.recovery import list_checkpoints
+from arcring.checkpoint.writing import write_file, write_manifest
 from arcring.errors import UserError
 from tests.checkpoint.states import assert_holds, flip_bit, folder, numbers, save_steps
 

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from arcring.checkpoint import open_checkpoint, publishing, recover, writing
+from arcring.checkpoint import open_checkpoint, recover, writing
 from arcring.errors import UserError
 from tests.checkpoint.states import (
     assert_holds,
@@ -176,7 +176,7 @@ def test_the_pause_is_under_a_fifth_of_a_plain_save(tmp_path):
 
 
 def test_a_save_reads_no_kept_checkpoint_twice(tmp_path, monkeypatch):
-    read, read_manifest = [], publishing.read_manifest
-    monkeypatch.setattr(publishing, "read_manifest", lambda path: read.append(path.name) or read_manifest(path))
+    read, read_manifest = [], writing.read_manifest
+    monkeypatch.setattr(writing, "read_manifest", lambda path: read.append(path.name) or read_manifest(path))
     save_steps(tmp_path, range(4), keep_last=1, keep_every=1)
     assert len(read) == len(set(read)) == len(numbers(tmp_path)) == 4

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from arcring.cli import main
-from arcring.tasks.drawing import draw_task
+from arcring.cli.data import draw_task
 from arcring.tasks.sources import parse_tasks
 from tests.tasks.samples import EXAMPLES, example, messages, write
 

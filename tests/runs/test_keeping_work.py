@@ -12,8 +12,8 @@ import torch
 
 from arcring.checkpoint import open_checkpoint, recover
 from arcring.checkpoint.lease import HEARTBEAT_SECONDS
-from arcring.checkpoint.listing import list_checkpoints
-from arcring.checkpoint.manifest import STATE
+from arcring.checkpoint.reading import STATE
+from arcring.checkpoint.recovery import list_checkpoints
 from arcring.config.request import Request
 from arcring.config.settings import LIMITS, LaunchSettings
 from arcring.config.values import TYPES, build

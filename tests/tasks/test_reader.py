@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from arcring.errors import UserError
-from arcring.tasks import documents, folders
+from arcring.tasks import documents
 from arcring.tasks.sources import load_source
 from tests.tasks.samples import (
     EXAMPLES,
@@ -249,7 +249,7 @@ def test_archives_that_unpack_out_of_all_proportion_are_refused(tmp_path):
 def test_size_depth_and_file_count_have_limits(tmp_path, monkeypatch):
     write(tmp_path.joinpath("deep", *"d" * 33, "a.json"), CROP)
     assert "nested over 32 deep" in refusal(str(tmp_path / "deep"))
-    monkeypatch.setattr(folders, "MAX_FILES", 2)
+    monkeypatch.setattr(documents, "MAX_FILES", 2)
     assert "holds over 2 files" in refusal(str(EXAMPLES))
     monkeypatch.setattr(documents, "MAX_DOCUMENT", 400)
     for content in (CROP, example("crop")):

@@ -6,10 +6,10 @@ import arckit
 import numpy as np
 import pytest
 
+from arcring.cli.data import summarise
 from arcring.errors import UserError
 from arcring.tasks.overlap import found_in, leaks_by_id, recurring_test_pairs
 from arcring.tasks.sources import Source, absolute_source, load_source, parse_source, parse_tasks, source_reads
-from arcring.tasks.summary import summarise
 from tests.tasks.samples import as_lists, challenges, example, examples, messages, solutions, write, write_zip
 
 built_in = functools.cache(load_source)
