@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -35,6 +35,8 @@ Report = Callable[[int], None]
 
 class Answers(NamedTuple):
     ranked: Candidates
+    by_solver: Mapping[str, Candidates] = {}
+    """Where task networks vote: the ranking of the "model" alone, and that of the "task_networks" alone."""
 
     @property
     def candidates(self) -> dict[str, list[list[Grid]]]:
@@ -160,7 +162,11 @@ class Runner:
             for task, tests in self._unadapted.candidates(results).items():
                 candidates[task] = [adapted or plain for adapted, plain in zip(candidates[task], tests, strict=True)]
         weight = max(loaded.settings.inference.model_vote_weight for loaded in self._members)
-        return Answers(self._networks.joined(candidates, results, weight))
+        if not self._networks.total:
+            return Answers(candidates)
+        nothing: Candidates = {task: [[] for _ in tests] for task, tests in candidates.items()}
+        together, alone = (self._networks.joined(each, results, weight) for each in (candidates, nothing))
+        return Answers(together, {"model": candidates, "task_networks": alone})
 
     def adapted_steps(self) -> list[int]:
         """The steps of each task that has been adapted to."""

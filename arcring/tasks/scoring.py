@@ -3,7 +3,7 @@
 import bisect
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from statistics import NormalDist
 from typing import Any
 
@@ -21,31 +21,27 @@ SIZE_LIMITS = (10, 15, 20, 30)  # Of a task's largest side. Larger tasks make a 
 Candidates = Mapping[str, Sequence[Sequence[Grid]]]  # task id -> test input -> grids
 
 
-def score_submission(submission: Submission, tasks: TaskSet) -> dict[str, Any]:
-    """Score over the tasks that have all their solutions. `tasks` and `test_inputs` count those."""
-    scored = _scorable(tasks)
+def score_submission(submission: Submission, tasks: TaskSet, leaked: Collection[str] = ()) -> dict[str, Any]:
+    """Score the tasks that have all their solutions and are not `leaked`. `tasks` and `test_inputs` count those.
+
+    If there are none, each score is None. The leaked tasks have their own score under the key `leaked`.
+    """
+    clean, seen = _split(tasks, leaked)
     for warning in mismatches(submission, tasks):
         logger.warning("%s", warning)
-    solved = _solved(submission, scored)
-    score = _mean_share(solved)
-    test_inputs = sum(map(len, solved))
-    return {
+    solved = _solved(submission, clean)
+    score, test_inputs = _mean_share(solved), sum(map(len, solved))
+    scores = {
         "score": score,
-        "per_output": sum(map(sum, solved)) / test_inputs,
-        "fully_solved": sum(map(all, solved)) / len(solved),
+        "per_output": sum(map(sum, solved)) / test_inputs if solved else None,
+        "fully_solved": sum(map(all, solved)) / len(solved) if solved else None,
         "tasks": len(solved),
-        "pass_at_1": _mean_share(_solved(submission, scored, attempts=1)),
+        "pass_at_1": _mean_share(_solved(submission, clean, attempts=1)),
         "test_inputs": test_inputs,
-        "score_interval": wilson_interval(score, len(solved)),
-        "by_size": _by_size(scored, solved),
+        "score_interval": None if score is None else wilson_interval(score, len(solved)),
+        "by_size": _by_size(clean, solved),
     }
-
-
-def task_scores(submission: Submission, tasks: TaskSet) -> list[dict[str, Any]]:
-    """The id and score of each task that has all its solutions."""
-    scored = _scorable(tasks)
-    solved = _solved(submission, scored)
-    return [{"id": task.id, "score": sum(tests) / len(tests)} for task, tests in zip(scored, solved, strict=True)]
+    return scores | ({"leaked": {"tasks": len(seen), "score": _mean_share(_solved(submission, seen))}} if seen else {})
 
 
 def describe_by_size(by_size: Sequence[Mapping[str, Any]]) -> str:
@@ -62,9 +58,9 @@ def size_label(group: Mapping[str, Any]) -> str:
     return f"over {low - 1}" if high is None else f"{low}-{high}"
 
 
-def candidate_ceiling(candidates: Candidates, tasks: TaskSet) -> float:
+def candidate_ceiling(candidates: Candidates, tasks: TaskSet, leaked: Collection[str] = ()) -> float | None:
     """The `score` of always picking the right grid when it is among the candidates."""
-    return _mean_share(_solved(candidates, _scorable(tasks)))
+    return _mean_share(_solved(candidates, _split(tasks, leaked)[0]))
 
 
 def wilson_interval(share: float, tasks: int) -> list[float]:
@@ -73,6 +69,12 @@ def wilson_interval(share: float, tasks: int) -> list[float]:
     centre = (share + spread / 2) / (1 + spread)
     radius = math.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
     return [0.0 if share == 0 else centre - radius, 1.0 if share == 1 else centre + radius]
+
+
+def _split(tasks: TaskSet, leaked: Collection[str]) -> tuple[list[Task], list[Task]]:
+    """The tasks that can be scored: those that are not leaked, and those that are."""
+    scored, ids = _scorable(tasks), set(leaked)
+    return [task for task in scored if task.id not in ids], [task for task in scored if task.id in ids]
 
 
 def _scorable(tasks: TaskSet) -> list[Task]:
@@ -106,7 +108,7 @@ def _by_size(tasks: Sequence[Task], solved: list[list[bool]]) -> list[dict[str, 
     groups = []
     for place in sorted(set(places)):
         members = [task for task, own in zip(solved, places, strict=True) if own == place]
-        score = _mean_share(members)
+        score = _mean_share(members) or 0.0
         groups.append(
             {
                 "min_side": (0, *SIZE_LIMITS)[place] + 1,
@@ -119,8 +121,8 @@ def _by_size(tasks: Sequence[Task], solved: list[list[bool]]) -> list[dict[str, 
     return groups
 
 
-def _mean_share(solved: list[list[bool]]) -> float:
-    return math.fsum(sum(task) / len(task) for task in solved) / len(solved)
+def _mean_share(solved: list[list[bool]]) -> float | None:
+    return math.fsum(sum(task) / len(task) for task in solved) / len(solved) if solved else None
 
 
 def mismatches(submission: Submission, tasks: TaskSet) -> Iterator[str]:

@@ -18,11 +18,11 @@ from arcring.inference.journal import digest
 from arcring.inference.loading import LoadedModel
 from arcring.inference.results import EVAL_ONLY_JOURNAL, RUN_JOURNAL, replacing_results
 from arcring.inference.runner import Runner
+from arcring.inference.scores import log_scores, score_answers
 from arcring.runtime.stopping import StopSignal
 from arcring.runtime.topology import Topology
 from arcring.runtime.world import World
 from arcring.tasks.corpus import Corpus
-from arcring.tasks.scoring import candidate_ceiling, describe_by_size, score_submission
 from arcring.tasks.splits import EvalSet
 from arcring.tasks.submission import write_submission
 from arcring.training.setup import results_folder
@@ -115,19 +115,18 @@ class Evaluator:
     ) -> dict[str, Any]:
         folder, tasks, answers = self.results_dir / eval_set.name, eval_set.tasks, runner.answers()
         protocol = self._protocols[eval_set.name] | {"weights": "ema" if averaged else "raw"}
+        leaked: list[str] = []
         about = {"format": FORMAT, "name": eval_set.name, "step": step, "source": eval_set.source, "protocol": protocol}
+        about |= {"run_id": self.record.run_id, "eval_only": self.settings.launch.eval_only, "leaked_ids": leaked}
         write_submission(folder / "submission.json", answers.submission)
-        if not any(task.tests and all(pair.output is not None for pair in task.tests) for task in tasks):
+        if not (scores := score_answers(answers, tasks, leaked)):
             write_json(folder / "protocol.json", about)
             (folder / "scores.json").unlink(missing_ok=True)
             logger.info("%s has no solutions; its answers are in %s", eval_set.name, folder / "submission.json")
             return {}
-        scores = score_submission(answers.submission, tasks)
-        scores |= {"pass_at_2": scores["score"], "ceiling": candidate_ceiling(answers.candidates, tasks)}
         write_json(folder / "scores.json", about | scores | ({"validation": validation} if validation else {}))
         (folder / "protocol.json").unlink(missing_ok=True)
-        logger.info("evaluation of %s at step %d: %s", eval_set.name, step, _describe(scores, protocol))
-        logger.info("%s", describe_by_size(scores["by_size"]))
+        log_scores(scores, f"evaluation of {eval_set.name} at step {step}: ")
         return scores
 
     def _protocol(self, eval_set: EvalSet, corpus: Corpus | None) -> dict[str, Any]:
@@ -159,14 +158,3 @@ def _weights_id(loaded: LoadedModel) -> str:
     for _, weight in sorted(loaded.weights.items()):
         checksum = zlib.crc32(weight.detach().to("cpu", torch.float32).contiguous().numpy().data, checksum)
     return f"{checksum:08x}-{loaded.settings.speed.precision}"
-
-
-def _describe(scores: Mapping[str, Any], protocol: Mapping[str, Any]) -> str:
-    low, high = scores["score_interval"]
-    seen = protocol["demonstrations_trained_on"]
-    return (
-        f"score {scores['score']:.3f} on {scores['tasks']} tasks (95% interval {low:.2f} to {high:.2f}), "
-        f"pass@1 {scores['pass_at_1']:.3f}, any candidate {scores['ceiling']:.3f}; up to {protocol['views']} views; "
-        + (f"{protocol['task_networks']} task networks; " if protocol["task_networks"] else "")
-        + ("training data unknown" if seen is None else f"trained on the demonstrations of {seen} of the tasks")
-    )

@@ -30,7 +30,7 @@ def assert_same_results(folder, run):
     assert read_json(folder / "eval/submission.json") == read_json(run / "results/eval/submission.json")
     ours, theirs = read_json(folder / "eval/scores.json"), read_json(run / "results/eval/scores.json")
     assert ours.pop("validation") == pytest.approx(theirs.pop("validation"), abs=1e-5)
-    assert ours == theirs
+    assert ours | {"eval_only": False} == theirs and ours["eval_only"]
 
 
 def test_eval_only_at_another_world_size_gives_the_runs_results_and_changes_nothing_else(finished, unbroken):

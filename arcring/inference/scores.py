@@ -1,0 +1,52 @@
+"""The scores of a runner's answers, and their wording. Evaluation and `arcring solve` share both."""
+
+import logging
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from arcring.inference.runner import Answers
+from arcring.tasks.scoring import candidate_ceiling, describe_by_size, score_submission
+from arcring.tasks.task import TaskSet
+from arcring.tasks.values import count
+
+logger = logging.getLogger(__name__)
+
+
+def score_answers(answers: Answers, tasks: TaskSet, leaked: Collection[str] = ()) -> dict[str, Any]:
+    """The scores of scores.json, or nothing if no task has its solutions. All but `leaked` are of the other tasks."""
+    if not any(task.tests and all(pair.output is not None for pair in task.tests) for task in tasks):
+        return {}
+    scores = score_submission(answers.submission, tasks, leaked)
+    scores |= {"pass_at_2": scores["score"], "ceiling": candidate_ceiling(answers.candidates, tasks, leaked)}
+    if answers.by_solver:
+        scores["by_solver"] = {
+            solver: candidate_ceiling(Answers(ranked).submission, tasks, leaked)
+            for solver, ranked in answers.by_solver.items()
+        }
+    return scores
+
+
+def log_scores(scores: Mapping[str, Any], prefix: str = "") -> None:
+    """The scores by size, and then the line of `describe_scores`."""
+    if scores.get("by_size"):
+        logger.info("%s", describe_by_size(scores["by_size"]))
+    if scores:
+        logger.info("%s%s", prefix, describe_scores(scores))
+
+
+def describe_scores(scores: Mapping[str, Any]) -> str:
+    """One line, which begins with the model's own score."""
+    if scores["score"] is None:
+        line = "no score, since the weights were trained on a test pair of every task"
+    else:
+        low, high = scores["score_interval"]
+        line = (
+            f"score {scores['score']:.4f} (95% interval {low:.4f} to {high:.4f})  pass_at_1 {scores['pass_at_1']:.4f}  "
+            f"any_candidate {scores['ceiling']:.4f}  per_output {scores['per_output']:.4f}  "
+            f"fully_solved {scores['fully_solved']:.4f}  tasks {scores['tasks']}"
+        )
+        if alone := scores.get("by_solver"):
+            line = f"model {alone['model']:.4f}; task networks {alone['task_networks']:.4f}; together, {line}"
+    if leaked := scores.get("leaked"):
+        line += f"; leaked: {leaked['score']:.4f} on {count(leaked['tasks'], 'task')} with a test pair in training"
+    return line
