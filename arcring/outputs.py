@@ -31,7 +31,7 @@ Content = str | bytes | Callable[[Path], object]
 def check_output(
     flag: str, path: Path, inputs: Iterable[Path] = (), is_read: Callable[[Path], bool] = lambda path: False
 ) -> None:
-    """Refuse, before the work is done, a path that cannot be written or that the command reads. Makes its folder.
+    """Refuse, before the work is done, a path that cannot be written or that the command reads.
 
     `inputs` need not exist. `is_read` knows those that cannot be listed, such as the files of a source of tasks.
     """
@@ -45,7 +45,7 @@ def check_output(
         if is_stream(path):
             _open_stream(path)  # It stays open, since a pipe's reader would take a close for the end.
         else:
-            require_writable(_target(path).parent, flag)
+            require_writable(next(filter(Path.exists, _target(path).parents)), flag)
 
 
 def write_outputs(files: Mapping[Path, Content | None], unfinished: Container[Path] = ()) -> None:
@@ -66,6 +66,12 @@ def write_outputs(files: Mapping[Path, Content | None], unfinished: Container[Pa
                     _replace(path, temporary, None if path in unfinished else number)
                 elif temporary is not None:
                     _send(path, temporary.read_bytes())
+
+
+def back_up_folder(folder: Path) -> None:
+    """Make room for an output that is a whole folder."""
+    backup = folder.rename(folder.with_name(f"{folder.name}.{1 + _last_backup(folder)}"))
+    logger.warning("The earlier %s is now %s", folder, backup)
 
 
 def is_stream(path: Path) -> bool:

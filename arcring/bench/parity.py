@@ -19,9 +19,9 @@ from arcring.config.settings import Settings
 from arcring.config.values import build, flatten
 from arcring.data.episodes import Episode
 from arcring.errors import UserError
-from arcring.files import write_atomically
 from arcring.model.building import build_model, load_model
 from arcring.optim.optimizer import Optimizer
+from arcring.outputs import write_outputs
 from arcring.runtime.precision import compute_dtype, configure_arithmetic
 from arcring.runtime.shards import gather
 from arcring.runtime.topology import Topology
@@ -139,7 +139,7 @@ def _tensors(step: int, outcome: Outcome) -> Tensors:
 
 def write_dump(path: Path, tensors: Tensors, tolerance: float) -> None:
     metadata = {"kind": "arcring parity", "format": str(FORMAT), "tolerance": repr(tolerance)}
-    write_atomically(path, save({name: tensor.contiguous() for name, tensor in tensors.items()}, metadata))
+    write_outputs({path: save({name: tensor.contiguous() for name, tensor in tensors.items()}, metadata)})
 
 
 def compare_dumps(first: Path, second: Path) -> tuple[dict[str, float], float]:

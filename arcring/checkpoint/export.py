@@ -1,5 +1,6 @@
 """A checkpoint's weights as safetensors, with its settings as JSON."""
 
+import filecmp
 import shutil
 import uuid
 from pathlib import Path
@@ -10,10 +11,11 @@ from arcring.checkpoint.reading import EXPORT_CONFIG, EXPORT_KIND, EXPORT_WEIGHT
 from arcring.checkpoint.writing import write_file, write_manifest
 from arcring.errors import ArcringError, UserError, is_wrong_path
 from arcring.files import sync_path
+from arcring.outputs import back_up_folder
 
 
 def write_export(checkpoint: Checkpoint, folder: Path | str, averaged: bool | None = None) -> None:
-    """Write `folder` whole or not at all. It may be new, empty, or an earlier export.
+    """Write `folder` whole or not at all. It may be new, empty, or an earlier export, which becomes a backup.
 
     By default it holds the weights that the run evaluates, so that it gives the run's answers.
     """
@@ -68,14 +70,10 @@ def _write(checkpoint: Checkpoint, folder: Path, averaged: bool) -> None:
 
 
 def _replace(folder: Path, partial: Path) -> None:
-    """A rename cannot replace a folder that has files, so an earlier export is moved away first."""
-    earlier = folder.rename(partial.with_suffix(".earlier")) if is_export(folder) else None
-    try:
-        partial.rename(folder)
-    except OSError:
-        if earlier:
-            earlier.rename(folder)
-        raise
+    if is_export(folder):
+        names = [path.name for path in partial.iterdir()]
+        if filecmp.cmpfiles(folder, partial, names, shallow=False)[0] == names:
+            return
+        back_up_folder(folder)
+    partial.rename(folder)
     sync_path(folder.parent)
-    if earlier:
-        shutil.rmtree(earlier)

@@ -19,6 +19,7 @@ from tqdm import tqdm
 from arcring.config.request import parse_flags
 from arcring.errors import UserError
 from arcring.files import user_path
+from arcring.outputs import check_output, is_stream
 from arcring.tasks.overlap import describe_leak_by_id, found_in, recurring_test_pairs
 from arcring.tasks.pack import open_pack, write_pack
 from arcring.tasks.sources import load_source, source_reads, stream_source
@@ -66,9 +67,11 @@ def main(argv: Sequence[str]) -> None:
         _show(options, options.show)
         return
     pack = None if options.pack is None else user_path(options.pack)
-    for source in (options.source, options.overlap):
-        if pack is not None and source is not None and source_reads(source, pack):
-            raise UserError(f"--pack {pack} would overwrite a file that {source} is read from. Name a new file.")
+    if pack is not None:
+        sources = [source for source in (options.source, options.overlap) if source is not None]
+        if is_stream(pack):
+            raise UserError(f"--pack {pack} is a device or a pipe, but a pack is mapped into memory. Name a file.")
+        check_output("--pack", pack, is_read=lambda path: any(source_reads(source, path) for source in sources))
     other = None if options.overlap is None else load_source(options.overlap)
     if pack is not None:
         progress = tqdm(stream_source(options.source), "packing", unit=" tasks", disable=None, delay=1, leave=False)

@@ -16,15 +16,18 @@ import tyro
 from arcring.bench.launch import refuse_flags_of_runs, restore_signals
 from arcring.bench.parity import Tensors, compare_dumps, compare_steps, differences, tolerance_for, write_dump
 from arcring.bench.workload import new_setup
+from arcring.config.reading import PRESETS
 from arcring.config.request import Request
 from arcring.config.settings import require
 from arcring.errors import ArcringError, UserError
-from arcring.files import require_writable, user_path
-from arcring.inference.guards import refuse_overwriting_inputs
+from arcring.files import user_path
+from arcring.inference.command import code_files, model_files
+from arcring.outputs import check_output
 from arcring.runtime.program import is_main_process, run_program
 from arcring.runtime.stopping import StopSignal
 from arcring.runtime.topology import Topology
 from arcring.runtime.world import join_world
+from arcring.tasks.sources import source_reads
 from arcring.telemetry.console import configure_logging
 from arcring.training.setup import Setup
 
@@ -98,10 +101,14 @@ def _launch(options: Options, request: Request) -> tuple[dict[str, float], float
 
 
 def _check_dump(path: Path, setup: Setup) -> None:
-    refuse_overwriting_inputs("--dump", path, setup.record.settings, [each.source for each in setup.eval_sets])
-    if path.is_dir():
-        raise UserError(f"--dump {path} is a folder. Name a file, such as {path / 'dump.safetensors'}.")
-    require_writable(path.parent, "--dump")
+    settings = setup.record.settings
+    launch, sources = settings.launch, [*settings.data.train_data, *(each.source for each in setup.eval_sets)]
+    inputs = [
+        *([] if launch.config is None or launch.config in PRESETS else [user_path(launch.config)]),
+        *model_files(filter(None, [launch.init_from])),
+        *code_files(settings.model.model_class, settings.episodes.augment, settings.training.loss),
+    ]
+    check_output("--dump", path, inputs, lambda path: any(source_reads(source, path) for source in sources))
 
 
 def _report(found: dict[str, float], tolerance: float, look_ahead: float | None, as_json: bool) -> None:

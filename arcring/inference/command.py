@@ -2,122 +2,92 @@
 
 import json
 import logging
+import sys
 import time
+from collections.abc import Iterable, Iterator
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 
+import torch
+
+from arcring.checkpoint import folder
+from arcring.checkpoint.reading import EXPORT_CONFIG, EXPORT_WEIGHTS, MANIFEST, METADATA, STATE
+from arcring.checkpoint.recovery import locate
+from arcring.config.settings import SpeedSettings
 from arcring.config.values import Values
-from arcring.errors import UserError
+from arcring.errors import ArcringError, UserError
 from arcring.files import require_writable, user_path
-from arcring.inference.guards import refuse_bad_outputs
+from arcring.inference.journal import digest
 from arcring.inference.loading import read_ensemble
 from arcring.inference.options import Options
-from arcring.inference.outputs import Output, read_object
-from arcring.inference.results import SUBMISSION, SUMMARIES, keep_results_aside, summary_of
 from arcring.inference.runner import Answers, Runner
+from arcring.inference.scores import log_scores, score_answers
+from arcring.outputs import check_output, is_same_path, is_stream, write_outputs
 from arcring.runtime.precision import configure_arithmetic
 from arcring.runtime.program import is_main_process
 from arcring.runtime.stopping import SECONDS_TO_EXIT, Stopped, StopSignal
 from arcring.runtime.world import World, join_world
-from arcring.tasks.scoring import candidate_ceiling, describe_by_size, score_submission
-from arcring.tasks.sources import load_source
+from arcring.tasks.sources import load_source, source_reads
 from arcring.tasks.submission import as_json
 from arcring.tasks.task import TaskSet
 from arcring.tasks.values import count
 from arcring.telemetry.console import configure_logging
+from arcring.telemetry.records import EVENTS_FILE, METRICS_FILE, STATUS_FILE
 
 logger = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_DRAFTS = 20.0
 SECONDS_TO_COLLECT_A_RESULT = 5e-5
-
-
-class Writer:
-    """The submission, and the candidates if they are wanted. Only rank 0 writes."""
-
-    def __init__(self, options: Options, tasks: TaskSet, work: str) -> None:
-        self._tests = dict(zip(tasks.ids, tasks.test_counts.tolist(), strict=True))
-        self._outputs = [Output(path, work, _progress_folder(options)) for path in _output_paths(options).values()]
-        self.path = self._outputs[0].path
-
-    def holds_these_tasks(self) -> bool:
-        """Whether the file that is there has an entry for each test input."""
-        found = read_object(self.path)
-        return {task: len(entries) for task, entries in found.items() if isinstance(entries, list)} == self._tests
-
-    def write(self, answers: Answers, complete: bool = False) -> bool:
-        """Returns False if the submission that was there is better, and stays."""
-        if not (complete or answers.answered or self._outputs[0].record) and self.holds_these_tasks():
-            return False  # It may be this work's, finished by a release that kept no record.
-        if self.path.name == SUBMISSION and any(summary_of(self.path.with_name(name)) for name in SUMMARIES):
-            keep_results_aside(self.path.parent)
-        written = []
-        for output, as_text in zip(self._outputs, (_submission_text, _candidates_text), strict=False):
-            if complete:
-                output.write_complete(as_text(answers))
-            written.append(complete or output.write_partial(as_text(answers)))
-        return written[0]
-
-    def put_back(self) -> None:
-        """Restore the files that the drafts have replaced. The journal can give the drafts again."""
-        for output in self._outputs:
-            output.put_back()
+CHECKPOINT_FILES = (MANIFEST, STATE, METADATA, "*.distcp")
+RUN_FILES = (folder.CONFIG_FILE, METRICS_FILE, EVENTS_FILE, STATUS_FILE, ".lock.*", *folder.LINKS)
 
 
 def run(options: Options, changes: Values, stop_signal: StopSignal) -> None:
     configure_logging(is_main_process())
-    with join_world(options.device, options.timeout, options.threads, stop_signal) as world:
-        try:
-            tasks = world.on_all_unless_stopped(lambda: _load_tasks(options, world.is_main), stop_signal)
-        except Stopped as stop:
-            logger.warning("Stopped by %s while the tasks were being read. Nothing was written.", stop.reason)
-            return
-        # Only now: however short the limit is, there must be a submission, and that needs the tasks.
-        stop_signal.time_limit, stop_signal.reserve = options.time_limit, SECONDS_TO_EXIT
-        try:
-            runner = _start(options, changes, tasks, world, stop_signal)
-        except Stopped as stop:
-            logger.warning("Stopped by %s while the model was being read.", stop.reason)
-            world.on_main(lambda: _write_placeholders(options, tasks))
-            return
-        writer = Writer(options, tasks, runner.work)
-        try:
-            complete = _run_with_drafts(runner, writer, world, stop_signal)
-        except UserError:
-            world.on_main(writer.put_back)
-            raise
-        world.on_main(lambda: _finish(runner, writer, tasks, complete))
-        if options.adaptation.adapt_steps and world.is_main:
-            _show_adaptation(runner.adapted_steps(), len(tasks))
+    # Answers that go to a pipe or a file through the standard output must not be mixed with the log.
+    stdout = Path("/dev/stdout")
+    is_taken = not stdout.is_char_device() and any(is_same_path(path, stdout) for path in _paths(options).values())
+    with (
+        redirect_stdout(sys.stderr if is_taken else sys.stdout),
+        join_world(options.device, options.timeout, options.threads, stop_signal) as world,
+    ):
+        _solve(options, changes, world, stop_signal)
 
 
-def _output_paths(options: Options) -> dict[str, Path]:
-    paths = {"--submission": options.submission, "--candidates": options.candidates}
-    return {flag: user_path(path) for flag, path in paths.items() if path is not None}
-
-
-def _progress_folder(options: Options) -> Path:
-    path = user_path(options.submission)
-    return path.with_name(f"{path.name}.progress")
+def _solve(options: Options, changes: Values, world: World, stop_signal: StopSignal) -> None:
+    try:
+        tasks = world.on_all_unless_stopped(lambda: _load_tasks(options, world.is_main), stop_signal)
+    except Stopped as stop:
+        logger.warning("Stopped by %s while the tasks were being read. Nothing was written.", stop.reason)
+        return
+    # However short the limit is, there must be a submission, and that needs the tasks. So it applies only from here.
+    stop_signal.time_limit, stop_signal.reserve = options.time_limit, SECONDS_TO_EXIT
+    try:
+        runner = _start(options, changes, tasks, world, stop_signal)
+    except Stopped as stop:
+        logger.warning("Stopped by %s while the model was being read.", stop.reason)
+        world.on_main(Writer(options, tasks).finish_without_answers)
+        return
+    writer = Writer(options, tasks, runner.work)
+    complete = _run_with_drafts(runner, writer, world, stop_signal)
+    world.on_main(lambda: _finish(runner, writer, tasks, complete, bool(options.adaptation.adapt_steps)))
 
 
 def _load_tasks(options: Options, checks_outputs: bool) -> TaskSet:
-    tasks, outputs = load_source(options.tasks), _output_paths(options)
+    tasks = load_source(options.tasks)
     if not tasks.test_counts.any():
         raise UserError(f"{options.tasks}: no task has a test input to answer. Give tasks with a `test` list.")
-    for flag, path in outputs.items():
-        if path.is_dir():
-            raise UserError(f"{flag} {path} is a folder. Name a file, such as {path / flag[2:]}.json.")
     if checks_outputs:
-        refuse_bad_outputs(options, outputs, _progress_folder(options))
+        _check_outputs(options)
     return tasks
 
 
 def _start(options: Options, changes: Values, tasks: TaskSet, world: World, stop_signal: StopSignal) -> Runner:
     paths, steps = [user_path(path) for path in options.checkpoint], options.adaptation.adapt_steps
+    # Building a model starts torch's threads, and they keep the denormal mode in which they were started.
+    configure_arithmetic(SpeedSettings(), torch.device("cpu"))
     checkpoints, members = zip(*read_ensemble(paths, world, changes, bool(steps), stop_signal), strict=True)
-    for flag, path in _output_paths(options).items():
-        world.on_main(partial(require_writable, path.parent, flag))
     configure_arithmetic(members[0].settings.speed, world.device)
     logger.info(
         "Solving %s with %s: %s, %s, on %s (%s).",
@@ -131,29 +101,18 @@ def _start(options: Options, changes: Values, tasks: TaskSet, world: World, stop
     return Runner(members, tasks, world, options.adaptation, stop_signal, _progress_folder(options), weights_id)
 
 
-def _write_placeholders(options: Options, tasks: TaskSet) -> None:
-    """Before the model is read the work has no name, so any submission for these tasks may be its finished one."""
-    writer = Writer(options, tasks, work="")
-    if writer.holds_these_tasks():
-        logger.info("%s stays as it was.", writer.path)
-    else:
-        writer.write(Answers({task.id: [[] for _ in task.tests] for task in tasks}))
-        logger.info("Wrote %s with placeholders.", writer.path)
-
-
-def _run_with_drafts(runner: Runner, writer: Writer, world: World, stop_signal: StopSignal) -> bool:
-    """Work until all is done, and say whether it is. Meanwhile the submission has an entry for every test input."""
+def _run_with_drafts(runner: Runner, writer: "Writer", world: World, stop_signal: StopSignal) -> bool:
+    """Work until all is done, and say whether it is. Meanwhile the best answers so far are written now and then."""
     due = time.monotonic() + SECONDS_BETWEEN_DRAFTS
 
     def report(done: int) -> None:
         nonlocal due
         stop_signal.reserve = SECONDS_TO_EXIT + SECONDS_TO_COLLECT_A_RESULT * done
         if world.is_main and (start := time.monotonic()) >= due:
-            if (answers := runner.answers(from_journal=True)).answered:
-                writer.write(answers)
+            writer.write_draft(runner.answers(from_journal=True))
             due = start + max(SECONDS_BETWEEN_DRAFTS, 20 * (time.monotonic() - start))  # At most 5% of the time.
 
-    world.on_main(lambda: (writer.holds_these_tasks() and not runner.done) or writer.write(runner.answers()))
+    world.on_main(lambda: writer.write_draft(runner.answers()))
     try:
         runner.prepare()
         if runner.done:
@@ -168,45 +127,152 @@ def _run_with_drafts(runner: Runner, writer: Writer, world: World, stop_signal: 
     return True
 
 
-def _finish(runner: Runner, writer: Writer, tasks: TaskSet, complete: bool) -> None:
-    answers = runner.answers()
-    if not writer.write(answers, complete):
-        logger.info("%s keeps its earlier answers, which are more complete than these.", writer.path)
+def _finish(runner: Runner, writer: "Writer", tasks: TaskSet, complete: bool, adapts: bool) -> None:
+    answers, tests = runner.answers(), int(tasks.test_counts.sum())
+    if not answers.answered:
+        writer.finish_without_answers()
         return
+    writer.finish(answers, complete)
     if complete:
         runner.forget()
-    _show_summary(answers, tasks, writer.path)
+    answered = f"{answers.answered:,} of {count(tests, 'test input')}"
+    rest = "" if answers.answered == tests else ". The rest have placeholders, and count as unsolved"
+    logger.info("Wrote %s with answers for %s%s.", writer.path, answered, rest)
+    if adapts:
+        steps = runner.adapted_steps()
+        span = " to ".join(f"{each:,}" for each in sorted({min(steps), max(steps)})) if steps else ""
+        adapted = f"{len(steps):,} of {count(len(tasks), 'task')}"
+        logger.info("Adapted %s%s.", adapted, span and f", with {span} steps each")
+    log_scores(score_answers(answers, tasks))
 
 
-def _submission_text(answers: Answers) -> str:
-    return json.dumps(as_json(answers.submission), separators=(",", ":")) + "\n"
+class Writer:
+    """The submission, and the candidates if they are wanted. Only rank 0 writes.
+
+    The work's progress lists the digests of its drafts, so that a resumed solve replaces them without a backup.
+    """
+
+    def __init__(self, options: Options, tasks: TaskSet, work: str = "") -> None:
+        self._paths = list(_paths(options).values())
+        self.path = self._paths[0]
+        self._drafts = _progress_folder(options) / f"{work}.drafts"
+        self._tests = dict(zip(tasks.ids, tasks.test_counts.tolist(), strict=True))
+        self._placeholders = self._contents(Answers({task: [[]] * tests for task, tests in self._tests.items()}))
+
+    def write_draft(self, answers: Answers) -> None:
+        """Placeholders go only where there is no file. A device or a pipe gets nothing until the end."""
+        if answers.answered:
+            files = self._contents(answers)
+            self._write({path: files[path] for path in files if not is_stream(path)}, complete=False)
+        elif not self.path.exists():
+            write_outputs({path: content for path, content in self._placeholders.items() if not path.exists()})
+
+    def finish(self, answers: Answers, complete: bool) -> None:
+        self._write(self._contents(answers), complete)
+        if complete:
+            self._drafts.unlink(missing_ok=True)
+
+    def finish_without_answers(self) -> None:
+        """The command succeeds only if it leaves a submission for its tasks."""
+        found = _read(self.path)
+        if found in (None, self._placeholders[self.path]):
+            write_outputs({path: content for path, content in self._placeholders.items() if _read(path) is None})
+            logger.warning("No test input was answered, so %s has only placeholders, and there is no score.", self.path)
+        elif _entries(found) == self._tests:
+            logger.warning("No test input was answered, so %s stays as it was, with its earlier answers.", self.path)
+        else:
+            raise ArcringError(
+                f"no test input was answered, so {self.path} stays as it was, and it is not a submission for these "
+                "tasks. Allow more time, or name a new file."
+            )
+
+    def _write(self, files: dict[Path, bytes], complete: bool) -> None:
+        found = {path: _read(path) for path in files}
+        drafts = (_read(self._drafts) or b"").decode(errors="replace").split()
+        unfinished = [path for path, old in found.items() if old == self._placeholders[path] or digest(old) in drafts]
+        # A file that already has this content may be the finished result of other work, so it is not listed as a draft.
+        if not complete and (changed := [content for path, content in files.items() if content != found[path]]):
+            self._drafts.parent.mkdir(parents=True, exist_ok=True)
+            with self._drafts.open("a") as file:
+                file.writelines(f"{digest(content)}\n" for content in changed)
+        write_outputs(files, unfinished)
+
+    def _contents(self, answers: Answers) -> dict[Path, bytes]:
+        forms = zip(self._paths, ([as_json(answers.submission)], _candidate_lines(answers)), strict=False)
+        return {
+            path: "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines).encode()
+            for path, lines in forms
+        }
 
 
-def _candidates_text(answers: Answers) -> str:
-    lines = (
-        {"task": task, "test": test, "candidates": [each._asdict() | {"grid": each.grid.tolist()} for each in ranked]}
-        for task, tests in answers.ranked.items()
-        for test, ranked in enumerate(tests)
-    )
-    return "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
+def _candidate_lines(answers: Answers) -> Iterator[dict[str, object]]:
+    for task, tests in answers.ranked.items():
+        for test, ranked in enumerate(tests):
+            candidates = [each._asdict() | {"grid": each.grid.tolist()} for each in ranked]
+            yield {"task": task, "test": test, "candidates": candidates}
 
 
-def _show_adaptation(steps: list[int], tasks: int) -> None:
-    span = " to ".join(f"{each:,}" for each in sorted({min(steps), max(steps)})) if steps else ""
-    logger.info("Adapted %s of %s%s.", f"{len(steps):,}", count(tasks, "task"), span and f", with {span} steps each")
+def _read(path: Path) -> bytes | None:
+    return path.read_bytes() if path.is_file() and not is_stream(path) else None
 
 
-def _show_summary(answers: Answers, tasks: TaskSet, path: Path) -> None:
-    answered, tests = answers.answered, int(tasks.test_counts.sum())
-    rest = "" if answered == tests else ", and placeholders for the rest"
-    logger.info("Wrote %s with answers for %s of %s%s.", path, f"{answered:,}", count(tests, "test input"), rest)
-    if any(task.tests and all(pair.output is not None for pair in task.tests) for task in tasks):
-        scores = score_submission(answers.submission, tasks)
-        logger.info(
-            "score %.4f (95%% interval %.4f to %.4f)  pass_at_1 %.4f  any_candidate %.4f  per_output %.4f  "
-            "fully_solved %.4f  tasks %d",
-            *(scores["score"], *scores["score_interval"], scores["pass_at_1"]),
-            candidate_ceiling(answers.candidates, tasks),
-            *(scores["per_output"], scores["fully_solved"], scores["tasks"]),
-        )
-        logger.info("%s", describe_by_size(scores["by_size"]))
+def _entries(submission: bytes) -> dict[str, int]:
+    """The number of entries for each task, or nothing if this is not a submission."""
+    try:
+        return {task: len(entries) for task, entries in json.loads(submission).items() if isinstance(entries, list)}
+    except (ValueError, RecursionError, AttributeError):
+        return {}
+
+
+def _paths(options: Options) -> dict[str, Path]:
+    paths = {"--submission": options.submission, "--candidates": options.candidates}
+    return {flag: user_path(path) for flag, path in paths.items() if path is not None}
+
+
+def _progress_folder(options: Options) -> Path:
+    """It is beside the submission. That of a device or a pipe is in the working folder."""
+    path = user_path(options.submission)
+    return (Path() if is_stream(path) else path.parent) / f"{path.name}.progress"
+
+
+def _check_outputs(options: Options) -> None:
+    inputs = [*model_files(options.checkpoint), *code_files(options.model_class, options.augment, options.loss)]
+    taken = [progress := _progress_folder(options)]
+    for flag, path in _paths(options).items():
+        check_output(flag, path, inputs, partial(source_reads, options.tasks))
+        for other in taken:
+            if _holds(path, other) or _holds(other, path):
+                raise UserError(
+                    f"{flag} {path} clashes with {other}, which this command also writes. Name another file."
+                )
+        taken.append(path)
+    if (progress.exists() or progress.is_symlink()) and not progress.is_dir():
+        raise UserError(f"{progress} is a file, but the progress is kept in a folder of that name. Move it.")
+    if progress.parent.exists():
+        require_writable(progress.parent, "--submission")
+
+
+def _holds(outer: Path, inner: Path) -> bool:
+    return any(is_same_path(outer, path) for path in (inner, *inner.parents))
+
+
+def model_files(models: Iterable[Path | str]) -> Iterator[Path]:
+    """The files of each checkpoint or export, and of the run that it is in. Others in their folders are the user's."""
+    for named in models:
+        try:
+            found = locate(user_path(named))
+        except UserError:
+            continue  # Reading it will say why.
+        run = found.parent if folder.number_of(found) >= 0 else found
+        checkpoints = folder.numbered(run)
+        yield from (found / name for name in (EXPORT_CONFIG, EXPORT_WEIGHTS))
+        yield from (path for pattern in RUN_FILES if checkpoints for path in run.glob(pattern))
+        for each in {found, *checkpoints, *(run / link for link in folder.LINKS)}:
+            yield from (path for pattern in CHECKPOINT_FILES for path in each.glob(pattern))
+
+
+def code_files(*names: str | None) -> Iterator[Path]:
+    """Where the modules of the user's own code may be. Finding them imports nothing."""
+    for name in filter(None, names):
+        module = name.partition(":")[0].replace(".", "/")
+        yield from (Path(root, module + end) for root in (".", *sys.path) for end in (".py", "/__init__.py"))

@@ -9,7 +9,6 @@ footer: JSON that places the arrays, with the index's CRC-32 and the fingerprint
 import json
 import mmap
 import struct
-import uuid
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,8 +16,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from arcring.errors import ArcringError, UserError, is_wrong_path
-from arcring.files import sync_path
+from arcring.errors import UserError
+from arcring.outputs import write_outputs
 from arcring.tasks.columns import ALL_COLUMNS
 from arcring.tasks.documents import reading, starts_with
 from arcring.tasks.hashing import set_fingerprint
@@ -35,22 +34,12 @@ def is_pack(path: Path) -> bool:
 
 def write_pack(path: Path, tasks: Iterable[Task]) -> None:
     """Write `tasks` as they arrive. A reader finds the old pack or the new one, never a part."""
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
-    try:
-        if path.exists() and not is_pack(path):
-            raise UserError(f"{path}: exists and is not a pack, so it is not replaced. Name a new file.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with temporary.open("wb") as file:
-                _write(file, tasks)
-            sync_path(temporary)
-            temporary.replace(path)
-            sync_path(path.parent)
-        finally:
-            temporary.unlink(missing_ok=True)
-    except OSError as error:
-        kind = UserError if is_wrong_path(error) else ArcringError
-        raise kind(f"{path}: cannot be written ({error.strerror}). Choose another folder, or check its disk.") from None
+
+    def write(temporary: Path) -> None:
+        with temporary.open("wb") as file:
+            _write(file, tasks)
+
+    write_outputs({path: write})
 
 
 def _write(file: BinaryIO, tasks: Iterable[Task]) -> None:

@@ -71,7 +71,9 @@ def test_an_export_holds_the_weights_and_the_settings(run, arcring):
 
     arcring("export", "--checkpoint", run / "latest", "--out", out, "--no-use-ema")
     assert_same(open_checkpoint(out).weights(), open_checkpoint(run).weights(averaged=False))
-    assert open_checkpoint(out).identity != averaged.identity and list(out.parent.iterdir()) == [out]
+    assert open_checkpoint(out).identity != averaged.identity == open_checkpoint(out.with_name("model.1")).identity
+    arcring("export", run, out, "--no-use-ema")
+    assert sorted(path.name for path in out.parent.iterdir()) == ["model", "model.1"]
     with pytest.raises(CheckpointVanished):
         averaged.weights()
     run_ranks(load_shards, 3, out)

@@ -72,7 +72,7 @@ def test_a_drawing_fits_the_terminal_and_ids_cannot_drive_it():
         (["--show", "fram"], "Did you mean frame?"),
         (["--show", "crop", "--pack", "x"], "--show prints one task"),
         (["--overlap", "arc3:eval"], "no such file or folder"),
-        (["--pack", EXAMPLES / "crop.json" / "x.pack"], "cannot be written"),
+        (["--pack", EXAMPLES / "crop.json" / "x.pack"], "cannot write"),
     ],
 )
 def test_a_mistake_gives_one_line_and_status_2(run, capsys, arguments, cause):

@@ -1,6 +1,7 @@
 import io
 import json
 import logging
+import os
 import re
 import shutil
 import signal
@@ -13,7 +14,7 @@ from contextlib import chdir, nullcontext, redirect_stdout
 import pytest
 import torch
 
-from arcring import Solver, UserError
+from arcring import ArcringError, Solver, UserError
 from arcring.checkpoint import open_checkpoint, write_export
 from arcring.config.values import build
 from arcring.inference import command
@@ -105,7 +106,7 @@ def test_a_solve_that_is_cut_short_resumes_on_other_ranks_with_the_same_answers(
     assert not any(placeholders(partial)) and partial["new0"] == expected["new0"] and partial != expected
     run_ranks(solve, 2, flags)
     assert written(tmp_path) == expected
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {"submission.json", ".submission.json.work"}
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {"submission.json"}
 
 
 def test_a_signal_leaves_a_complete_submission_and_scores(flags, tmp_path):
@@ -158,8 +159,9 @@ def test_mistakes_are_refused_and_overwrite_nothing(run, flags, tmp_path):
     shutil.copytree(export, tmp_path / "damaged")
     (tmp_path / "damaged/model.safetensors").write_bytes(b"cut")
     (tmp_path / "link.json").symlink_to(run / "config.json")
-    for name in ("mine.json.progress", ".notes.json.work", "mine.py"):
+    for name in ("mine.json.progress", "mine.py"):
         (tmp_path / name).write_text("the user's")
+    shutil.copy(tmp_path / "tasks.json", tmp_path / "x_challenges.json")
     flags[0], path = f"--checkpoint={run}", tmp_path / "out/submission.json"
     solve_here(*flags, "--views=1")
     before, shard = files(tmp_path), next(run.glob("latest/*.distcp"))
@@ -171,10 +173,7 @@ def test_mistakes_are_refused_and_overwrite_nothing(run, flags, tmp_path):
         tmp_path / "link.json",
     ]
     for *changes, message in [
-        *(
-            (f"--{flag}={tmp_path / 'tasks.json'}", "would overwrite the tasks")
-            for flag in ("submission", "candidates")
-        ),
+        *((f"--{flag}={tmp_path / 'tasks.json'}", "would overwrite an input") for flag in ("submission", "candidates")),
         *(
             (f"--{flag}={file}", f"{file} would overwrite")
             for flag in ("submission", "candidates")
@@ -187,7 +186,7 @@ def test_mistakes_are_refused_and_overwrite_nothing(run, flags, tmp_path):
         (f"--candidates={path.parent}/../out/submission.json", "clashes"),
         (f"--candidates={path}.progress", "clashes"),
         (f"--submission={tmp_path / 'mine.json'}", "mine.json.progress is a file"),
-        (f"--submission={tmp_path / 'notes.json'}", ".notes.json.work is not arcring's"),
+        (f"--tasks={tmp_path}/x_challenges.json", f"--submission={tmp_path}/x_solutions.json", "be read as one"),
         (f"--submission={tmp_path}", "is a folder"),
         ("--submission=/proc/nowhere/submission.json", "another path for --submission"),
         (f"--checkpoint={tmp_path / 'absent'}", "absent"),
@@ -208,49 +207,60 @@ def test_mistakes_are_refused_and_overwrite_nothing(run, flags, tmp_path):
             assert "Wrote" in solve_here(*flags, f"--checkpoint={folder}", f"--submission={folder}/s.json", "--views=1")
 
 
-def test_a_flag_that_fails_after_a_draft_puts_the_earlier_files_back(flags, tmp_path, monkeypatch):
-    flags += [f"--candidates={tmp_path / 'out/candidates.jsonl'}"]
-    solve_here(*flags, "--views=2")
+def test_earlier_files_stay_until_there_is_an_answer_and_then_have_one_backup(flags, tmp_path, monkeypatch):
+    paths = [tmp_path / "a/out.json", tmp_path / "b/out.json"]
+    flags += [f"--submission={paths[0]}", f"--candidates={paths[1]}"]
+    solve_here(*flags, "--views=3")
+    # Release e98f83d left a record beside each file, and earlier files among the progress.
+    (tmp_path / "a/out.json.progress").mkdir()
+    for name in ("a/.out.json.work", f"a/out.json.progress/{'0' * 16}.earlier-1234.json"):
+        (tmp_path / name).write_text("{}")
     before = files(tmp_path)
+    printed = solve_here(*flags, "--views=3", "--time-limit=0.001")
+    assert "stays as it was, with its earlier answers" in printed and "score" not in printed
+    solve_here(*flags, "--views=3")
+    assert files(tmp_path) == before
+
+    flags += ["--views=16", "--generate-tokens=100"]
     monkeypatch.setattr(command, "SECONDS_BETWEEN_DRAFTS", 0.0)
-    printed = solve_here(*flags, "--task-networks=1", "--adapt-steps=9", "--adapt-lr=1e30")
-    assert "is kept as" in printed and "diverged" in printed
-    assert {file: text for file, text in files(tmp_path).items() if file.suffix != ".journal"} == before
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(command, "_finish", lambda *_: 1 / 0)  # As after a kill, the journal is ahead of the last draft.
+        solve_here(*flags, stop_after_lines=2)
+    assert paths[1].read_bytes() != before[paths[1]]
+    assert "is now" not in solve_here(*flags, stop_after_lines=2) + solve_here(*flags)
+    backups = {path.with_name("out.json.1"): before[path] for path in paths}
+    assert files(tmp_path) == before | backups | {path: path.read_bytes() for path in paths}
 
 
-def test_a_finished_solve_survives_a_stopped_one_and_other_work_keeps_it_aside(flags, tmp_path):
-    path, candidates = tmp_path / "out/submission.json", tmp_path / "out/candidates.jsonl"
-    flags += [f"--candidates={candidates}", "--views=3"]
-    solve_here(*flags)
-    complete = path.read_bytes(), candidates.read_bytes()
-    for output in (solve_here(*flags, "--time-limit=0.001"), solve_here(*flags, stop_after_lines=1)):
-        assert "keeps its earlier answers" in output or "stays as it was" in output
-        assert (path.read_bytes(), candidates.read_bytes()) == complete
-    for _ in range(2):
-        solve_here(*flags, "--views=8", "--generate-tokens=100", stop_after_lines=1)
-    kept = [
-        file.read_bytes() for file in sorted(tmp_path.glob("out/*.progress/*earlier*"), key=lambda file: file.suffix)
-    ]
-    assert candidates.read_bytes() != complete[1] and tuple(kept) == complete
-    solve_here(*flags, "--generate-tokens=20", stop_after_lines=1)
-    assert (path.read_bytes(), candidates.read_bytes()) == complete
-
-
-def test_an_unknown_submission_gives_way_to_answers_but_to_placeholders_only_if_it_is_for_other_tasks(flags, tmp_path):
+def test_placeholders_go_only_where_no_file_is_and_get_no_score_and_no_backup(flags, tmp_path):
     path = tmp_path / "out/submission.json"
-    path.parent.mkdir()
-    ones = {name: [{"attempt_1": [[1]], "attempt_2": [[1]]}] * len(task["test"]) for name, task in TASKS.items()}
-    path.write_text(json.dumps(ones))
-    solve_here(*flags, "--time-limit=0.001")
-    assert written(tmp_path) == ones
-    path.write_text(json.dumps({"other": ones["new0"]}))
-    solve_here(*flags, "--time-limit=0.001")
-    assert all(placeholders(written(tmp_path)))
-    path.write_text(json.dumps(ones))
-    solve_here(*flags, stop_after_lines=1)
-    assert written(tmp_path) != ones and not any(placeholders(written(tmp_path)))
-    kept = [json.loads(file.read_text()) for file in tmp_path.glob("out/*.progress/*earlier*")]
-    assert len(kept) == 2 and ones in kept
+    for _ in range(2):
+        printed = solve_here(*flags, "--time-limit=0.001")
+        assert "only placeholders, and there is no score" in printed and "0.0000" not in printed
+        assert all(placeholders(written(tmp_path)))
+    solve_here(*flags, "--views=1")
+    assert list(path.parent.iterdir()) == [path]
+    path.write_text("notes")
+    with pytest.raises(ArcringError, match="stays as it was, and it is not a submission"):
+        solve_here(*flags, "--time-limit=0.001")
+    assert files(path.parent) == {path: b"notes"}
+    assert f"{path} is now {path}.1" in solve_here(*flags, "--views=1")
+    assert not any(placeholders(written(tmp_path))) and path.with_name("submission.json.1").read_text() == "notes"
+
+
+def test_a_pipe_gets_the_answers_once_and_its_progress_is_in_the_working_folder(flags, tmp_path, monkeypatch):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    monkeypatch.setattr(command, "SECONDS_BETWEEN_DRAFTS", 0.0)
+    (here := tmp_path / "here").mkdir()
+    monkeypatch.chdir(here)
+    flags += [f"--submission={pipe}", "--views=8"]
+    assert "nothing reads from" in solve_here(*flags)
+    reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+    for lines, left in ((1, ["pipe.progress"]), (None, [])):
+        solve_here(*flags, stop_after_lines=lines)
+        assert json.loads(os.read(reader, 1 << 16)).keys() == TASKS.keys()
+        assert [path.name for path in here.iterdir()] == left and pipe.is_fifo()
+    os.close(reader)
 
 
 def test_a_long_solve_resumes_after_a_short_one_has_finished_in_its_place(flags, tmp_path):

@@ -65,9 +65,11 @@ def test_a_failed_packing_leaves_the_old_pack_and_nothing_else(tmp_path, error):
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == FORMAT_1.read_bytes()
 
 
-def test_packing_replaces_nothing_but_a_pack(tmp_path):
-    with pytest.raises(UserError, match="not a pack"):
-        pack.write_pack(Path(write(tmp_path / "crop.json", example("crop"))), load_source(str(EXAMPLES)))
+def test_packing_makes_a_backup_of_another_file(tmp_path):
+    path = Path(write(tmp_path / "notes", b"mine"))
+    for _ in range(2):
+        pack.write_pack(path, load_source(str(EXAMPLES)))
+    assert pack.is_pack(path) and [each.read_bytes() for each in tmp_path.glob("notes.*")] == [b"mine"]
 
 
 def test_packing_holds_one_task_and_opening_copies_nothing(tmp_path):
