@@ -27,7 +27,7 @@ class AdaptationSettings:
     adapt_tasks: int = 1
     """Tasks in a group, which share one copy of the model. A number above that of the tasks means all."""
     adapt_embedding_lr_scale: float | None = None
-    """The lookup tables' rate over --adapt-lr: the run's, or 10 times that with `auto` and a task embedding."""
+    """The lookup tables' rate over --adapt-lr: the run's, or 10 times that for a model with a task embedding."""
 
     def __post_init__(self) -> None:
         require(self, "adapt_steps", 0, 1_000_000_001)
@@ -50,7 +50,7 @@ class Options:
     tasks: Annotated[str, tyro.conf.arg(metavar="SRC")]
     """arc1:train, arc1:eval, arc2:train, arc2:eval, a folder or a file. Solutions are used only to print scores."""
     submission: Path
-    """The file to write, in Kaggle's form. It is complete at every moment, and improves as work finishes."""
+    """The file to write, in Kaggle's form. It improves as work finishes. An earlier file there becomes NAME.1."""
     candidates: Path | None = None
     """Also write each test input's candidates, with their votes and log-probabilities, to this JSON Lines file."""
     context_pairs: int | Literal["all"] = "all"

@@ -1,10 +1,10 @@
 """Solving from Python, with no process group."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
-from typing import Any, get_type_hints
+from typing import Any, TypeVar, get_type_hints
 
 import torch
 
@@ -14,14 +14,21 @@ from arcring.errors import UserError
 from arcring.files import user_path
 from arcring.inference.loading import read_ensemble, solving_settings
 from arcring.inference.options import AdaptationSettings
-from arcring.inference.runner import Runner
+from arcring.inference.runner import Answers, Report, Runner
+from arcring.runtime.background import Background
 from arcring.runtime.device import choose_device
+from arcring.runtime.isolation import preserved_arithmetic
+from arcring.runtime.precision import configure_arithmetic
 from arcring.runtime.world import World
 from arcring.tasks.sources import load_source, parse_tasks
 from arcring.tasks.submission import as_json
 
 ADAPTATION = get_type_hints(AdaptationSettings)
 RUN_SETTINGS = [*(field.name for field in fields(InferenceSettings) if field.name != "use_ema"), "context_pairs"]
+
+T = TypeVar("T")
+
+_one_at_a_time = threading.Lock()  # The default dtype, TF32 and determinism belong to the whole process.
 
 
 class Solver:
@@ -52,8 +59,9 @@ class Solver:
         paths = list(path) if isinstance(path, Iterable) and not isinstance(path, str) else [path]
         if not paths or not all(isinstance(each, str | os.PathLike) for each in paths):
             raise UserError(f"Solver: {path!r} is not the path of a model, or a list of such paths.")
-        with _default_modes(self._world.device):
-            members = read_ensemble([user_path(each) for each in paths], self._world, changes, adapts=False)
+        members = self._isolated(
+            lambda _: read_ensemble([user_path(each) for each in paths], self._world, changes, adapts=False)
+        )
         self._members = [replace(loaded) for _, loaded in members]  # Only the weights: each call builds its models.
 
     def solve(
@@ -85,20 +93,36 @@ class Solver:
         task_set = (
             load_source(os.fspath(tasks)) if isinstance(tasks, str | os.PathLike) else parse_tasks(tasks, "tasks")
         )
-        with _default_modes(self._world.device):
+
+        def answer(check_interrupt: Report) -> Answers:
+            configure_arithmetic(members[0].settings.speed, self._world.device)
             runner = Runner(members, task_set, self._world, adaptation)
-            runner.run()
-        return as_json(runner.answers().submission)
+            runner.run(check_interrupt)
+            return runner.answers()
 
+        return as_json(self._isolated(answer).submission)
 
-@contextmanager
-def _default_modes(device: torch.device) -> Iterator[None]:
-    """Whatever inference mode, autocast and default dtype the caller is in."""
-    dtype = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float32)
-    try:
-        on_device, on_cpu = (torch.autocast(kind, enabled=False) for kind in (device.type, "cpu"))
-        with torch.inference_mode(False), on_device, on_cpu:
-            yield
-    finally:
-        torch.set_default_dtype(dtype)
+    def _isolated(self, work: Callable[[Report], T]) -> T:
+        """Do `work` as the command would, and leave the caller's settings of torch as they were.
+
+        It runs in a new thread, since the grad mode, autocast and the denormal mode belong to a thread, and torch's
+        workers keep the denormal mode of the thread that started them. `work` gets a function that raises after Ctrl-C.
+        """
+        abandoned = threading.Event()
+
+        def check_interrupt(_done: int) -> None:
+            if abandoned.is_set():
+                raise KeyboardInterrupt
+
+        def run() -> T:
+            with _one_at_a_time, preserved_arithmetic():
+                if self._world.device.type == "cuda":
+                    torch.cuda.set_device(self._world.device)
+                return work(check_interrupt)
+
+        job = Background(run)
+        try:
+            return job.result()
+        finally:
+            abandoned.set()
+            job.join()

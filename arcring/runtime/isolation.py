@@ -19,20 +19,36 @@ def preserved_process() -> Iterator[None]:
         stack.callback(_restore_environment, dict(os.environ))
         stack.callback(setattr, sys, "excepthook", sys.excepthook)  # Each new process group wraps it.
         stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.enter_context(preserved_arithmetic())
+        stack.enter_context(_preserved_groups())
+        yield
+
+
+@contextmanager
+def preserved_arithmetic() -> Iterator[None]:
+    """Inside, the default dtype and the precision of matrix products are those of a new process."""
+    with ExitStack() as stack:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
-        stack.callback(
-            torch.use_deterministic_algorithms,
-            torch.are_deterministic_algorithms_enabled(),
-            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
-        )
+        if "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
+            stack.callback(os.environ.pop, "CUBLAS_WORKSPACE_CONFIG", None)
+        stack.callback(_restore_determinism, *_determinism())
         # torch has an old switch for TF32, which also sets the new ones, and cannot be read once they disagree with it.
         for backend in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
             stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
         with suppress(RuntimeError):
             stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-        stack.enter_context(_preserved_groups())
+        torch.set_float32_matmul_precision("highest")
         yield
+
+
+def _determinism() -> tuple[bool, bool]:
+    return torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+
+
+def _restore_determinism(enabled: bool, warn_only: bool) -> None:
+    if _determinism() != (enabled, warn_only):  # Setting it imports the compiler, which takes seconds.
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
 
 
 def _restore_environment(saved: dict[str, str]) -> None:

@@ -1,6 +1,10 @@
 import copy
+import os
+import signal
 import subprocess
 import sys
+import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +18,9 @@ from arcring.inference import adaptation
 from arcring.inference.loading import read_checkpoint
 from arcring.inference.packed import never_cancel
 from arcring.inference.plan import GenerationPlan
+from arcring.inference.runner import Runner
 from arcring.runtime.isolation import preserved_process
+from arcring.runtime.precision import configure_arithmetic
 from arcring.runtime.world import World
 from arcring.tasks.sources import parse_tasks
 from tests import own_code
@@ -71,6 +77,48 @@ def test_the_callers_torch_modes_change_no_answer_and_stay(run):
         assert Solver(run).solve(NEW, **settings) == expected
         assert torch.get_default_dtype() == torch.float64
         assert torch.is_inference_mode_enabled() and torch.is_autocast_enabled("cpu")
+
+
+def arithmetic():
+    denormals = (torch.full((1 << 17,), 1 << 10, dtype=torch.int32).view(torch.float32) * 2).view(torch.int32)
+    return {
+        "denormals kept": denormals.count_nonzero().item() / len(denormals),  # On every one of torch's threads.
+        "precision": torch.get_float32_matmul_precision(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "workspace": os.environ.get("CUBLAS_WORKSPACE_CONFIG"),
+    }
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_arithmetic_is_the_commands_and_the_callers_is_put_back(run, monkeypatch, device):
+    def configure(settings, _):
+        configure_arithmetic(replace(settings, tf32=True, deterministic=True), torch.device(device))
+
+    seen = []
+    monkeypatch.setattr("arcring.inference.solver.configure_arithmetic", configure)
+    monkeypatch.setattr(Runner, "run", lambda *_: seen.append(arithmetic()))
+    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
+    with preserved_process():
+        torch.set_num_threads(2)
+        torch.set_float32_matmul_precision("medium")
+        before = arithmetic()
+        Solver(run).solve(NEW)
+        assert arithmetic() == before
+    expected = {"cpu": (0, "highest", False, None), "cuda": (0, "high", True, ":4096:8")}
+    assert tuple(seen[0].values()) == expected[device]
+
+
+def test_ctrl_c_ends_a_long_solve(run):
+    def loss(*arguments):
+        if not interrupted:
+            interrupted.append(True)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return own_code.with_z_loss(*arguments)
+
+    interrupted, solver = [], Solver(run, loss=loss)
+    with pytest.raises(KeyboardInterrupt):
+        solver.solve(NEW, adapt_steps=10**6)
+    assert all(solved(solver.solve(KNOWN), KNOWN))
 
 
 def test_the_models_vote_weight_decides_between_it_and_the_networks(run):
