@@ -45,7 +45,10 @@ def check_output(
         if is_stream(path):
             _open_stream(path)  # It stays open, since a pipe's reader would take a close for the end.
         else:
-            require_writable(next(filter(Path.exists, _target(path).parents)), flag)
+            folder = next(filter(Path.exists, _target(path).parents))
+            if not folder.is_dir():
+                raise UserError(f"cannot write {path}, since {folder} is a file. Choose another path for {flag}.")
+            require_writable(folder, flag)
 
 
 def write_outputs(files: Mapping[Path, Content | None], unfinished: Container[Path] = ()) -> None:

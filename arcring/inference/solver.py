@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_type_hints
 
 import torch
 
+from arcring.config.plugins import PLUGIN_GROUPS, load_plugin
 from arcring.config.settings import InferenceSettings, check_limits
 from arcring.config.values import check_values, typed
 from arcring.errors import UserError
@@ -59,6 +60,8 @@ class Solver:
         paths = list(path) if isinstance(path, Iterable) and not isinstance(path, str) else [path]
         if not paths or not all(isinstance(each, str | os.PathLike) for each in paths):
             raise UserError(f"Solver: {path!r} is not the path of a model, or a list of such paths.")
+        for name in filter(changes.get, PLUGIN_GROUPS):
+            load_plugin(name, changes[name])  # Another thread would wait for ever if that module is calling us.
         members = self._isolated(
             lambda _: read_ensemble([user_path(each) for each in paths], self._world, changes, adapts=False)
         )

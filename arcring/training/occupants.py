@@ -1,11 +1,11 @@
-"""Refusing a run that would replace or remove a user's file, or one of its own inputs. Nothing here writes."""
+"""Refusing a run that would replace or remove a user's file, or one of its own inputs."""
 
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from itertools import product
+from functools import partial
 from pathlib import Path
 
 from arcring.checkpoint import folder
@@ -15,7 +15,7 @@ from arcring.checkpoint.recovery import refuse_single
 from arcring.config.settings import LaunchSettings
 from arcring.errors import UserError
 from arcring.files import user_path
-from arcring.inference.results import refuse_foreign_results
+from arcring.outputs import check_output, is_same_path
 from arcring.tasks.sources import parse_source, source_reads
 from arcring.telemetry.records import EVENTS_FILE, METRICS_FILE, STATUS_FILE
 from arcring.training.setup import Setup, results_folder
@@ -29,118 +29,96 @@ KEYS = {
     METRICS_FILE: {"kind", "step", "tokens", "elapsed_s"},
 }
 LOCK_KEYS = {"token", "host", "pid"}
-RESULT_FILES = ("submission.json", "scores.json", "protocol.json")
+SUMMARY_KEYS = {"format", "name", "step", "protocol"}
+SUMMARIES = ("scores.json", "protocol.json")
 MOST_BYTES = 1 << 24
 
 
 def require_vacant(run_dir: Path, launch: LaunchSettings) -> None:
     """Before the lock is taken: the names that every run uses."""
-    if os.path.isdir(run_dir):  # noqa: PTH112  (Path.is_dir raises for a path that the lock will explain)
-        refuse_single(run_dir)
-        for name in KEYS:
-            with suppress(OSError):
-                if launch.config is not None and user_path(launch.config).samefile(run_dir / name):
-                    raise _overwrites_input(run_dir / name, "--config", "--out-dir")
-        _refuse(_users_files(run_dir))
+    if not os.path.isdir(run_dir):  # noqa: PTH112  (Path.is_dir raises for a path that the lock will explain)
+        return
+    refuse_single(run_dir)
+    for path in (run_dir / name for name in KEYS):
+        if launch.config is not None and is_same_path(user_path(launch.config), path):
+            raise UserError(f"the run would overwrite {path}, which it reads as --config. Choose another --out-dir.")
+    locks = [path.name for path in run_dir.glob(".lock.*") if re.fullmatch(r"\.lock\.[0-9]+", path.name)]
+    # A file named `best` is in the way only of a run that has kept a best checkpoint, or is about to.
+    has_best = any(name.endswith(folder.FORCE) for name in folder.numbered_names(run_dir))
+    best = run_dir / folder.BEST
+    links = [name for name in folder.LINKS if name != folder.BEST or has_best or best.is_symlink() or best.is_dir()]
+    _refuse(run_dir, {**KEYS, **dict.fromkeys(locks, LOCK_KEYS), STOP_FILE: None}, links)
 
 
 def require_vacant_for(setup: Setup, run_dir: Path, world_size: int) -> None:
     """Once the settings are known: the names that only some runs use, and the results."""
-    _refuse(_users_optional_files(setup, run_dir, world_size))
     settings = setup.record.settings
-    sources = [*settings.data.train_data, *(each.source for each in setup.eval_sets)]
-    for eval_set, name, source in product(setup.eval_sets, RESULT_FILES, sources):
-        path = results_folder(settings.launch) / eval_set.name / name
-        # Asking a large source takes long, so only one that lies above the file is asked.
-        if path.resolve().is_relative_to(Path(parse_source(source).location).resolve()) and source_reads(source, path):
-            raise _overwrites_input(path, source, "--results-dir")
-    if settings.evaluation.test_epochs or settings.evaluation.test_every_steps:
-        for eval_set in setup.eval_sets:
-            refuse_foreign_results(results_folder(settings.launch) / eval_set.name)
+    files: dict[str, set[str] | None] = {}
+    if settings.launch.profile:
+        files |= {f"profile/rank{rank}.json": {"schemaVersion"} for rank in range(world_size)}
+    if settings.logging.tensorboard:
+        files["tensorboard.log"] = None
+    if settings.logging.wandb_project:
+        files |= {"wandb.log": None, "wandb/sent.json": {"format", "run", "steps"}}
+    is_read = partial(_is_read, [*settings.data.train_data, *(each.source for each in setup.eval_sets)])
+    for results in (results_folder(settings.launch) / each.name for each in setup.eval_sets):
+        for name in ("submission.json", *SUMMARIES):
+            check_output("--results-dir", results / name, is_read=is_read)
+        if results.is_relative_to(run_dir):
+            inside = results.relative_to(run_dir)
+            files |= {str(inside / name): SUMMARY_KEYS for name in SUMMARIES}
+            if not any((results / name).exists() for name in SUMMARIES):
+                files[str(inside / "submission.json")] = None
+    _refuse(run_dir, files, [folder.BEST] if settings.saving.keep_best is not None else [])
 
 
-def _overwrites_input(path: Path, source: str, flag: str) -> UserError:
-    return UserError(f"the run would overwrite {path}, which it reads as {source}. Move it, or choose another {flag}.")
+def _is_read(sources: list[str], path: Path) -> bool:
+    """Asking a large source takes long, so only one that lies above the file is asked."""
+    above = [each for each in sources if path.resolve().is_relative_to(Path(parse_source(each).location).resolve())]
+    return any(source_reads(source, path) for source in above)
 
 
-def _refuse(paths: Iterator[Path]) -> None:
-    if names := list(map(str, paths)):
+def _refuse(run_dir: Path, files: Mapping[str, set[str] | None], links: list[str]) -> None:
+    """`files` has the keys of each JSON file that the run writes, and None for any other."""
+    foreign = [run_dir / name for name in links if not _is_link_or_its_copy(run_dir / name)]
+    if names := [str(path) for path in (*_users_files(run_dir, files), *foreign)]:
         raise UserError(
             f"a run would replace, change or remove {', '.join(names)}, which no run of arcring wrote. "
             f"Move {'them' if names[1:] else 'it'}, or choose another --out-dir."
         )
 
 
-def _users_files(run_dir: Path) -> Iterator[Path]:
-    """Where a run has been, a file that cannot be parsed is the run's own, damaged."""
-    has_run = _has_run(run_dir)
-    locks = [path.name for path in run_dir.glob(".lock.*") if re.fullmatch(r"\.lock\.[0-9]+", path.name)]
-    for name, keys in (KEYS | dict.fromkeys(locks, LOCK_KEYS)).items():
-        is_ours = _has_keys(run_dir / name, keys)
-        if is_ours is False or (is_ours is None and _has_content(run_dir / name) and not has_run):
-            yield run_dir / name
-    if (run_dir / STOP_FILE).is_dir() or (_has_content(run_dir / STOP_FILE) and not has_run):
-        yield run_dir / STOP_FILE
-    for name in folder.LINKS:
+def _users_files(run_dir: Path, files: Mapping[str, set[str] | None]) -> Iterator[Path]:
+    """A JSON file is known by its keys. Any other is the run's own, perhaps damaged, if a run has been here."""
+    has_run = any(_has_keys(run_dir / name, keys) for name, keys in KEYS.items())
+    for name, keys in files.items():
         path = run_dir / name
-        if not _is_link_or_its_copy(path) and (name != folder.BEST or not _is_plain_file(path) or _has_best(run_dir)):
+        is_ours = None if keys is None else _has_keys(path, keys)
+        if path.parent.is_file():
+            yield path.parent
+        elif is_ours is False or path.is_dir() or (is_ours is None and _head(path) and not has_run):
             yield path
-
-
-def _users_optional_files(setup: Setup, run_dir: Path, world_size: int) -> Iterator[Path]:
-    settings, has_run = setup.record.settings, _has_run(run_dir)
-    if settings.saving.keep_best is not None and not _is_link_or_its_copy(run_dir / folder.BEST):
-        yield run_dir / folder.BEST
-    if settings.launch.profile:
-        if (run_dir / "profile").is_file():
-            yield run_dir / "profile"
-        for path in (run_dir / "profile" / f"rank{rank}.json" for rank in range(world_size)):
-            if _has_content(path) and not (has_run and b'"schemaVersion"' in _head(path, 1024)):
-                yield path
-    for name, is_on in {"tensorboard": settings.logging.tensorboard, "wandb": settings.logging.wandb_project}.items():
-        if is_on and _has_content(run_dir / f"{name}.log") and not has_run:
-            yield run_dir / f"{name}.log"
-    sent = run_dir / "wandb" / "sent.json"
-    if settings.logging.wandb_project and _has_content(sent) and not _has_keys(sent, {"format", "run", "steps"}):
-        yield sent
-
-
-def _has_run(run_dir: Path) -> bool:
-    return any(_has_keys(run_dir / name, keys) for name, keys in KEYS.items())
-
-
-def _has_best(run_dir: Path) -> bool:
-    """Whether a start may make the link `best`."""
-    return any(name.endswith(folder.FORCE) for name in folder.numbered_names(run_dir))
 
 
 def _has_keys(path: Path, keys: set[str]) -> bool | None:
     """None if the file is absent, or is not JSON. A newer format is refused where the file is read."""
-    if not path.is_file():
-        return False if path.exists() else None
+    if path.exists() and not path.is_file():
+        return False
+    text = _head(path)
     try:
-        with path.open("rb") as file:
-            value = json.loads(file.readline(MOST_BYTES) if path.suffix == ".jsonl" else file.read(MOST_BYTES))
-    except (ValueError, RecursionError, FileNotFoundError):  # A lock may go at any time.
+        value = json.loads(text.partition(b"\n")[0] if path.suffix == ".jsonl" else text)
+    except (ValueError, RecursionError):
         return None
     return isinstance(value, dict) and keys <= value.keys()
 
 
-def _has_content(path: Path) -> bool:
-    """A power cut can leave a file of zeros."""
-    return path.is_dir() or bool(_head(path, MOST_BYTES).strip(b"\0 \r\n"))
-
-
-def _head(path: Path, size: int) -> bytes:
-    with suppress(FileNotFoundError):
+def _head(path: Path) -> bytes:
+    """A file's first bytes. The zeros that a power cut can leave count as nothing."""
+    with suppress(FileNotFoundError):  # A lock may go at any time.
         if path.is_file():
             with path.open("rb") as file:
-                return file.read(size)
+                return file.read(MOST_BYTES).strip(b"\0 \r\n")
     return b""
-
-
-def _is_plain_file(path: Path) -> bool:
-    return path.is_file() and not path.is_symlink()
 
 
 def _is_link_or_its_copy(path: Path) -> bool:
@@ -150,4 +128,4 @@ def _is_link_or_its_copy(path: Path) -> bool:
     if path.is_dir():
         is_empty = not any(path.iterdir())
         return is_empty or is_saved(path) or (path / METADATA).exists() or path.name == folder.CYCLING_LINK
-    return not _has_content(path) or b"AtomicDirectory_checkpoint_" in _head(path, 4096)
+    return not (text := _head(path)) or b"AtomicDirectory_checkpoint_" in text[:4096]

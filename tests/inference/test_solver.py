@@ -151,6 +151,13 @@ def test_own_code_may_be_given_as_objects(run):
         Solver(run, model_class=own_code.ForwardOnly)
 
 
+def test_a_module_that_is_being_imported_may_name_its_own_code(run, tmp_path, monkeypatch):
+    code = "import arcring, numpy\nflip = lambda rng: (numpy.flipud, numpy.flipud)\n"
+    (tmp_path / "names_itself.py").write_text(f"{code}solver = arcring.Solver('{run}', augment='names_itself:flip')")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert all(solved(__import__("names_itself").solver.solve(KNOWN), KNOWN))
+
+
 def test_solutions_change_no_answer(run):
     blind = copy.deepcopy(NEW)
     for task in blind.values():

@@ -97,7 +97,7 @@ def test_a_runs_own_files_may_be_damaged_but_not_replaced(finished):
 def test_results_do_not_replace_a_source(tiny, run):
     task = next(write_tasks(run / "results/eval", 1, 5).iterdir())
     task.rename(task.with_name("scores.json"))
-    with pytest.raises(UserError, match=r"overwrite .*scores\.json"):
+    with pytest.raises(UserError, match=r"scores\.json would overwrite an input"):
         require_vacant_for(setup_of(*tiny, "--out-dir", run, "--eval-data", task.parent), run, 1)
 
 
