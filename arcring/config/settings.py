@@ -113,7 +113,8 @@ class DataSettings:
     eval_demo_weight: float = 1.0
     """How many times as often as a training task an evaluation task is then drawn."""
     holdout: float = 0.0
-    """Training tasks to evaluate on and not train on, from each sub-folder: a share below 1, or a count."""
+    """Training tasks to evaluate on, from each sub-folder: a share below 1, or a count. Their test pairs are never
+    trained on. Their demonstrations are trained on under --train-on-eval-demos, which most presets set."""
 
     def __post_init__(self) -> None:
         require(self, "eval_demo_weight", 0, above=True)
@@ -241,16 +242,16 @@ class OptimizerSettings:
 
 @dataclass(frozen=True)
 class EvaluationSettings:
-    """When to validate (teacher-forced) and when to evaluate (by generation)."""
+    """When to validate (teacher-forced) and when to evaluate (by generation). Each also runs after the last step."""
 
-    eval_freq: int = 1
-    """Epochs between validations. 0 turns them off."""
+    eval_freq: int | Literal["auto", "end"] = "auto"
+    """Epochs between validations. `auto` keeps them to a twentieth of the run, `end` has only the last, 0 has none."""
     eval_every_steps: int | None = None
-    """Also validate every so many steps."""
-    test_epochs: int = 5
-    """Epochs between full evaluations. 0 turns them off."""
+    """Steps between validations: in place of `auto`, or besides a number of epochs."""
+    test_epochs: int | Literal["auto", "end"] = "auto"
+    """Epochs between evaluations. `auto` keeps them to a twentieth of the run, `end` has only the last, 0 has none."""
     test_every_steps: int | None = None
-    """Also evaluate every so many steps."""
+    """Steps between evaluations: in place of `auto`, or besides a number of epochs."""
     eval_max_tasks: int | None = None
     """Use a fixed subset of this many tasks of each evaluation set."""
 

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from tqdm import tqdm
@@ -14,6 +14,10 @@ from tqdm import tqdm
 logger = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LINES = 5.0
+LONGEST_SILENCE_S = 8.0
+
+_activities: list[tuple[Callable[[], str], float]] = []
+"""What is under way, outermost first: a function that describes it, and the time at which it began."""
 
 
 class _Bar(tqdm):
@@ -52,29 +56,61 @@ _STDOUT, _STDERR = _ForgivingStream("stdout"), _ForgivingStream("stderr")
 
 
 class _ConsoleHandler(logging.Handler):
+    shown_at = 0.0
+    """When the user last saw a line or a bar move."""
+
     def emit(self, record: logging.LogRecord) -> None:
         is_problem = record.levelno >= logging.WARNING
         stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.created))
         level = f"{record.levelname.lower()}: " if is_problem else ""
+        _ConsoleHandler.shown_at = time.monotonic()
         with _Bar.external_write_mode(_STDOUT):
             (_STDERR if is_problem else _STDOUT).write(f"{stamp} {level}{self.format(record)}\n")
+
+    def break_silences(self) -> None:
+        """For as long as this handler is in use, say what is under way whenever nothing has been shown for a while."""
+        while self in logging.getLogger("arcring").handlers:
+            if time.monotonic() - self.shown_at >= LONGEST_SILENCE_S:
+                described = [f": {name()} ({time.monotonic() - began:.0f} s)" for name, began in _activities[-1:]]
+                logger.info("still working%s", "".join(described))
+            time.sleep(LONGEST_SILENCE_S / 8)
 
 
 def configure_logging(is_main: bool) -> None:
     """Show the package's messages on the main rank, and none on the others."""
-    package = logging.getLogger("arcring")
-    others = [handler for handler in package.handlers if not isinstance(handler, _ConsoleHandler)]
-    package.handlers = [*others, _ConsoleHandler()]
+    package, handler = logging.getLogger("arcring"), _ConsoleHandler()
+    package.handlers = [*(other for other in package.handlers if not isinstance(other, _ConsoleHandler)), handler]
     package.setLevel(logging.INFO if is_main else logging.CRITICAL + 1)
     package.propagate = False
+    if is_main:
+        _ConsoleHandler.shown_at = time.monotonic()
+        threading.Thread(target=handler.break_silences, name="arcring-console", daemon=True).start()
+
+
+@contextlib.contextmanager
+def activity(name: str | Callable[[], str]) -> Iterator[None]:
+    """Name the work inside for the lines that break a silence."""
+    _activities.append(entry := (name if callable(name) else lambda: name, time.monotonic()))
+    try:
+        yield
+    finally:
+        _activities.remove(entry)
 
 
 @contextlib.contextmanager
 def phase(name: str) -> Iterator[None]:
-    """Log how long a phase of start-up took."""
+    """An activity that logs how long it took."""
     start = time.monotonic()
-    yield
+    with activity(name):
+        yield
     logger.info("%s: %.1f s", name, time.monotonic() - start)
+
+
+def describe_duration(seconds: float) -> str:
+    for unit, length in (("days", 24 * 3600), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.{int(seconds < 10 * length)}f} {unit}"
+    return f"{seconds:.0f} seconds"
 
 
 def _describe(metrics: dict[str, Any]) -> str:
@@ -91,20 +127,22 @@ class Progress:
     """Progress of a long job: a bar on a terminal, a line every few seconds elsewhere, nothing on other ranks."""
 
     def __init__(self, total: int, initial: int = 0, description: str = "", unit: str = "step") -> None:
-        self._total, self._initial, self._description, self._unit = total, initial, description, unit
+        self._total, self._done, self._description, self._unit = total, initial, description, unit
         self._bar: tqdm | None = None
-        self._origin = (time.monotonic(), initial)
+        self._origin: tuple[float, int] | None = None
         self._shown_at: float | None = None
         self._unshown: str | None = None
         self._finished = False
+        self._activity = activity(lambda: f"{self._count()} done")
 
     def __enter__(self) -> Self:
+        self._activity.__enter__()
         if logger.isEnabledFor(logging.INFO) and sys.stdout and not sys.stdout.closed and sys.stdout.isatty():
             self._bar = _Bar(
                 total=self._total,
-                initial=self._initial,
+                initial=self._done,
                 desc=self._description,
-                unit=self._unit,
+                bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]",
                 file=_STDOUT,
                 dynamic_ncols=True,
                 miniters=0,
@@ -113,26 +151,25 @@ class Progress:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._activity.__exit__(None, None, None)
         self._show()
         if self._bar is not None:
             self._bar.close()
 
-    def update(self, done: int, **metrics: Any) -> None:
-        """Set the number of finished units, counting the `initial` ones."""
+    def update(self, done: int, seconds_left: float | None = None, **metrics: Any) -> None:
+        """Set the number of finished units, counting the `initial` ones. By default their pace gives the time left."""
+        now, self._done = time.monotonic(), done
+        self._origin = self._origin or (now, done)  # The first unit includes warm-up, so the estimate leaves it out.
+        left = self._time_left(now - self._origin[0], done - self._origin[1], seconds_left)
         if self._bar is not None:
-            if metrics:
-                self._bar.set_postfix_str(_describe(metrics), refresh=False)
+            self._bar.set_postfix_str("  ".join(filter(None, [left, _describe(metrics)])), refresh=False)
             self._bar.update(done - self._bar.n)
-            return
-        if self._finished:
-            return
-        now, self._finished = time.monotonic(), 0 < self._total <= done
-        count = f"{self._description} {self._unit} {done}{f'/{self._total}' if self._total else ''}".strip()
-        self._unshown = "  ".join(filter(None, [count, _describe(metrics), self._time_left(now, done)]))
-        if self._shown_at is None:
-            self._origin = (now, done)  # The first unit includes warm-up, so the estimate leaves it out.
-        if self._shown_at is None or self._finished or now - self._shown_at >= SECONDS_BETWEEN_LINES:
-            self._show()
+            _ConsoleHandler.shown_at = now
+        elif not self._finished:
+            self._finished = 0 < self._total <= done
+            self._unshown = "  ".join(filter(None, [self._count(), _describe(metrics), left]))
+            if self._shown_at is None or self._finished or now - self._shown_at >= SECONDS_BETWEEN_LINES:
+                self._show()
 
     def report(self, done: int, total: int) -> None:
         """As `update`, for work whose size is known only once it has begun."""
@@ -141,11 +178,14 @@ class Progress:
             self._bar.total = total
         self.update(done)
 
-    def _time_left(self, now: float, done: int) -> str:
-        since, done_then = self._origin
-        if not done_then < done < self._total:
+    def _count(self) -> str:
+        return f"{self._description} {self._unit} {self._done}{f'/{self._total}' if self._total else ''}".strip()
+
+    def _time_left(self, seconds: float, units: int, known: float | None) -> str:
+        if units <= 0 or self._done >= self._total:
             return ""
-        return f"{tqdm.format_interval((now - since) / (done - done_then) * (self._total - done))} left"
+        left = seconds / units * (self._total - self._done) if known is None else known
+        return f"{tqdm.format_interval(left) if left < 48 * 3600 else describe_duration(left)} left"
 
     def _show(self) -> None:
         if self._unshown is not None:

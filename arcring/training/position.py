@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from arcring.training.cadence import TimedLength
 from arcring.training.metrics import Metrics
-from arcring.training.pace import TimedLength
 
 
 @dataclass
@@ -31,6 +31,8 @@ class Position:
     """The best value so far of the metric that --keep-best names, under `SET/METRIC`."""
     best_on: str | None = None
     """The fingerprint of the tasks on which that was measured."""
+    best_method: str | None = None
+    """The checksum of the settings under which it was measured."""
     rewinds: list[str] = field(default_factory=list)
     """The values of --rewind that the run has acted on."""
     timed_length: TimedLength | None = None

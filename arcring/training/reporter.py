@@ -1,10 +1,12 @@
 """A run's metrics, and their way to metrics.jsonl, the trackers and the screen. Only rank 0 writes."""
 
+import json
 import logging
 import math
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,27 +20,51 @@ from arcring.data.batches import MicroBatch
 from arcring.files import write_json
 from arcring.model.cost import training_flops
 from arcring.runtime.precision import compute_dtype
-from arcring.telemetry.console import Progress
+from arcring.telemetry.console import Progress, activity, describe_duration
 from arcring.telemetry.machine import MachineMonitor, matmul_peak
 from arcring.telemetry.records import MetricsLog, Record
 from arcring.telemetry.trackers import Trackers
+from arcring.training.best import method
+from arcring.training.cadence import UNKNOWN_STEPS, Timetable, Timing
 from arcring.training.metrics import Metrics
-from arcring.training.pace import UNKNOWN_STEPS
 from arcring.training.setup import Setup
 from arcring.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 CONFIG_FORMAT = 1
+DAY_S = 24 * 3600
+
+
+def introduce(setup: Setup, run_dir: Path) -> None:
+    """Say what the run is, before the slow part of its start."""
+    settings, per_epoch = setup.record.settings, setup.schedule.steps_per_epoch
+    data, model = settings.data, settings.model
+    trained = [*data.train_data, *(["the scored tasks' demonstrations"] if data.train_on_eval_demos else [])]
+    scored = [*data.eval_data, *(["the tasks of --holdout"] if data.holdout else [])]
+    logger.info("data: training on %s; scoring %s", " and ".join(trained), " and ".join(scored) or "nothing")
+    logger.info(
+        "model: %s with %d encoder and %d decoder layers of width %d (%s)",
+        *(model.model_class or "a transformer", model.encoder_layers, model.decoder_layers, model.width),
+        setup.record.config or "no preset",
+    )
+    logger.info("run folder: %s", run_dir.absolute())
+    if setup.total_steps == UNKNOWN_STEPS:
+        logger.info("length: %g minutes of training, %d steps an epoch", settings.training.train_minutes, per_epoch)
+    else:
+        logger.info("length: %s steps, %d an epoch", f"{setup.total_steps:,}", per_epoch)
 
 
 class Reporter:
-    def __init__(self, setup: Setup, run_dir: Path, trainer: Trainer, lease: Lease | None) -> None:
-        self._position, self._trainer, self._lease = setup.position, trainer, lease
+    def __init__(
+        self, setup: Setup, run_dir: Path, trainer: Trainer, timetable: Timetable, lease: Lease | None
+    ) -> None:
+        self._position, self._trainer, self._timetable, self._lease = setup.position, trainer, timetable, lease
+        self._fingerprints = {each.name: each.tasks.fingerprint for each in setup.eval_sets}
         self._total_steps = None if setup.total_steps == UNKNOWN_STEPS else setup.total_steps
         self._settings, world, step = setup.record.settings, trainer.world, setup.position.step
         self.bar = Progress(self._total_steps or 0, step, "train", "step")
-        self._first_step, self._first_elapsed = step, setup.position.elapsed_s
+        self._has_said_total = False
         self._last_elapsed = setup.position.elapsed_s
         self._flops, self._tokens = 0.0, 0
         self._update_metrics: dict[str, float] = {}
@@ -47,8 +73,10 @@ class Reporter:
             return
         config = self._config(setup)
         self._config_path, self._config_values = run_dir / "config.json", config
-        self._check_lease()
-        write_json(self._config_path, config)
+        with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):  # Without them, costs are guessed.
+            if (earlier := json.loads(self._config_path.read_bytes()))["run_id"] == config["run_id"]:
+                timetable.restore({kind: Timing(**values) for kind, values in earlier["timings"].items()})
+        self._write_config()
         self._log = MetricsLog(run_dir, step)
         options = self._settings.logging
         self._trackers = Trackers(
@@ -63,11 +91,9 @@ class Reporter:
         dtype = compute_dtype(self._settings.speed.precision, world.device)
         self._peak = world.size * matmul_peak(world.device, dtype)
         logger.info(
-            "%s parameters in %s on %s; %d x %d ranks (data x ring); %s steps, %d an epoch",
+            "%s parameters in %s on %s; %d x %d ranks (data x ring)",
             *(f"{config['parameters']:,}", str(dtype).removeprefix("torch."), world.device.type),
             *(trainer.topology.rings, trainer.topology.ring_size),
-            self._total_steps or f"{self._settings.training.train_minutes:g} minutes of",
-            setup.schedule.steps_per_epoch,
         )
 
     def _config(self, setup: Setup) -> Record:
@@ -77,18 +103,22 @@ class Reporter:
             "run_id": setup.record.run_id,
             "preset": setup.record.config,
             "parameters": self._trainer.parameter_count,
-            "total_steps": self._total_steps,
             "settings": flatten(self._settings),
             "versions": {"arcring": __version__, "python": platform.python_version(), **libraries},
         }
+
+    def _write_config(self) -> None:
+        """The timings are kept here, since a step's checkpoint is saved before its validation and evaluation."""
+        if self._trainer.world.is_main:
+            timings = {kind: asdict(timing) for kind, timing in self._timetable.timings.items()}
+            self._check_lease()
+            write_json(self._config_path, self._config_values | {"total_steps": self._total_steps, "timings": timings})
 
     def set_total_steps(self, total_steps: int) -> None:
         """For a run that learns its length only once it has measured its pace."""
         self._total_steps = total_steps
         self.bar.report(self._position.step, total_steps)
-        if self._log is not None:
-            self._config_values["total_steps"] = total_steps
-            write_json(self._config_path, self._config_values)
+        self._write_config()
 
     def count_work(self, micro: MicroBatch) -> None:
         self._flops += training_flops(self._settings.model, micro.lengths)
@@ -115,13 +145,16 @@ class Reporter:
         position, phases = self._position, self._trainer.timer.take()
         seconds, self._last_elapsed = position.elapsed_s - self._last_elapsed, position.elapsed_s
         flops, tokens, self._flops, self._tokens = self._flops, self._tokens, 0.0, 0
+        self._timetable.step_ended()
         if self._log is None:
             return
+        seconds_left = self._total_steps and self._timetable.seconds_left(self._total_steps)
+        if seconds_left and self._timetable.knows_pace and not self._has_said_total:
+            self._say_total(seconds_left)
         skipped, means = not math.isfinite(grad_norm), metrics.as_logged()
         if skipped:
             logger.warning("skipped step %d, whose gradient is not finite", position.step)
         if skipped or self._logs_this_step():
-            seconds_per_step = (position.elapsed_s - self._first_elapsed) / (position.step - self._first_step)
             self.write(
                 "train",
                 **means,
@@ -132,13 +165,43 @@ class Reporter:
                 log_z_max=metrics.log_z_max,
                 tokens_per_s=tokens / seconds,
                 peak_share=flops / seconds / self._peak,
-                time_left_s=self._total_steps and seconds_per_step * (self._total_steps - position.step),
+                time_left_s=seconds_left,
                 **phases,
                 **self._update_metrics,
                 **self._monitor.sample(),
             )
         shown = {"epoch": position.epoch, "loss": means["loss"], "top1": means["top1"], "lr": position.lr}
-        self.bar.update(position.step, **shown, **{"tokens/s": tokens / seconds})
+        self.bar.update(position.step, seconds_left, **shown, **{"tokens/s": tokens / seconds})
+
+    def _say_total(self, seconds_left: float) -> None:
+        self._has_said_total = True
+        logger.info(
+            "at %.3g s a step the run takes about %s in total, validations and evaluations included; %s are left",
+            *(self._timetable.step_seconds, describe_duration(self._position.elapsed_s + seconds_left)),
+            describe_duration(seconds_left),
+        )
+        if seconds_left > DAY_S and self._trainer.world.device.type == "cpu":
+            logger.info(
+                "that is days on this CPU. These presets finish on two cores: --config demo in about 5 minutes, "
+                "and --config cpu or --config cpu-full within 30. Give each an --out-dir of its own."
+            )
+
+    @contextmanager
+    def measuring(self, kinds: list[str]) -> Iterator[Callable[..., None]]:
+        """Time the validations and evaluations inside. Yields the function that logs the metrics of each."""
+
+        def log(kind: str, name: str, **metrics: Any) -> None:
+            self._timetable.charge(kind)
+            how = {"fingerprint": self._fingerprints[name], "method": method(self._settings, kind)}
+            self.write(kind, name=name, **metrics, **how)
+
+        self._timetable.start_clock()
+        try:
+            with activity(f"{' and '.join(dict.fromkeys(kinds))} at step {self._position.step}"):
+                yield log
+        finally:
+            self._timetable.charge(kinds[-1])  # This counts the part of an evaluation that a stop cuts short.
+            self._write_config()
 
     def write(self, kind: str, **values: Any) -> None:
         if self._log is not None:

@@ -6,11 +6,10 @@ import time
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from arcring.attention.check import check_kernels
 from arcring.checkpoint import Lease, Saver
-from arcring.checkpoint.folder import keep_best_aside
 from arcring.data.batches import MicroBatch
 from arcring.errors import ArcringError
 from arcring.files import user_path
@@ -22,12 +21,12 @@ from arcring.runtime.topology import Topology
 from arcring.runtime.world import World
 from arcring.telemetry.console import phase
 from arcring.telemetry.trackers import CLOSE_SECONDS
-from arcring.training.cadence import what_is_due
+from arcring.training.best import judge
+from arcring.training.cadence import PaceMeter, Timetable
 from arcring.training.divergence import Divergence
 from arcring.training.evaluation import Evaluator
 from arcring.training.metrics import Metrics
-from arcring.training.pace import PaceMeter
-from arcring.training.reporter import Reporter
+from arcring.training.reporter import Reporter, introduce
 from arcring.training.schedule import EpisodeRange
 from arcring.training.setup import Setup
 from arcring.training.trainer import Trainer
@@ -51,6 +50,7 @@ class Run:
         self.sampler, self.schedule, self.settings = setup.sampler, setup.schedule, setup.record.settings
         self.run_dir, self.world, self.stop_signal = run_dir, world, stop_signal
         settings, saving = self.settings, self.settings.saving
+        introduce(setup, run_dir)
         with phase("check the kernels"):
             configure_arithmetic(settings.speed, world.device)
             check_kernels(world.device, compute_dtype(settings.speed.precision, world.device), settings.model.head_dim)
@@ -77,7 +77,8 @@ class Run:
             spared=None if parent is None else parent.parent.resolve() / parent.name,
         )
         self.evaluator = Evaluator(self.record, setup.eval_sets, self.sampler.corpus, world, topology, stop_signal)
-        self.reporter = world.on_all(lambda: Reporter(setup, run_dir, self.trainer, lease))
+        self.timetable = Timetable(setup, world)
+        self.reporter = world.on_all(lambda: Reporter(setup, run_dir, self.trainer, self.timetable, lease))
         self._saved_cursor = self.position.cursor
         self._saved_at = self._batch_began = time.monotonic()
         self._longest_batch_s = 0.0
@@ -164,54 +165,29 @@ class Run:
 
     def do_what_is_due(self) -> None:
         """Save, validate and evaluate after a step. What the log shows as done is not done again."""
-        save, kinds = what_is_due(self.settings, self.position, self.total_steps)
+        save, kinds = self.timetable.what_is_due(self.total_steps)
         if save:
             self.save()
-        if kinds and self.evaluator.sets:
+        if kinds:
             self._measure(kinds)
             if self.settings.saving.keep_best is not None:
-                self._keep_if_best(self.settings.saving.keep_best)
+                self._keep_if_best()
 
     def _measure(self, kinds: list[str]) -> None:
         wanted = [(kind, each.name) for kind in kinds for each in self.evaluator.sets]
         missing = self.world.on_main(lambda: [each for each in wanted if not self.reporter.find(*each)])
         if missing:
             averaged = self.settings.inference.use_ema and bool(self.trainer.optimizer.averaged)
-            weights = self.trainer.whole_weights(averaged)
-            self.evaluator.measure(weights, averaged, self.position.step, missing, self._log_measurement)
+            with self.reporter.measuring([kind for kind, _ in missing]) as log:
+                weights = self.trainer.whole_weights(averaged)
+                self.evaluator.measure(weights, averaged, self.position.step, missing, log)
 
-    def _log_measurement(self, kind: str, name: str, **metrics: Any) -> None:
-        tasks = next(each.tasks for each in self.evaluator.sets if each.name == name)
-        self.reporter.write(kind, name=name, **metrics, fingerprint=tasks.fingerprint)
-
-    def _keep_if_best(self, metric: str) -> None:
-        position, name, fingerprint = (
-            self.position,
-            self.evaluator.sets[0].name,
-            self.evaluator.sets[0].tasks.fingerprint,
-        )
-        lines = self.world.on_main(lambda: [self.reporter.find(kind, name) for kind in ("validation", "evaluation")])
-        # An earlier launch may have logged this step for other tasks of the same name.
-        ours = (line for line in lines if line and line.get("fingerprint", position.best_on) == fingerprint)
-        value = next((line[metric] for line in ours if metric in line), None)
-        if value is None:
-            return
-        for key, best in position.best.items():
-            if position.best_on != fingerprint or key.rpartition("/")[2] != metric:
-                self._keep_best_aside(key, best)
-            elif value >= best if metric == "loss" else value <= best:
-                return
-        position.best, position.best_on = {f"{name}/{metric}": value}, fingerprint
-        self.save(best=True)
-
-    def _keep_best_aside(self, key: str, value: float) -> None:
-        self.saver.wait()
-        if link := self.world.on_main(lambda: keep_best_aside(self.run_dir)):
-            logger.warning(
-                "--keep-best begins anew, since its metric or the evaluation tasks have changed. "
-                "The earlier best (%s %.4g) is kept as %s.",
-                *(key, value, link),
-            )
+    def _keep_if_best(self) -> None:
+        self.saver.wait()  # The link `best` must have reached the last best.
+        first_set, find = self.evaluator.sets[0], self.reporter.find
+        if fields := self.world.on_main(lambda: judge(self.settings, self.position, first_set, self.run_dir, find)):
+            vars(self.position).update(fields)
+            self.save(best=True)
 
     def save(self, best: bool = False) -> None:
         position, optimizer = self.position, self.trainer.optimizer

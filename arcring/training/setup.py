@@ -23,8 +23,8 @@ from arcring.model.building import with_task_rows
 from arcring.optim.schedule import learning_rate
 from arcring.tasks.splits import EvalSet, Splits, describe_corpus, with_absolute_sources
 from arcring.telemetry.trackers import require_trackers
-from arcring.training.cadence import check_keep_best
-from arcring.training.pace import timed_length
+from arcring.training.best import check_keep_best
+from arcring.training.cadence import timed_length
 from arcring.training.position import Position
 from arcring.training.schedule import BatchSchedule
 

@@ -18,7 +18,7 @@ def test_the_defaults_are_the_documented_ones():
         "train_data": ("arc2:train",), "eval_data": ("arc2:eval",), "context_pairs": "all", "max_side": 30,
         "epochs": 5000, "steps": None, "batch_size": 10, "grad_accum": 1, "lr": 1e-4, "lr_schedule": "step",
         "warmup_steps": 0, "lr_step_epochs": 100, "lr_decay_rate": 0.8, "dropout": 0.2, "seed": 0, "save_freq": 1,
-        "eval_freq": 1, "test_epochs": 5, "save_every_steps": None, "keep_last": 3, "cpu_offload": True,
+        "eval_freq": "auto", "test_epochs": "auto", "save_every_steps": None, "keep_last": 3, "cpu_offload": True,
     }  # fmt: skip
     assert {name: values[name] for name in expected} == expected
 

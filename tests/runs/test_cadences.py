@@ -1,11 +1,15 @@
 """What a run saves, keeps, logs and traces, and when."""
 
+import signal
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 from arcring.telemetry import trackers
 from arcring.telemetry.records import read_records
+from arcring.training import cadence
+from arcring.training import run as run_module
 from tests.runs.jobs import (
     MICRO_BATCH,
     Before,
@@ -49,13 +53,45 @@ def test_the_run_folder_holds_what_is_documented(unbroken):
             *([2, 4, 6, 7], [4, 7], [5, 7], [3, 6, 7]),
         ),
         ("--save-freq 0 --no-background-save --log-every-steps 9", [7], [], [], [7]),
-        ("--steps-per-epoch 2 --eval-freq 2 --log-every-steps 9", [2, 4, 6, 7], [4, 7], [], [7]),
+        ("--steps-per-epoch 2 --eval-freq 2 --test-epochs end --log-every-steps 9", [2, 4, 6, 7], [4, 7], [7], [7]),
     ],
 )
 def test_each_cadence_is_kept_and_the_last_step_closes_it(tiny, run, flags, saved, validated, evaluated, logged):
     launch(*tiny, "--out-dir", run, "--steps", 7, "--keep-last", -1, *flags.split())
     assert saved_steps(run) == saved
     assert [steps(run, kind) for kind in ("validation", "evaluation", "train")] == [validated, evaluated, logged]
+
+
+def slow_machine(stop_in_evaluation, rank):
+    """A step takes an hour, a validation 0.25, and generation 0.6. Rank 1's clock would decide otherwise."""
+    clock = SimpleNamespace(now=0.0)
+    run_module.time = cadence.time = SimpleNamespace(monotonic=lambda: clock.now)
+
+    def taking(hours, original, *args, **kwargs):
+        clock.now += 3600 * hours
+        return original(*args, **kwargs)
+
+    def evaluate(original, *args, **kwargs):
+        if stop_in_evaluation:
+            signal.raise_signal(signal.SIGTERM)
+        return taking(0.6, original, *args, **kwargs)
+
+    wrap("arcring.training.run:Run.update", partial(taking, 1))
+    wrap("arcring.training.evaluation:validate", partial(taking, 0.25 + 9 * rank))
+    wrap("arcring.inference.runner:Runner.run", evaluate)
+
+
+def test_by_default_measurements_are_spaced_by_their_time_on_all_ranks_and_over_a_stop(tiny, run):
+    flags = [*tiny, "--out-dir", run, "--steps", 100, "--batch-size", 10, "--views", 1, "--save-every-minutes", 0]
+    flags += ["--eval-freq", "auto", "--test-epochs", "auto", "--save-freq", 0]
+    launch(*flags, ranks=2, hooks=[partial(slow_machine, True)])
+    assert saved_steps(run) == [15] and not steps(run, "evaluation")
+    out = launch(*flags, hooks=[partial(slow_machine, False)]).out
+    # The stopped evaluation took 1.7 steps over both launches, and the next one took 0.85.
+    assert steps(run, "evaluation") == [15, 50, 70, 100]
+    assert steps(run, "validation") == [*range(6, 96, 5), 100]
+    assert "about 4.5 days in total" in out and "--config demo" in out  # The steps alone take 4.2.
+    assert f"run folder: {run}" in out and "length: 100 steps" in out and f"training on {tiny[-3]}" in out
 
 
 def age_the_last_save(rank):

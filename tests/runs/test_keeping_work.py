@@ -156,6 +156,7 @@ def test_the_best_of_other_tasks_or_of_another_metric_is_kept_aside(tiny, run, t
 
     state = read_json(run / "latest" / STATE)  # Make it a checkpoint of 0.1.0, with a best that cannot be beaten.
     fingerprint = state["progress"].pop("best_on")
+    del state["progress"]["best_method"]
     state["progress"]["best"] = {"eval/loss": 0.0}
     forge((run / "latest").resolve(), STATE, json.dumps(state).encode())
 

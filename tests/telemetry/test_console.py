@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import termios
+import time
 
 import pytest
 
@@ -42,6 +43,22 @@ def test_the_main_rank_prints_each_message_once_with_its_time(package_logger, ca
     out, err = capsys.readouterr()
     assert re.fullmatch(STAMP + r"data: \d+\.\d s\n", out)
     assert re.fullmatch(STAMP + "warning: careful\n", err)
+
+
+def test_a_silence_is_broken_by_what_is_under_way(capsys, monkeypatch):
+    def wait_for(pattern):
+        deadline = time.monotonic() + 30
+        while not re.search(pattern, capsys.readouterr().out):
+            assert time.monotonic() < deadline, pattern
+            time.sleep(0.01)
+
+    monkeypatch.setattr(console, "LONGEST_SILENCE_S", 0.05)
+    console.configure_logging(True)
+    with console.Progress(9, 4, "train", "step"):
+        with console.activity("validation"):
+            wait_for(r"still working: validation \(\d+ s\)")
+        wait_for("still working: train step 4/9 done")
+    wait_for("still working\n")
 
 
 def test_other_ranks_are_silent_even_on_a_terminal(package_logger, capsys, monkeypatch):

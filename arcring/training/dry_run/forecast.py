@@ -18,14 +18,13 @@ from arcring.runtime.stopping import StopSignal
 from arcring.runtime.topology import Topology
 from arcring.runtime.world import World
 from arcring.telemetry.machine import MachineMonitor, matmul_peak
-from arcring.training.cadence import Cadence
+from arcring.training.cadence import Cadence, fewest_steps
 from arcring.training.dry_run.activations import PROBE_TOKENS
 from arcring.training.dry_run.advice import find_flags
 from arcring.training.dry_run.batches import UpcomingBatches
 from arcring.training.dry_run.capacity import Bytes, capacity
 from arcring.training.dry_run.memory import Memory, Phases
 from arcring.training.dry_run.timing import time_steps
-from arcring.training.pace import fewest_steps
 from arcring.training.setup import Setup
 from arcring.training.trainer import Trainer
 
