@@ -13,7 +13,7 @@ from tests.test_docs import blocks
 
 def test_an_export_and_a_wheel_give_a_submission_with_no_index(run, tmp_path, monkeypatch):
     recipe = "".join(block for block in blocks("bash", [ROOT / "docs/solving.md"]) if "offline/" in block)
-    export, wheel, _download, install, solve = recipe.replace("\\\n", " ").splitlines()
+    export, wheel, _download, _download_torch, install, limit, solve = recipe.replace("\\\n", " ").splitlines()
     clone, notebook = tmp_path / "clone", tmp_path / "notebook"
     shutil.copytree(ROOT / "arcring", clone / "arcring", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
@@ -32,5 +32,10 @@ def test_an_export_and_a_wheel_give_a_submission_with_no_index(run, tmp_path, mo
     # The dependencies are this environment's, which must stay as it is.
     shell(f"{install} --no-deps --no-compile --target site", notebook)
     assert shell("python -c 'import arcring; print(arcring.__file__)'", notebook).startswith(str(notebook / "site"))
-    assert "Wrote submission.json" in shell(solve.replace("42000", "10"), notebook)
+    limits = [int(shell(f"{limit}; echo $limit", notebook, KAGGLE_IS_COMPETITION_RERUN=value)) for value in ("", "1")]
+    assert limits[0] < 600 < limits[1]
+    for on_kaggle, here in {"node gpu": "node 1 --standalone", "cuda": "cpu", "auto": "2"}.items():
+        assert on_kaggle in solve
+        solve = solve.replace(on_kaggle, here)
+    assert "Wrote submission.json" in shell(f"{limit}; {solve}", notebook)
     assert len(read_submission(notebook / "submission.json")["new"]) == 2
