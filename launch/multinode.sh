@@ -20,7 +20,7 @@ status() { cat "$run_dir/status.json" 2>/dev/null; }
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-110}
 : "${NNODES:?set it to the number of nodes}" "${NODE_RANK:?set it to 0 on one node}" "${MASTER_ADDR:?name node 0}"
 port=${MASTER_PORT:-29400}
-address=${NODE_ADDR:-$(python3 -m arcring.runtime.node address "$MASTER_ADDR")}
+address=${NODE_ADDR:-$(python3 -m arcring.runtime.network address "$MASTER_ADDR")}
 before=$(status)
 torchrun --nnodes "$NNODES" --nproc-per-node "${N_PROC:-gpu}" --max-restarts "${MAX_RESTARTS:-3}" \
     --rdzv-backend c10d --rdzv-id arcring --rdzv-endpoint "$MASTER_ADDR:$port" \
@@ -33,7 +33,7 @@ signalled=false
 trap 'signalled=true; kill -TERM "$agent"' TERM USR1 HUP
 trap 'kill -INT "$agent"' INT
 # The watchdog ends with torchrun. A signal to the whole process group must not end it sooner.
-(trap '' TERM USR1 HUP; python3 -m arcring.runtime.node watch "$agent" "$MASTER_ADDR" "$port" "$NODE_RANK" "$NNODES" &)
+(trap '' TERM USR1 HUP; python3 -m arcring.runtime.network watch "$agent" "$MASTER_ADDR" "$port" "$NODE_RANK" "$NNODES" &)
 while kill -0 "$agent" 2>/dev/null; do wait "$agent"; done # A signal interrupts `wait`.
 wait "$agent"
 exit_status=$?

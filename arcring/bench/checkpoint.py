@@ -16,7 +16,7 @@ from arcring.bench.timing import OURS, Variant, time_variants
 from arcring.bench.workload import CommonOptions, Workload
 from arcring.checkpoint import Saver, open_checkpoint
 from arcring.files import user_path
-from arcring.runtime.shards import local
+from arcring.runtime.world import local
 from arcring.training.position import Position
 
 WHOLE, PLAIN = "arcring, waited for", "dcp.save"

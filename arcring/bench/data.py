@@ -11,7 +11,7 @@ from arcring.bench.workload import CommonOptions, Workload
 from arcring.data.batches import micro_batch
 from arcring.data.sampler import Sampler
 from arcring.data.tokenizer import Tokenizer
-from arcring.runtime.topology import Topology
+from arcring.runtime.world import Topology
 
 BATCHES = 30
 

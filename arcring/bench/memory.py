@@ -18,8 +18,7 @@ from arcring.bench.workload import CommonOptions, Workload, option_changes
 from arcring.config.settings import MAX_CONTEXT_PAIRS
 from arcring.data.episodes import Episode
 from arcring.errors import UserError
-from arcring.runtime.shards import local
-from arcring.runtime.topology import Topology
+from arcring.runtime.world import Topology, local
 from arcring.tasks.task import Pair
 from arcring.training.dry_run.activations import allocations
 from arcring.training.trainer import Trainer

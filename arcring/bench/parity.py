@@ -22,10 +22,8 @@ from arcring.errors import UserError
 from arcring.model.building import build_model, load_model
 from arcring.optim.optimizer import Optimizer
 from arcring.outputs import write_outputs
-from arcring.runtime.precision import compute_dtype, configure_arithmetic
-from arcring.runtime.shards import gather
-from arcring.runtime.topology import Topology
-from arcring.runtime.world import World
+from arcring.runtime.device import compute_dtype, configure_arithmetic
+from arcring.runtime.world import Topology, World, gather
 from arcring.training.metrics import Metrics
 from arcring.training.setup import Setup
 from arcring.training.trainer import Trainer

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from arcring.data.batches import Attend
-from arcring.runtime.topology import Topology
+from arcring.runtime.world import Topology
 
 # The score of a masked key. The ring's merge gives NaN for -inf, and loses its precision on anything much larger.
 MASKED = -60.0

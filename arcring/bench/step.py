@@ -14,7 +14,7 @@ from arcring.bench.workload import CommonOptions, Workload, option_changes
 from arcring.config.values import Values
 from arcring.data.episodes import Episode
 from arcring.model.cost import training_flops
-from arcring.runtime.topology import Topology
+from arcring.runtime.world import Topology
 from arcring.telemetry.machine import matmul_peak
 from arcring.training.trainer import Trainer
 

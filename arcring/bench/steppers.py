@@ -14,8 +14,7 @@ from arcring.data.batches import Attend, Attention, Batch, micro_batch
 from arcring.data.episodes import Episode
 from arcring.model.building import run_model
 from arcring.optim.optimizer import Optimizer
-from arcring.runtime.topology import Topology
-from arcring.runtime.world import World
+from arcring.runtime.world import Topology, World
 from arcring.training.metrics import MetricsAccumulator
 from arcring.training.trainer import Trainer
 

@@ -13,9 +13,8 @@ from arcring.config.values import Values, build, flatten
 from arcring.data.episodes import Episode
 from arcring.data.tokenizer import Tokenizer
 from arcring.model.building import build_model, load_model
-from arcring.runtime.precision import compute_dtype
-from arcring.runtime.topology import Topology
-from arcring.runtime.world import World
+from arcring.runtime.device import compute_dtype
+from arcring.runtime.world import Topology, World
 from arcring.training.setup import Setup, find_parent, prepare
 from arcring.training.trainer import Trainer
 

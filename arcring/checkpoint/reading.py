@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from arcring.errors import ArcringError, UserError
-from arcring.runtime.shards import local
+from arcring.runtime.world import local
 
 FORMAT = 1
 MANIFEST = "manifest.json"

@@ -32,7 +32,7 @@ from arcring.checkpoint.reading import (
 )
 from arcring.errors import ArcringError
 from arcring.files import sync_path
-from arcring.runtime.shards import local
+from arcring.runtime.world import local
 
 LAG_SECONDS = 30.0  # How long a shared file system may take to show another node's file.
 

@@ -21,12 +21,10 @@ from arcring.bench.results import Measurement
 from arcring.bench.workload import CommonOptions, Workload
 from arcring.config.request import Request
 from arcring.errors import UserError
-from arcring.runtime.device import choose_device
-from arcring.runtime.precision import configure_arithmetic
+from arcring.runtime.device import choose_device, configure_arithmetic
 from arcring.runtime.program import is_main_process, run_program
 from arcring.runtime.stopping import StopSignal
-from arcring.runtime.topology import Topology
-from arcring.runtime.world import join_world
+from arcring.runtime.world import Topology, join_world
 from arcring.telemetry.console import configure_logging
 
 FORMAT = 1

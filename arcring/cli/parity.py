@@ -25,8 +25,7 @@ from arcring.inference.command import code_files, model_files
 from arcring.outputs import check_output
 from arcring.runtime.program import is_main_process, run_program
 from arcring.runtime.stopping import StopSignal
-from arcring.runtime.topology import Topology
-from arcring.runtime.world import join_world
+from arcring.runtime.world import Topology, join_world
 from arcring.tasks.sources import source_reads
 from arcring.telemetry.console import configure_logging
 from arcring.training.setup import Setup

@@ -15,7 +15,7 @@ from arcring.attention.plan import Plan, plan_attention
 from arcring.attention.ring import planned_attention
 from arcring.data.episodes import Episode
 from arcring.data.tokenizer import NO_TARGET, EpisodeTokens, Tokenizer
-from arcring.runtime.topology import Topology
+from arcring.runtime.world import Topology
 
 Lengths = Sequence[tuple[int, int]]  # Each episode's encoder and decoder tokens.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]

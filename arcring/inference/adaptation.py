@@ -25,8 +25,7 @@ from arcring.model.building import run_model, with_task_rows
 from arcring.model.loss import loss_terms
 from arcring.optim.optimizer import Optimizer
 from arcring.optim.schedule import learning_rate
-from arcring.runtime.topology import Topology
-from arcring.runtime.world import World
+from arcring.runtime.world import Topology, World
 from arcring.tasks.corpus import Corpus
 from arcring.tasks.draws import derive_seed
 from arcring.tasks.task import Task, TaskSet

@@ -24,7 +24,7 @@ from arcring.inference.options import Options
 from arcring.inference.runner import Answers, Runner
 from arcring.inference.scores import log_scores, score_answers
 from arcring.outputs import check_output, is_same_path, is_stream, write_outputs
-from arcring.runtime.precision import configure_arithmetic
+from arcring.runtime.device import configure_arithmetic
 from arcring.runtime.program import is_main_process
 from arcring.runtime.stopping import SECONDS_TO_EXIT, Stopped, StopSignal
 from arcring.runtime.world import World, join_world

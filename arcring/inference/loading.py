@@ -17,8 +17,8 @@ from arcring.config.settings import Settings, flag
 from arcring.config.values import Values, build, flatten
 from arcring.errors import UserError
 from arcring.model.building import load_model
+from arcring.runtime.device import compute_dtype
 from arcring.runtime.interruption import on_all_interruptibly
-from arcring.runtime.precision import compute_dtype
 from arcring.runtime.stopping import StopSignal
 from arcring.runtime.world import World
 

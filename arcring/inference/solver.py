@@ -16,10 +16,8 @@ from arcring.files import user_path
 from arcring.inference.loading import read_ensemble, solving_settings
 from arcring.inference.options import AdaptationSettings
 from arcring.inference.runner import Answers, Report, Runner
-from arcring.runtime.background import Background
-from arcring.runtime.device import choose_device
-from arcring.runtime.isolation import preserved_arithmetic
-from arcring.runtime.precision import configure_arithmetic
+from arcring.runtime.device import choose_device, configure_arithmetic, preserved_arithmetic
+from arcring.runtime.stopping import Background
 from arcring.runtime.world import World
 from arcring.tasks.sources import load_source, parse_tasks
 from arcring.tasks.submission import as_json

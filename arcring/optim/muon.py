@@ -8,8 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from arcring.attention.balance import spread
-from arcring.runtime.shards import shard_rows
-from arcring.runtime.world import World
+from arcring.runtime.world import World, shard_rows
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 """The quintic of Jordan et al.'s Muon. Five rounds take all but the smallest singular values to about 1."""

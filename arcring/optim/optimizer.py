@@ -15,10 +15,8 @@ from torch.optim.adamw import adamw
 from arcring.config.settings import OptimizerSettings
 from arcring.optim.groups import group_parameters
 from arcring.optim.muon import SharedOrthogonaliser
-from arcring.runtime.precision import compute_dtype
-from arcring.runtime.shards import local
-from arcring.runtime.topology import add_up
-from arcring.runtime.world import World
+from arcring.runtime.device import compute_dtype
+from arcring.runtime.world import World, add_up, local
 
 ADAMW_UPDATE_RMS = 0.2
 """Muon's update is scaled to AdamW's typical size, so that one rate serves both."""

@@ -1,19 +1,28 @@
-"""Choosing a rank's device, and saying why torch cannot use a GPU that is there."""
+"""A rank's device: choosing it, setting up its arithmetic, and putting torch's switches back afterwards."""
 
+import ctypes
+import gc
 import logging
 import os
+import platform
 import re
 import subprocess
-from contextlib import suppress
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
 
+from arcring.config.settings import SpeedSettings
 from arcring.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 GET_TORCH = "Run launch/install.sh, or see pytorch.org/get-started for a build of torch that suits it"
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_device(wanted: str, local_rank: int = 0, node_size: int = 1) -> torch.device:
@@ -68,3 +77,91 @@ def _require_kernels(index: int) -> None:
             f"torch {torch.__version__} has no kernels for this machine's GPU ({torch.cuda.get_device_name(index)}, "
             f"compute capability {gpu[0]}.{gpu[1]}). {GET_TORCH}, or use --device cpu."
         )
+
+
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision == "auto":
+        fast = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+        return torch.bfloat16 if fast else torch.float32
+    return torch.bfloat16 if precision == "bfloat16" else torch.float32
+
+
+def configure_arithmetic(settings: SpeedSettings, device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.backends.cuda.matmul.allow_tf32 = settings.tf32
+        if settings.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+    # Tiny attention weights and moments become denormal, and a CPU is slow at those. Offload puts the moments there.
+    torch.set_flush_denormal(True)
+    _keep_freed_memory()
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc returns large blocks to the kernel, and every step then faults the same pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)
+
+
+@contextmanager
+def preserved_process() -> Iterator[None]:
+    """Random generators are left to `run_job`, which knows the device. The denormal mode belongs to a thread."""
+    with ExitStack() as stack:
+        stack.callback(gc.collect)  # A sharded model is full of cycles, and holds memory and sockets until they go.
+        stack.callback(_restore_environment, dict(os.environ))
+        stack.callback(setattr, sys, "excepthook", sys.excepthook)  # Each new process group wraps it.
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.enter_context(preserved_arithmetic())
+        stack.enter_context(_preserved_groups())
+        yield
+
+
+@contextmanager
+def preserved_arithmetic() -> Iterator[None]:
+    """Inside, the default dtype and the precision of matrix products are those of a new process."""
+    with ExitStack() as stack:
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        if "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
+            stack.callback(os.environ.pop, "CUBLAS_WORKSPACE_CONFIG", None)
+        stack.callback(_restore_determinism, *_determinism())
+        # torch has an old switch for TF32, which also sets the new ones, and cannot be read once they disagree with it.
+        for backend in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
+            stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+        with suppress(RuntimeError):
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+        yield
+
+
+def _determinism() -> tuple[bool, bool]:
+    return torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+
+
+def _restore_determinism(enabled: bool, warn_only: bool) -> None:
+    if _determinism() != (enabled, warn_only):  # Setting it imports the compiler, which takes seconds.
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+
+
+def _restore_environment(saved: dict[str, str]) -> None:
+    for name in os.environ.keys() - saved.keys():
+        del os.environ[name]
+    os.environ.update(saved.items() - os.environ.items())
+
+
+@contextmanager
+def _preserved_groups() -> Iterator[None]:
+    """End the process groups that were made inside. torch has no public list of them."""
+    groups = distributed_c10d._world.pg_map
+    before, failed = set(groups), True
+    try:
+        yield
+        failed = False
+    finally:
+        for group in reversed([each for each in groups if each not in before]):
+            if failed and "nccl" in dist.get_backend(group):  # It would wait for a peer that may be gone.
+                distributed_c10d._abort_process_group(group)
+            else:
+                dist.destroy_process_group(group)

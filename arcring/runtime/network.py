@@ -1,16 +1,37 @@
-"""This host's addresses and network interfaces."""
+"""How hosts reach each other, and how they notice that one has gone. Importing this does not import torch.
+
+launch/multinode.sh runs it for what a shell cannot do:
+
+python -m arcring.runtime.network address MASTER_ADDR                          # how other nodes reach this one
+python -m arcring.runtime.network watch PID MASTER_ADDR PORT NODE_RANK NNODES  # end torchrun once a node is lost
+"""
 
 import fcntl
 import ipaddress
 import os
+import signal
 import socket
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from arcring.errors import UserError
 
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
 SIOCGIFADDR = 0x8915
+SILENT_SECONDS = 32
+"""A host that answers no probe for this long is lost."""
+FINISHED = b"."
+SECONDS_BEFORE_TERM, SECONDS_BEFORE_KILL = 15.0, 6.0
+SECONDS_TO_JOIN = 600
 
 
 def is_loopback(address: str) -> bool:
@@ -90,3 +111,127 @@ def choose_gloo_interface(routes: list[Route], rank: int) -> None:
         route = routes[rank] if routes[rank].leaves_host else route_to(remote)
         if route.source and (interface := interface_of(route.source)):
             os.environ["GLOO_SOCKET_IFNAME"] = interface
+
+
+class Watchdog:
+    """Calls `on_loss` with the cause, in a thread, if this process has not ended `grace` seconds after a loss.
+
+    Each process keeps an idle TCP connection to the first one. The kernels watch it with keep-alive probes, so a
+    process that is merely busy is never taken for lost, and a short cut of the link costs nothing.
+    """
+
+    def __init__(self, on_loss: Callable[[str], object], grace: float) -> None:
+        self._on_loss, self._grace = on_loss, grace
+        self._sockets: set[socket.socket] = set()
+        self._needed = 1
+        self._closed = threading.Event()
+        self._reporting = threading.Lock()
+
+    def serve(self, store: "Store", needed: int) -> None:
+        """On the first process. A loss counts if it leaves fewer than `needed` processes."""
+        dual = socket.has_dualstack_ipv6()
+        listener = socket.create_server(
+            ("", 0), family=socket.AF_INET6 if dual else socket.AF_INET, backlog=4096, dualstack_ipv6=dual
+        )
+        self._sockets.add(listener)  # It stands for this process in the count.
+        self._needed, token = needed, uuid.uuid4().hex
+        store.set("watchdog", f"{listener.getsockname()[1]} {token}")
+        threading.Thread(target=self._accept, args=(listener, token.encode()), daemon=True).start()
+
+    def connect(self, store: "Store", host: str) -> None:
+        """On each of the others."""
+        port, token = store.get("watchdog").split()
+        connection = socket.create_connection((host, int(port)), SILENT_SECONDS)
+        connection.settimeout(None)
+        connection.sendall(token)
+        self._sockets.add(connection)
+        threading.Thread(target=self._watch, args=(connection, host), daemon=True).start()
+
+    def close(self) -> None:
+        """Stop watching, and tell the others that this process has finished its work."""
+        self._closed.set()
+        self._disconnect(FINISHED)
+
+    def _accept(self, listener: socket.socket, token: bytes) -> None:
+        with suppress(OSError):
+            while True:
+                connection, (host, *_) = listener.accept()
+                threading.Thread(target=self._admit, args=(connection, host, token), daemon=True).start()
+
+    def _admit(self, connection: socket.socket, host: str, token: bytes) -> None:
+        """The token keeps a port scanner's visit from ending the job."""
+        with suppress(OSError), connection:
+            if connection.recv(len(token), socket.MSG_WAITALL) == token:
+                self._sockets.add(connection)
+                self._watch(connection, host.removeprefix("::ffff:"))
+
+    def _watch(self, connection: socket.socket, host: str) -> None:
+        cause = f"the process on {host} has ended"
+        try:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for option, value in {"TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": SILENT_SECONDS}.items():
+                if hasattr(socket, option):  # macOS lacks the first.
+                    connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+            if connection.recv(1) == FINISHED:
+                return
+        except ConnectionResetError:
+            pass
+        except OSError:
+            cause = f"{host} has not answered for {SILENT_SECONDS} seconds"
+        self._sockets.discard(connection)
+        if len(self._sockets) < self._needed:
+            self._disconnect(b"")  # That passes the loss on to all others.
+            if not self._closed.wait(self._grace) and self._reporting.acquire(blocking=False):
+                self._on_loss(cause)
+
+    def _disconnect(self, message: bytes) -> None:
+        for each in list(self._sockets):
+            with suppress(OSError):
+                each.sendall(message)
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)  # Unlike close, this works while forked workers hold the socket.
+
+
+def own_address(master: str) -> str:
+    """Empty if the route says nothing, which leaves torchrun with the host's name."""
+    address = "" if is_loopback(master) else route_to(master).source
+    # A name that leads to loopback is this host's own, and is how the others know it.
+    return master if is_loopback(address) else address
+
+
+def watch(torchrun: int, master: str, port: int, is_master: bool, least_nodes: int) -> None:
+    """Lives as long as torchrun, which by itself waits up to ten minutes for a node that has gone."""
+
+    def end(cause: str) -> None:
+        print(f"multinode.sh: lost a node, so this one ends too: {cause}.", file=sys.stderr, flush=True)
+        with suppress(ProcessLookupError):
+            os.kill(torchrun, signal.SIGTERM)
+            time.sleep(SECONDS_BEFORE_KILL)  # It takes no signal while it waits on a dead link.
+            os.kill(torchrun, signal.SIGKILL)
+
+    def start() -> None:
+        import torch.distributed as dist
+
+        store = dist.PrefixStore("arcring", dist.TCPStore(master, port, timeout=timedelta(seconds=SECONDS_TO_JOIN)))
+        watchdog = Watchdog(end, SECONDS_BEFORE_TERM)
+        if is_master:
+            watchdog.serve(store, least_nodes)
+        else:
+            watchdog.connect(store, master)
+
+    threading.Thread(target=start, daemon=True).start()
+    with suppress(ProcessLookupError):
+        while True:
+            os.kill(torchrun, 0)
+            time.sleep(0.2)
+    os._exit(0)  # The thread may be inside torch.
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["address", master]:
+            print(own_address(master))
+        case ["watch", pid, master, port, node_rank, nodes]:
+            watch(int(pid), master, int(port), int(node_rank) == 0, int(nodes.partition(":")[0]))
+        case _:
+            sys.exit(__doc__)

@@ -4,16 +4,20 @@ import ctypes
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from enum import IntEnum
 from pathlib import Path
 from types import FrameType
+from typing import Generic, TypeVar
 
 PR_SET_PDEATHSIG = 1
 SECONDS_TO_EXIT = 4.0
 """Time for the ranks to agree to stop, and for them and torchrun to exit, on a busy machine."""
 SELF = Path("/proc/self")
+T = TypeVar("T")
 
 
 class Reason(IntEnum):
@@ -116,3 +120,22 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:
             os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Background(threading.Thread, Generic[T]):
+    """Runs `action` in a thread that, unlike an executor's, does not keep the process from exiting."""
+
+    def __init__(self, action: Callable[[], T]) -> None:
+        super().__init__(daemon=True)
+        self._action = action
+        self._outcome: Future[T] = Future()
+        self.start()
+
+    def run(self) -> None:
+        try:
+            self._outcome.set_result(self._action())
+        except BaseException as error:
+            self._outcome.set_exception(error)
+
+    def result(self) -> T:
+        return self._outcome.result()

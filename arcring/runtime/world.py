@@ -1,8 +1,8 @@
-"""The ranks of a job, and their exchanges of small values and errors."""
+"""The ranks of a job: how they are grouped, and their exchanges of values, errors and shards."""
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,13 +11,14 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
 
-from arcring.errors import ArcringError, describe_os_error
-from arcring.runtime.background import Background
-from arcring.runtime.device import choose_device as choose_device
+from arcring.attention.exchange import warm_up
+from arcring.errors import ArcringError, UserError, describe_os_error
 from arcring.runtime.failures import first_contact, small_shared_memory
-from arcring.runtime.process_group import device_in_callers_group, init_process_group
-from arcring.runtime.stopping import Reason, Stopped, StopSignal
+from arcring.runtime.rendezvous import device_in_callers_group, init_process_group
+from arcring.runtime.stopping import Background, Reason, Stopped, StopSignal
 
 logger = logging.getLogger(__name__)
 
@@ -149,3 +150,73 @@ def cores_per_rank(node_size: int) -> int:
         quota, period = map(int, CPU_LIMIT.read_text().split())
         cores = min(cores, quota // period)
     return max(1, cores // node_size)
+
+
+@dataclass(frozen=True)
+class Topology:
+    """A data x ring mesh in which neighbouring ranks share a ring. The default is one rank alone."""
+
+    rings: int = 1
+    ring_size: int = 1
+    rank: int = 0
+    layout: str = "balanced"
+    group: dist.ProcessGroup | None = None
+
+    @property
+    def ring(self) -> int:
+        return self.rank // self.ring_size
+
+    @property
+    def ring_rank(self) -> int:
+        return self.rank % self.ring_size
+
+    @classmethod
+    def connect(cls, world: World, ring_size: int | None, layout: str) -> "Topology":
+        ring_size = ring_size or world.node_size
+        if world.size % ring_size:
+            fitting = ", ".join(str(size) for size in range(1, world.size + 1) if world.size % size == 0)
+            raise UserError(f"--ring-size {ring_size} does not divide the job's {world.size} ranks. Use {fitting}.")
+        group = None
+        if ring_size > 1:
+            # A group of its own, so that a ring's sends do not queue behind FSDP's collectives.
+            with first_contact():
+                group, _ = dist.new_subgroups(ring_size, timeout=world.timeout)
+                warm_up(group, world.device)
+        return cls(world.size // ring_size, ring_size, world.rank, layout, group)
+
+
+def add_up(values: torch.Tensor, world: World) -> torch.Tensor:
+    """The sum over the ranks, on the host."""
+    values = values.cpu()
+    if world.size > 1:
+        dist.all_reduce(values, group=world.control)
+    return values
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard, or all of a plain tensor. Call it without grad."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def shard_rows(rows: int, rank: int, ranks: int) -> range:
+    """The rows that FSDP gives a rank."""
+    most = -(-rows // ranks)
+    return range(min(rank * most, rows), min((rank + 1) * most, rows))
+
+
+@torch.no_grad()
+def gather(tensors: Mapping[str, Tensor], world: World) -> dict[str, Tensor]:
+    """Whole tensors on every rank's device, from one collective."""
+    shards = [local(tensor).to(world.device) for tensor in tensors.values()]
+    if world.size == 1:
+        return {name: piece.clone() for name, piece in zip(tensors, shards, strict=True)}
+    sizes = [len(shard_rows(len(each), 0, world.size)) * each.shape[1:].numel() for each in tensors.values()]
+    ours = shards[0].new_zeros(sum(sizes))
+    for place, piece in zip(ours.split(sizes), shards, strict=True):
+        place[: piece.numel()] = piece.flatten()
+    everyone = ours.new_empty(world.size, len(ours))
+    torch.distributed.all_gather(list(everyone), ours)
+    return {
+        name: padded.flatten()[: tensor.numel()].view(tensor.shape)
+        for (name, tensor), padded in zip(tensors.items(), everyone.split(sizes, dim=1), strict=True)
+    }

@@ -12,10 +12,9 @@ from arcring.errors import UserError
 from arcring.files import require_writable, user_path
 from arcring.inference.loading import read_checkpoint
 from arcring.inference.results import refuse_foreign_results
-from arcring.runtime.precision import configure_arithmetic
+from arcring.runtime.device import configure_arithmetic
 from arcring.runtime.stopping import Reason, Stopped, StopSignal
-from arcring.runtime.topology import Topology
-from arcring.runtime.world import World
+from arcring.runtime.world import Topology, World
 from arcring.tasks.corpus import Corpus
 from arcring.tasks.splits import EvalSet, Splits
 from arcring.telemetry.console import phase

@@ -20,8 +20,7 @@ from arcring.inference.results import EVAL_ONLY_JOURNAL, RUN_JOURNAL, replacing_
 from arcring.inference.runner import Runner
 from arcring.inference.scores import log_scores, score_answers
 from arcring.runtime.stopping import StopSignal
-from arcring.runtime.topology import Topology
-from arcring.runtime.world import World
+from arcring.runtime.world import Topology, World
 from arcring.tasks.corpus import Corpus
 from arcring.tasks.splits import EvalSet
 from arcring.tasks.submission import write_submission

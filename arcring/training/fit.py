@@ -13,11 +13,10 @@ from typing import Any
 import torch.distributed as dist
 
 from arcring.config.request import Request
-from arcring.runtime.background import Background
+from arcring.runtime.device import preserved_process
 from arcring.runtime.failures import explain
-from arcring.runtime.isolation import preserved_process
 from arcring.runtime.program import is_main_process
-from arcring.runtime.stopping import SIGNALS, Reason, StopSignal
+from arcring.runtime.stopping import SIGNALS, Background, Reason, StopSignal
 from arcring.telemetry.console import configure_logging
 from arcring.training.job import Result, run_job
 

@@ -19,8 +19,7 @@ from arcring.errors import ArcringError, UserError
 from arcring.files import require_writable
 from arcring.runtime.failures import explain
 from arcring.runtime.stopping import SECONDS_TO_EXIT, Reason, Stopped, StopSignal
-from arcring.runtime.topology import Topology
-from arcring.runtime.world import World, join_world
+from arcring.runtime.world import Topology, World, join_world
 from arcring.telemetry.console import phase
 from arcring.telemetry.records import log_event, read_status, write_status
 from arcring.training import preflight

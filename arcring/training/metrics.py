@@ -11,8 +11,7 @@ from arcring.config.settings import Settings
 from arcring.data.batches import Batch, MicroBatch
 from arcring.data.tokenizer import NO_TARGET
 from arcring.model.loss import loss_terms
-from arcring.runtime.topology import add_up
-from arcring.runtime.world import World
+from arcring.runtime.world import World, add_up
 
 SUMS = ("loss", "log_z", "top1", "top2", "target_tokens", "solved", "examples", "tokens")
 

@@ -17,7 +17,7 @@ from arcring.errors import UserError
 from arcring.model.blocks import Block, Projection
 from arcring.model.building import keeps_methods
 from arcring.model.transformer import Transformer
-from arcring.runtime.precision import compute_dtype
+from arcring.runtime.device import compute_dtype
 from arcring.runtime.world import World
 
 

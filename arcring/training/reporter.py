@@ -19,7 +19,7 @@ from arcring.config.values import flatten
 from arcring.data.batches import MicroBatch
 from arcring.files import write_json
 from arcring.model.cost import training_flops
-from arcring.runtime.precision import compute_dtype
+from arcring.runtime.device import compute_dtype
 from arcring.telemetry.console import Progress, activity, describe_duration
 from arcring.telemetry.machine import MachineMonitor, matmul_peak
 from arcring.telemetry.records import MetricsLog, Record

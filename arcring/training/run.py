@@ -14,11 +14,10 @@ from arcring.data.batches import MicroBatch
 from arcring.errors import ArcringError
 from arcring.files import user_path
 from arcring.optim.schedule import learning_rate
+from arcring.runtime.device import compute_dtype, configure_arithmetic
 from arcring.runtime.interruption import on_all_interruptibly
-from arcring.runtime.precision import compute_dtype, configure_arithmetic
 from arcring.runtime.stopping import SECONDS_TO_EXIT, Reason, Stopped, StopSignal
-from arcring.runtime.topology import Topology
-from arcring.runtime.world import World
+from arcring.runtime.world import Topology, World
 from arcring.telemetry.console import phase
 from arcring.telemetry.trackers import CLOSE_SECONDS
 from arcring.training.best import judge

@@ -13,8 +13,7 @@ from torch import Tensor
 from arcring.attention.kernels.rows import upload
 from arcring.config.settings import OptimizerSettings
 from arcring.optim.optimizer import adamw_update, shrink_gates, squared_norm
-from arcring.runtime.shards import gather, local, shard_rows
-from arcring.runtime.world import World
+from arcring.runtime.world import World, gather, local, shard_rows
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

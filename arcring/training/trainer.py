@@ -29,12 +29,10 @@ from arcring.model.building import (
     with_task_rows,
 )
 from arcring.optim.optimizer import Optimizer, gradient_factor, squared_norm
+from arcring.runtime.device import compute_dtype
 from arcring.runtime.interruption import on_all_interruptibly
-from arcring.runtime.precision import compute_dtype
-from arcring.runtime.shards import gather
 from arcring.runtime.stopping import StopSignal
-from arcring.runtime.topology import Topology
-from arcring.runtime.world import World
+from arcring.runtime.world import Topology, World, gather
 from arcring.tasks.draws import derive_seed
 from arcring.telemetry.machine import PhaseTimer
 from arcring.training.metrics import Metrics, MetricsAccumulator

@@ -13,8 +13,7 @@ from arcring.data.tokenizer import Tokenizer
 from arcring.inference.loading import LoadedModel
 from arcring.model.building import run_model
 from arcring.runtime.stopping import StopSignal
-from arcring.runtime.topology import Topology
-from arcring.runtime.world import World
+from arcring.runtime.world import Topology, World
 from arcring.tasks.task import TaskSet
 from arcring.training.metrics import Metrics, MetricsAccumulator
 

@@ -86,8 +86,7 @@ def run_in_turn(flags, ranks):
     from arcring.checkpoint import Saver
     from arcring.config.request import Request
     from arcring.runtime.stopping import StopSignal
-    from arcring.runtime.topology import Topology
-    from arcring.runtime.world import World
+    from arcring.runtime.world import Topology, World
     from arcring.training.loop import train
     from arcring.training.run import Run
     from arcring.training.setup import prepare

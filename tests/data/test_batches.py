@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from arcring.data.batches import share_out
-from arcring.runtime.topology import Topology
+from arcring.runtime.world import Topology
 
 batches = st.lists(st.tuples(st.integers(0, 300), st.integers(3, 100)), min_size=1, max_size=20)
 

@@ -19,8 +19,7 @@ from arcring.inference.loading import read_checkpoint
 from arcring.inference.packed import never_cancel
 from arcring.inference.plan import GenerationPlan
 from arcring.inference.runner import Runner
-from arcring.runtime.isolation import preserved_process
-from arcring.runtime.precision import configure_arithmetic
+from arcring.runtime.device import configure_arithmetic, preserved_process
 from arcring.runtime.world import World
 from arcring.tasks.sources import parse_tasks
 from tests import own_code

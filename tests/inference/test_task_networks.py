@@ -15,7 +15,7 @@ from arcring.inference.runner import Runner
 from arcring.inference.task_networks import decode, network_votes
 from arcring.inference.voting import Candidate, NetworkVote, as_grid, as_text, with_network_votes
 from arcring.model.task_network import TaskNetworks
-from arcring.runtime.isolation import preserved_process
+from arcring.runtime.device import preserved_process
 from arcring.runtime.world import World, join_world
 from arcring.tasks.submission import as_json
 from arcring.tasks.task import Pair, Task, TaskSet

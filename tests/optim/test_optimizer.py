@@ -9,8 +9,7 @@ from arcring.config.settings import ModelSettings, OptimizerSettings, Settings, 
 from arcring.model.building import build_model
 from arcring.optim.muon import orthogonalise
 from arcring.optim.optimizer import Optimizer
-from arcring.runtime.shards import gather, local, shard_rows
-from arcring.runtime.world import World, join_world
+from arcring.runtime.world import World, gather, join_world, local, shard_rows
 from arcring.training.parallelize import parallelize
 from tests.ranks import run_ranks
 

@@ -17,8 +17,7 @@ import torch.distributed as dist
 import arcring
 from arcring.config.request import Request
 from arcring.config.settings import SpeedSettings
-from arcring.runtime.isolation import preserved_process
-from arcring.runtime.precision import configure_arithmetic
+from arcring.runtime.device import configure_arithmetic, preserved_process
 from arcring.training import fit as fit_module
 from arcring.training.run import Run
 from tests.launch.commands import ENV, ROOT, free_port

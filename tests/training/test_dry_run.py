@@ -6,7 +6,7 @@ import torch
 
 from arcring.config.request import Request
 from arcring.data.batches import MicroBatch
-from arcring.runtime.topology import Topology
+from arcring.runtime.world import Topology
 from arcring.training.dry_run import activations, capacity, timing
 from arcring.training.dry_run.batches import UpcomingBatches, fullest_pass
 from arcring.training.setup import prepare

@@ -19,8 +19,7 @@ from arcring.data.batches import micro_batch
 from arcring.data.episodes import Episode
 from arcring.data.tokenizer import Tokenizer
 from arcring.model.building import build_model, load_model
-from arcring.runtime.topology import Topology
-from arcring.runtime.world import join_world
+from arcring.runtime.world import Topology, join_world
 from arcring.tasks.task import Pair
 from arcring.training.metrics import Metrics
 from arcring.training.trainer import Trainer

@@ -10,7 +10,7 @@ import torch
 
 from arcring.attention.check import TOLERANCE, check_kernels, ring_error
 from arcring.attention.kernels import candidates
-from arcring.runtime.precision import compute_dtype
+from arcring.runtime.device import compute_dtype
 
 
 def main(name: str) -> None:

@@ -11,7 +11,7 @@ from arcring.config.settings import ModelSettings, Settings
 from arcring.data.batches import Lengths, share_out
 from arcring.data.episodes import Episode
 from arcring.model.cost import training_flops
-from arcring.runtime.topology import Topology
+from arcring.runtime.world import Topology
 from arcring.tasks.task import Grid
 from arcring.training.setup import Setup
 

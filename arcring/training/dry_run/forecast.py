@@ -13,10 +13,9 @@ from arcring.config.settings import Settings
 from arcring.config.values import Values, build, flatten
 from arcring.data.batches import Lengths
 from arcring.model.building import count_parameters
-from arcring.runtime.precision import compute_dtype, configure_arithmetic
+from arcring.runtime.device import compute_dtype, configure_arithmetic
 from arcring.runtime.stopping import StopSignal
-from arcring.runtime.topology import Topology
-from arcring.runtime.world import World
+from arcring.runtime.world import Topology, World
 from arcring.telemetry.machine import MachineMonitor, matmul_peak
 from arcring.training.cadence import Cadence, fewest_steps
 from arcring.training.dry_run.activations import PROBE_TOKENS

@@ -12,9 +12,8 @@ from arcring.config.settings import Settings
 from arcring.data.episodes import SIZE_TOKENS
 from arcring.inference.batching import CPU_BATCH_BYTES, GPU_BATCH_SHARE
 from arcring.model.blocks import Block
-from arcring.runtime.precision import compute_dtype
-from arcring.runtime.topology import Topology
-from arcring.runtime.world import World
+from arcring.runtime.device import compute_dtype
+from arcring.runtime.world import Topology, World
 from arcring.tasks.splits import EvalSet
 from arcring.training.dry_run.activations import FEWEST_TOKENS, StepBytes, allocations, climbed, one_pass, replayed
 from arcring.training.dry_run.batches import UpcomingBatches, fullest_pass

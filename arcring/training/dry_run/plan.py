@@ -12,8 +12,7 @@ from arcring.config.request import Request
 from arcring.data.batches import share_out
 from arcring.model.cost import training_flops
 from arcring.runtime.stopping import StopSignal
-from arcring.runtime.topology import Topology
-from arcring.runtime.world import World
+from arcring.runtime.world import Topology, World
 from arcring.training.dry_run.batches import UpcomingBatches
 from arcring.training.dry_run.forecast import Forecast, forecast
 from arcring.training.setup import Setup, find_parent, prepare, run_folder
