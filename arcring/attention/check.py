@@ -53,7 +53,7 @@ def _first_correct_kernel(device: torch.device, dtype: torch.dtype, head_dim: in
 def _kernel_error(kernel: Kernel, device: torch.device, dtype: torch.dtype, head_dim: int) -> float:
     errors = []
     for causal, key_heads in (False, 4), (False, 2), (True, 2):
-        heights = [37] if device.type == "cpu" else [37, 1, 150]  # Above 128, torch may choose another kernel.
+        heights = [37] if device.type == "cpu" else [37, 1, 150]  # The CPU kernel takes one block.
         widths = heights if causal else [45, 9, 33][: len(heights)]
         segments = Segments([MaskBlock((0, h), (0, w), causal) for h, w in zip(heights, widths, strict=True)], device)
         inputs = _random_inputs(sum(heights), sum(widths), 4, key_heads, head_dim, dtype)

@@ -96,7 +96,7 @@ def _compare(
     efficiency: float | None,
     speed_up: float,
 ) -> Iterator[Measurement]:
-    world, single = workload.world, "varlen_attn" if has_varlen(workload) else "SDPA"
+    world, single = workload.world, "flash" if has_varlen(workload) else "SDPA"
     implementations: dict[str, Implement] = {OURS: ring, single: one_rank}
     if world.device.type == "cpu" and world.size > 1:
         implementations[TORCH_RING] = torch_ring

@@ -3,9 +3,7 @@
 torch's ring is private. It is imported on use, so that a release which moves it breaks only these baselines.
 """
 
-import inspect
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -140,13 +138,16 @@ def sdpa_in_window(tokens: int, left: int, device: torch.device) -> Attend:
 
 
 def torch_varlen(queries: Sequence[int], keys: Sequence[int], causal: bool, device: torch.device) -> Attend:
-    """torch's variable-length flash attention: CUDA and 16 bits only."""
-    from torch.nn.attention.varlen import varlen_attn
-
-    cu_seq_q, cu_seq_k = (
+    """torch's variable-length flash attention: CUDA and 16 bits only. The public `varlen_attn` may be cuDNN."""
+    offsets = [
         torch.tensor(list(accumulate(lengths, initial=0)), dtype=torch.int32, device=device)
         for lengths in (queries, keys)
-    )
-    has_flag = "is_causal" in inspect.signature(varlen_attn).parameters
-    mask: dict[str, Any] = {"is_causal": causal} if has_flag else {"window_size": (-1, 0 if causal else -1)}
-    return partial(varlen_attn, cu_seq_q=cu_seq_q, cu_seq_k=cu_seq_k, max_q=max(queries), max_k=max(keys), **mask)  # type: ignore[return-value]
+    ]
+    longest = max(queries), max(keys)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return torch.ops.aten._flash_attention_forward(
+            q, k, v, *offsets, *longest, dropout_p=0.0, is_causal=causal, return_debug_mask=False
+        )[0]
+
+    return attend

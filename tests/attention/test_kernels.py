@@ -8,12 +8,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from arcring.attention import Layout, check, kernels, plan_layouts
 from arcring.attention.check import TOLERANCE, check_kernels, plans_error, ring_error
-from arcring.attention.kernels import plain
-from arcring.attention.kernels.fused import CPU_FLASH, CUDA_EFFICIENT, CUDA_FLASH, CUDA_VARLEN
+from arcring.attention.kernels import plain, segments
+from arcring.attention.kernels.fused import CPU_FLASH, CUDA_EFFICIENT, CUDA_FLASH
 from arcring.attention.kernels.plain import PLAIN
 from arcring.attention.layout import KINDS
 from arcring.attention.plan import plan_attention
 from arcring.attention.ring import planned_attention, ring_backward, ring_forward
+from arcring.bench.peers import torch_varlen
 from tests.attention.reference import assert_exact
 from tests.attention.test_plan import CAUSAL, FULL, all_plans, attentions
 
@@ -34,15 +35,16 @@ def stand_in_scores(q, k, v, query_offsets, key_offsets, max_queries, max_keys, 
     return (scale * torch.einsum("qhd,khd->hqk", q, k)).masked_fill(~visible, -torch.inf)
 
 
-def flash_forward(q, k, v, query_offsets, key_offsets, max_queries, max_keys, dropout, causal, debug, *, scale, **more):
+def flash_forward(q, k, v, query_offsets, key_offsets, max_queries, max_keys, dropout, causal, debug, *, scale=None):
     assert not dropout and not debug
-    assert not more or more == {"window_size_left": -1, "window_size_right": 0 if causal else -1}
+    scale = scale or q.shape[2] ** -0.5
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) if x.shape[1] < q.shape[1] else x for x in (k, v))
     scores = stand_in_scores(q, k, v, query_offsets, key_offsets, max_queries, max_keys, causal, scale)
     return torch.einsum("hqk,khd->qhd", scores.softmax(2), v).contiguous(), scores.logsumexp(2), *torch.empty(3, 0)
 
 
-def flash_backward(dout, q, k, v, out, lse, *arguments, scale):
+def flash_backward(dout, q, k, v, out, lse, *arguments, scale=None):
+    scale = scale or q.shape[2] ** -0.5
     *offsets, dropout, causal, _, _ = arguments
     assert not dropout and lse.is_contiguous() and lse.shape == (q.shape[1], len(q))
     key_heads = k.shape[1]
@@ -88,10 +90,11 @@ def stand_ins():
         yield
 
 
-@pytest.fixture(params=[CUDA_VARLEN, CUDA_FLASH, CUDA_EFFICIENT, PLAIN], ids=lambda kernel: kernel.name)
+@pytest.fixture(params=[CUDA_FLASH, CUDA_EFFICIENT, PLAIN], ids=lambda kernel: kernel.name)
 def kernel(request, monkeypatch, stand_ins):
     monkeypatch.setattr(kernels, "candidates", lambda *_: [request.param])
     monkeypatch.setattr(plain, "CHUNK_SCORES", 200)
+    monkeypatch.setattr(segments, "SPARE_ROWS", 0)
     return request.param
 
 
@@ -117,8 +120,13 @@ def varlen(q, k, v, queries, keys, causal, group):
 class RepairedMeta(TorchDispatchMode):
     """torch's meta function for this operator lacks the `out` argument of the operator's signature."""
 
+    def __init__(self):
+        super().__init__()
+        self.workspace_rows = []
+
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function is torch.ops.aten._efficient_attention_backward.default:
+            self.workspace_rows.append((len(args[6]) - 1) * args[8])  # Every block counts as the highest.
             return *map(torch.empty_like, args[1:4]), torch.empty(())
         return function(*args, **kwargs or {})
 
@@ -126,8 +134,7 @@ class RepairedMeta(TorchDispatchMode):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("dtype", "head_dim"), [(torch.bfloat16, 64), (torch.float16, 20), (torch.float32, 32)])
 def test_the_cuda_path_runs_on_meta_tensors_so_it_never_reads_the_device(kind, dtype, head_dim, monkeypatch):
-    flash = CUDA_VARLEN if dtype == torch.bfloat16 else CUDA_FLASH
-    monkeypatch.setattr(kernels, "candidates", lambda *_: [CUDA_EFFICIENT if dtype == torch.float32 else flash])
+    monkeypatch.setattr(kernels, "candidates", lambda *_: [CUDA_EFFICIENT if dtype == torch.float32 else CUDA_FLASH])
     encoder, decoder = plan_layouts([37, 1, 900], [5, 2, 300], 3, kind)
     for keys, window, key_heads, calls in (decoder, CAUSAL, 4, 1), (encoder, FULL, 4, 1), (encoder, (50, 0), 2, 3):
         plan = plan_attention(decoder, keys, causal=False, rank=1, window=window).to("meta")
@@ -141,6 +148,37 @@ def test_the_cuda_path_runs_on_meta_tensors_so_it_never_reads_the_device(kind, d
         assert all(len(stage.calls) <= calls for stage in plan.device_stages)
 
 
+@pytest.mark.parametrize(("lengths", "calls"), [([50] * 50 + [16000] + [60] * 50, 2), ([900, 30, 500] * 4, 1)])
+def test_the_efficient_kernels_workspace_is_linear_in_the_tokens(lengths, calls, monkeypatch):
+    monkeypatch.setattr(kernels, "candidates", lambda *_: [CUDA_EFFICIENT])
+    layout, q = Layout(lengths, 1), torch.empty(sum(lengths), 8, 256, device="meta")
+    plan = plan_attention(layout, layout, causal=True, rank=0).to("meta")
+    out, kept = ring_forward(q, q, q, plan, None)
+    with RepairedMeta() as mode:
+        ring_backward(out, q, q, q, out, kept, plan, None)
+    assert len(mode.workspace_rows) == calls
+    assert max(mode.workspace_rows) <= 2 * len(q) + segments.SPARE_ROWS
+
+
+def test_the_efficient_kernel_is_exact_on_groups_of_like_length(stand_ins, monkeypatch):
+    monkeypatch.setattr(kernels, "candidates", lambda *_: [CUDA_EFFICIENT])
+    monkeypatch.setattr(segments, "SPARE_ROWS", 0)
+    queries, keys = Layout([2, 1, 90, 3, 20, 1, 2], 1), Layout([9, 30, 4, 1, 20, 7, 2], 1)
+    (stage,) = plan_attention(queries, keys, causal=False, rank=0).packed(CPU, varlen=True).device_stages
+    assert len(stage.calls[0].segments.by_length) > 1
+    assert_exact(queries, keys, False, heads=4, key_heads=2, attention=varlen)
+
+
+def test_the_benchmarks_baseline_is_flash_forward_and_backward(stand_ins):
+    layout = Layout([9, 40], 1)
+
+    def baseline(q, k, v, queries, keys, causal, group):
+        return torch_varlen(queries.lengths, keys.lengths, causal, CPU)(q, k, v)
+
+    for causal in False, True:
+        assert_exact(layout, layout, causal, head_dim=8, attention=baseline)
+
+
 def test_whole_streams_are_not_gathered():
     layout = Layout([37, 8, 900], 3, "zigzag")
     for stage in plan_attention(layout, layout, causal=False, rank=1).to("meta").device_stages:
@@ -151,7 +189,12 @@ def test_whole_streams_are_not_gathered():
 @pytest.mark.parametrize(
     ("dtype", "head_dim", "capability", "best"),
     [
-        (torch.bfloat16, 64, (9, 0), CUDA_VARLEN),
+        (torch.bfloat16, 64, (9, 0), CUDA_FLASH),
+        (torch.bfloat16, 200, (9, 0), CUDA_FLASH),
+        (torch.bfloat16, 256, (8, 9), CUDA_FLASH),
+        (torch.bfloat16, 192, (8, 6), CUDA_FLASH),
+        (torch.bfloat16, 200, (8, 6), CUDA_EFFICIENT),
+        (torch.bfloat16, 224, (12, 0), CUDA_EFFICIENT),
         (torch.float16, 64, (7, 5), CUDA_EFFICIENT),
         (torch.bfloat16, 320, (9, 0), CUDA_EFFICIENT),
         (torch.float32, 64, (9, 0), CUDA_EFFICIENT),
@@ -196,15 +239,6 @@ def test_a_faulty_kernel_is_reported_and_replaced(fault, monkeypatch, caplog):
     assert "Using the slower plain torch kernel" in caplog.text
     layout = Layout([300], 1)
     assert_exact(layout, layout, False)
-
-
-def test_the_private_kernel_stands_behind_varlen_attn(stand_ins, monkeypatch, caplog):
-    monkeypatch.setattr(check, "_first_correct_kernel", check._first_correct_kernel.__wrapped__)
-    monkeypatch.setattr(check, "candidates", lambda *_: [CUDA_VARLEN, CUDA_FLASH, PLAIN])
-    assert check_kernels("cpu", torch.float64, 8) == CUDA_VARLEN.name
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", lambda q, *_, **__: (q, q[..., 0].T))
-    assert check_kernels("cpu", torch.float64, 8) == CUDA_FLASH.name
-    assert "varlen_attn" in caplog.text
 
 
 def test_the_ring_check_sees_a_wrong_kernel_and_passes_on_a_failure(monkeypatch):

@@ -28,7 +28,6 @@ GPUS_PER_NODE = 8
 ONE_DTYPE = {
     *("mm", "bmm", "addmm", "baddbmm", "baddbmm_", "index_add", "index_add_", "index_copy_", "index_put_", "lerp_"),
     *("scatter", "scatter_", "scatter_add", "scatter_add_", "_foreach_lerp_", "_flash_attention_forward"),
-    "_varlen_attn",
 }
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 NO_KERNEL = {"_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}

@@ -160,8 +160,6 @@ def test_the_cuda_branches_are_taken(results, name):
     kernels = set().union(*(rank["kernels"] for rank in ranks))
     attention, dtype = ("efficient", "torch.float32") if "float32" in flags else ("flash", "torch.bfloat16")
     expected = {f"_{attention}_attention_forward", f"_{attention}_attention_backward", "baddbmm"}  # The last is Muon's.
-    if attention == "flash":  # The public function runs that kernel's forward.
-        expected = expected - {"_flash_attention_forward"} | {"_varlen_attn"}
     assert kernels >= {(kernel, dtype) for kernel in expected} | {("pinned upload", None)}
     assert not any("embedding_bag" in kernel for kernel, _ in kernels)
     assert (("_fused_adamw_", "torch.float32") in kernels) == ("--cpu-offload" not in flags)

@@ -5,11 +5,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from arcring.attention.kernels.fused import CPU_FLASH, CUDA_EFFICIENT, CUDA_FLASH, CUDA_VARLEN
+from arcring.attention.kernels.fused import CPU_FLASH, CUDA_EFFICIENT, CUDA_FLASH
 from arcring.attention.kernels.plain import PLAIN
 from arcring.attention.kernels.segments import Kernel
-
-FLASH_HEAD_DIM = 192  # Above this, flash has no backward on some GPUs.
 
 
 @cache
@@ -19,9 +17,12 @@ def candidates(device: torch.device, dtype: torch.dtype, head_dim: int) -> list[
         return [CPU_FLASH, PLAIN]
     if device.type != "cuda" or dtype == torch.float64:
         return [PLAIN]
-    has_flash = torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device)[0] >= 8
-    if has_flash and dtype != torch.float32 and head_dim <= FLASH_HEAD_DIM:
-        return [CUDA_VARLEN, CUDA_FLASH, CUDA_EFFICIENT, PLAIN]
+    capability = torch.cuda.get_device_capability(device)
+    has_flash = torch.backends.cuda.is_flash_attention_available() and capability >= (8, 0)
+    # These GPUs have too little shared memory for flash's backward on heads of 193 to 224.
+    small = (8, 6) <= capability <= (8, 9) or capability[0] == 12
+    if has_flash and dtype != torch.float32 and head_dim <= 256 and not (small and 192 < head_dim <= 224):
+        return [CUDA_FLASH, CUDA_EFFICIENT, PLAIN]
     return [CUDA_EFFICIENT, PLAIN]
 
 

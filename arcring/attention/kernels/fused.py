@@ -1,14 +1,12 @@
 """torch's fused kernels. Most are private and change between releases, so no other file calls a private operator."""
 
-import inspect
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from arcring.attention.kernels.segments import Gradients, Kernel, Segments, repeat_heads, sum_heads
+from arcring.attention.kernels.segments import Gradients, Kernel, Segments, accumulation_dtype, repeat_heads, sum_heads
 
 aten = torch.ops.aten
 
@@ -45,30 +43,8 @@ def _heads_first(x: Tensor) -> Tensor:
     return x.transpose(0, 1)[None]
 
 
-def _varlen_forward(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> tuple[Tensor, Tensor]:
-    """torch's public function gives the lse, but its backward takes no merged one, so that stays with flash."""
-    from torch.nn.attention.varlen import AuxRequest, varlen_attn  # This takes seconds to import.
-
-    # torch 2.11 takes grouped heads without being asked.
-    grouped: dict[str, Any] = {"enable_gqa": True} if k.shape[1] < q.shape[1] and _asks_for_grouped_heads() else {}
-    out, lse = varlen_attn(
-        *(_aligned(q), _aligned(k), _aligned(v), *_offsets(segments)),
-        return_aux=AuxRequest(lse=True),
-        scale=scale,
-        window_size=(-1, 0 if segments.causal else -1),
-        **grouped,
-    )
-    return out[..., : q.shape[2]], lse.T
-
-
-@cache
-def _asks_for_grouped_heads() -> bool:
-    from torch.nn.attention.varlen import varlen_attn
-
-    return "enable_gqa" in inspect.signature(varlen_attn).parameters
-
-
 def _flash_forward(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> tuple[Tensor, Tensor]:
+    """From torch 2.14 on the public `varlen_attn` may choose cuDNN, which builds a slow plan for every new shape."""
     size = q.shape[2]
     out, lse, *_ = aten._flash_attention_forward(
         *map(_aligned, (q, k, v)),
@@ -99,6 +75,13 @@ def _flash_backward(
 
 def _efficient_forward(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> tuple[Tensor, Tensor]:
     _, heads, size = q.shape
+    if groups := segments.by_length:
+        out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=accumulation_dtype(q.dtype))
+        for queries, keys, group in groups:
+            results = _efficient_forward(queries.take(q), keys.take(k), keys.take(v), group, scale)
+            queries.put(out, results[0])
+            queries.put(lse, results[1])
+        return out, lse
     out, lse, *_ = aten._efficient_attention_forward(
         *(_aligned(x)[None] for x in (q, repeat_heads(k, heads), repeat_heads(v, heads))),
         None,  # bias
@@ -115,6 +98,15 @@ def _efficient_backward(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, segments: Segments, scale: float
 ) -> Gradients:
     _, heads, size = q.shape
+    if groups := segments.by_length:
+        dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
+        for queries, keys, group in groups:
+            inputs = *map(queries.take, (dout, q)), *map(keys.take, (k, v)), *map(queries.take, (out, lse))
+            grads = _efficient_backward(*inputs, group, scale)
+            queries.put(dq, grads[0])
+            keys.put(dk, grads[1])
+            keys.put(dv, grads[2])
+        return dq, dk, dv
     length = segments.max_queries + -segments.max_queries % LSE_ALIGNMENT
     padded_lse = lse.new_full((len(segments.query_edges) - 1, heads, length), torch.inf)
     padded_lse.transpose(1, 2)[segments.places] = lse
@@ -156,6 +148,5 @@ def _flash_random_state(device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 CPU_FLASH = Kernel("CPU flash", _cpu_forward, _cpu_backward)
-CUDA_VARLEN = Kernel("varlen_attn", _varlen_forward, _flash_backward)
 CUDA_FLASH = Kernel("CUDA flash", _flash_forward, _flash_backward)
 CUDA_EFFICIENT = Kernel("CUDA memory-efficient", _efficient_forward, _efficient_backward)

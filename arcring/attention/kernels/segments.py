@@ -10,16 +10,18 @@ import torch
 from torch import Tensor
 
 from arcring.attention.blocks import MaskBlock
-from arcring.attention.kernels.rows import upload
+from arcring.attention.kernels.rows import Rows, upload
 
 Gradients = tuple[Tensor, Tensor, Tensor]  # dq, dk, dv
+
+SPARE_ROWS = 16384  # This much padding costs the efficient kernel less than another call.
 
 
 class Segments:
     """The sizes of some blocks of one kind. Causal ones are square on CUDA, whose kernels differ on other shapes."""
 
     def __init__(self, blocks: Sequence[MaskBlock], device: torch.device) -> None:
-        self.causal = blocks[0].causal
+        self.blocks, self.device, self.causal = blocks, device, blocks[0].causal
         self.max_queries = max(block.height for block in blocks)
         self.max_keys = max(block.width for block in blocks)
         self.query_edges = list(accumulate((block.height for block in blocks), initial=0))
@@ -37,7 +39,31 @@ class Segments:
         sizes = np.diff(self.query_edges)
         blocks = np.repeat(np.arange(len(sizes)), sizes)
         positions = np.arange(len(blocks)) - np.array(self.query_edges)[blocks]
-        return upload(blocks, self.query_offsets.device), upload(positions, self.query_offsets.device)
+        return upload(blocks, self.device), upload(positions, self.device)
+
+    @cached_property
+    def by_length(self) -> list[tuple[Rows, Rows, "Segments"]]:
+        """The queries, keys and segments of groups of blocks of like height, or nothing if one group holds them all.
+
+        The efficient kernel's workspace pads every block to the highest. In a group that at most doubles the queries.
+        """
+        groups: list[list[int]] = []
+        room = highest = 0
+        for number, block in sorted(enumerate(self.blocks), key=lambda item: -item[1].height):
+            if not groups or room + 2 * block.height < highest:
+                groups.append([])
+                room, highest = SPARE_ROWS, block.height
+            groups[-1].append(number)
+            room += 2 * block.height - highest
+        queries, keys = list(pairwise(self.query_edges)), list(pairwise(self.key_edges))
+        return [
+            (
+                Rows([queries[number] for number in group], self.device),
+                Rows([keys[number] for number in group], self.device),
+                Segments([self.blocks[number] for number in group], self.device),
+            )
+            for group in (map(sorted, groups) if len(groups) > 1 else ())
+        ]
 
 
 class Kernel(NamedTuple):
