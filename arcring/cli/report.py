@@ -1,7 +1,6 @@
 """arcring report RUN_OR_SUBMISSION... [--tasks SRC] [--out FILE]"""
 
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -10,11 +9,12 @@ import tyro
 
 from arcring.config.request import parse_flags
 from arcring.errors import UserError
-from arcring.files import user_path, write_atomically
+from arcring.files import user_path
+from arcring.outputs import check_output, write_outputs
 from arcring.report.answers import TaskStore
-from arcring.report.page import gather, is_report, render
+from arcring.report.page import gather, is_earlier_page, render
 from arcring.report.runs import is_run, run_files
-from arcring.tasks.documents import archive_around, is_same_file
+from arcring.tasks.documents import archive_around
 from arcring.tasks.sources import source_reads
 from arcring.tasks.submission import submission_files
 from arcring.telemetry.console import configure_logging
@@ -27,7 +27,7 @@ class Options:
     runs: Annotated[tyro.conf.Positional[tuple[Path, ...]], tyro.conf.arg(metavar="RUN_OR_SUBMISSION")]
     """Run folders, finished or still running, and submissions in any form that `arcring score` reads."""
     tasks: Annotated[str | None, tyro.conf.arg(metavar="SRC")] = None
-    """The tasks that the submissions answer. Also used for a run whose own source has gone."""
+    """The tasks that the submissions answer. They also score a run whose own tasks lack solutions or have gone."""
     out: Path | None = None
     """The page to write. By default report.html in the first run folder, or else beside the first submission."""
 
@@ -41,26 +41,14 @@ def main(argv: Sequence[str]) -> None:
     out = user_path(options.out or _default_folder(paths) / "report.html")
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out {out}: the report is a web page. Give a file name that ends in .html.")
-    if options.out is None and os.path.lexists(out) and not is_report(out):
-        raise UserError(f"{out} is not one of arcring's reports, so it is not replaced. Name a file with --out.")
-    store = TaskStore()
-    report = gather(paths, options.tasks, store)
-    if _is_input(out, paths, store.sources):
-        raise UserError(f"the page would overwrite {out}, which it is made from. Name another file with --out.")
-    try:
-        write_atomically(out, render(report))
-    except OSError as error:
-        raise UserError(f"cannot write {out}: {error.strerror}. Choose another place with --out.") from error
+    store = TaskStore(options.tasks)
+    report = gather(paths, store)
+    inputs = [file for path in paths for file in (run_files(path) if is_run(path) else submission_files(path))]
+    check_output("--out", out, inputs, lambda path: any(source_reads(source, path) for source in store.sources))
+    write_outputs({out: render(report)}, unfinished=[out] if is_earlier_page(out, report) else [])
     print(out)
 
 
 def _default_folder(paths: Sequence[Path]) -> Path:
     first = next(filter(is_run, paths), paths[0])
     return first if first.is_dir() else (archive_around(first) or first).parent
-
-
-def _is_input(out: Path, paths: Sequence[Path], sources: Iterable[str]) -> bool:
-    if not os.path.lexists(out) or is_report(out):
-        return False
-    files = (file for path in paths for file in (run_files(path) if is_run(path) else submission_files(path)))
-    return any(is_same_file(out, file) for file in files) or any(source_reads(source, out) for source in sources)

@@ -1,13 +1,21 @@
-"""Answers beside the tasks, with a verdict on each."""
+"""Answers beside their tasks, with a verdict on each, and their scores where none were recorded."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
+from arcring.errors import UserError
 from arcring.tasks.hashing import task_digest
+from arcring.tasks.scoring import mismatches, score_submission
 from arcring.tasks.sources import load_source
+from arcring.tasks.submission import Submission, read_submission, refuse_other_tasks
 from arcring.tasks.task import Grid, Pair, Task, TaskSet
+from arcring.tasks.values import count, some
 from arcring.telemetry.records import Record
+
+logger = logging.getLogger(__name__)
 
 NEAR_MISS_SHARE = 0.05
 MAX_DEMONSTRATIONS = 20  # Of a task on the page. Generated sets have hundreds.
@@ -17,9 +25,12 @@ _BEST_TO_WORST = ("solved", "unknown", "near_miss", "wrong", "wrong_size", "unan
 class TaskStore:
     """The tasks that a page shows. Each source is read once, and each task stored once for all runs."""
 
-    def __init__(self) -> None:
+    def __init__(self, given: str | None = None) -> None:
+        self.given = given
+        """The source that --tasks names."""
+        self.given_is_used = False
         self.shown: list[Record] = []
-        self.sources: dict[str, TaskSet] = {}
+        self.sources: dict[str, TaskSet] = {} if given is None else {given: load_source(given)}
         self._indices: dict[bytes, int] = {}
         self._tests: dict[bytes, int] = {}
 
@@ -28,22 +39,118 @@ class TaskStore:
             self.sources[source] = load_source(source)
         return self.sources[source]
 
-    def find(self, source: str, ids: Sequence[str]) -> dict[str, tuple[int, Task]]:
-        """Those of `ids` that the source holds, each with its index in `shown`."""
-        tasks, wanted, found = self.load(source), set(ids), {}
-        for task in (tasks[row] for row, task_id in enumerate(tasks.ids) if task_id in wanted):
-            digest = task_digest(task.id, task.demos, task.tests)
-            if digest not in self._indices:
-                self._indices[digest] = len(self.shown)
-                # Two results are compared on the tasks that have the same id and tests, whatever their sources.
-                identity = self._tests.setdefault(task_digest(task.id, (), task.tests), len(self._tests))
-                grids = {"train": _pairs(task.demos[:MAX_DEMONSTRATIONS]), "test": _pairs(task.tests)}
-                self.shown.append(grids | {"demonstrations": len(task.demos), "identity": identity})
-            found[task.id] = (self._indices[digest], task)
-        return found
+    def find(self, source: str, ids: Collection[str]) -> dict[str, Task]:
+        """Those of `ids` that the source holds."""
+        tasks = self.load(source)
+        return {task_id: tasks[row] for row, task_id in enumerate(tasks.ids) if task_id in ids}
+
+    def show(self, task: Task) -> int:
+        """The task's index in `shown`."""
+        digest = task_digest(task.id, task.demos, task.tests)
+        if digest not in self._indices:
+            self._indices[digest] = len(self.shown)
+            # Two results are compared on the tasks that have the same id and tests, whatever their sources.
+            identity = self._tests.setdefault(task_digest(task.id, (), task.tests), len(self._tests))
+            grids = {"train": _pairs(task.demos[:MAX_DEMONSTRATIONS]), "test": _pairs(task.tests)}
+            self.shown.append(grids | {"demonstrations": len(task.demos), "identity": identity})
+        return self._indices[digest]
 
 
-def judge_task(entries: Sequence[Sequence[Grid]], task: Task | None) -> Record:
+def judge_submission(path: Path, source: str, store: TaskStore) -> Record:
+    """The result of a submission on all tasks of `source`. A task that it lacks is shown as unanswered."""
+    submission, tasks = read_submission(path), store.load(source)
+    refuse_other_tasks(submission, tasks, str(path), source)
+    store.given_is_used = True
+    scores: Record = {"source": source}
+    notes: list[str] = []
+    if any(map(_has_solutions, tasks)):
+        scores |= score_submission(submission, tasks)
+        notes += mismatches(submission, tasks)
+    answers = [
+        _judge_task(task.id, submission.get(task.id, ()), task, store) | {"absent": task.id not in submission}
+        for task in tasks
+        if task.tests
+    ]
+    return {"scores": scores, "answers": answers, "notes": notes}
+
+
+def judge_evaluation(path: Path, summary: Record, store: TaskStore) -> Record:
+    """The result of an evaluation. `path` holds its answers, and `summary` is its scores.json or protocol.json."""
+    notes: list[str] = []
+    try:
+        submission = read_submission(path)
+    except UserError as error:
+        note(notes, f"The answers cannot be shown: {error}")
+        return {"scores": summary, "answers": [], "notes": notes}
+    tasks, given = _answered_tasks(path, submission, summary.get("source"), store, notes)
+    leaked, scores = set(summary.get("leaked_ids", ())), summary | {"solutions": given}
+    recorded = summary.get("tasks", 0) + summary.get("leaked", {}).get("tasks", 0)
+    if sum(map(_has_solutions, tasks.values())) > recorded:
+        # Solutions have appeared since the evaluation. These two scores need candidates, which are not stored.
+        scores |= {"by_solver": None, "ceiling": None}
+        scores |= score_submission(submission, TaskSet.from_tasks(tasks.values()), leaked=leaked)
+    answers = [
+        _judge_task(task_id, entries, tasks.get(task_id), store) | {"leaked": task_id in leaked}
+        for task_id, entries in submission.items()
+    ]
+    solved = sum(answer["verdict"] == "solved" and not answer["leaked"] for answer in answers)
+    if not notes and scores.get("score") is not None and solved != round(scores["fully_solved"] * scores["tasks"]):
+        note(notes, f"The answers in {path} do not give the recorded scores. They or their source have changed since.")
+    return {"scores": scores, "answers": answers, "notes": notes}
+
+
+def note(notes: list[str], text: str) -> None:
+    """Say something both on the page and on the console."""
+    notes.append(text)
+    logger.warning("%s", text)
+
+
+def _answered_tasks(
+    path: Path, submission: Submission, source: str | None, store: TaskStore, notes: list[str]
+) -> tuple[dict[str, Task], str | None]:
+    """The tasks from their own source, and from --tasks where that lacks solutions. Also --tasks, if it was used."""
+    tasks, taken, cause = {}, {}, f"no scores.json or protocol.json in {path.parent} names their source."
+    if source is not None:
+        try:
+            tasks, cause = store.find(source, submission), f"{source} no longer holds them."
+        except UserError as error:
+            cause = str(error)
+    wanted = submission.keys() - {task.id for task in tasks.values() if _has_solutions(task)}
+    if store.given is not None and wanted:
+        try:
+            taken = _take_given(store.given, path, submission, tasks, wanted, store)
+        except UserError as error:
+            note(notes, f"--tasks is not used for these answers: {error}")
+    store.given_is_used |= bool(taken)
+    tasks |= taken
+    if missing := len(submission) - len(tasks):
+        note(notes, f"Only the attempts are shown for {count(missing, 'task')}, which cannot be read: {cause}")
+    return tasks, store.given if taken else None
+
+
+def _take_given(
+    given: str, path: Path, submission: Submission, own: Mapping[str, Task], wanted: Collection[str], store: TaskStore
+) -> dict[str, Task]:
+    """The `wanted` tasks of --tasks. An id does not prove that a task is the one that was answered."""
+    refuse_other_tasks(submission, store.load(given), str(path), given)
+    found = store.find(given, wanted)
+    if changed := [each for each in found if each in own and _test_inputs(own[each]) != _test_inputs(found[each])]:
+        raise UserError(
+            f"{given} has other test inputs in {count(len(changed), 'task')}: {some(changed)}. "
+            "Give --tasks the set that was evaluated, with its solutions."
+        )
+    return found
+
+
+def _has_solutions(task: Task) -> bool:
+    return bool(task.tests) and all(pair.output is not None for pair in task.tests)
+
+
+def _test_inputs(task: Task) -> list[str]:
+    return [_digits(pair.input) for pair in task.tests]
+
+
+def _judge_task(task_id: str, entries: Sequence[Sequence[Grid]], task: Task | None, store: TaskStore) -> Record:
     """The verdict on each test input, and on the task, which is that of its worst."""
     if task is None:
         tests = [_judge_test(attempts, None) for attempts in entries]
@@ -51,7 +158,7 @@ def judge_task(entries: Sequence[Sequence[Grid]], task: Task | None) -> Record:
         padded = [*entries, *[()] * len(task.tests)]
         tests = [_judge_test(attempts, pair.output) for attempts, pair in zip(padded, task.tests, strict=False)]
     verdict = max((test["verdict"] for test in tests), key=_BEST_TO_WORST.index, default="unanswered")
-    return {"verdict": verdict, "tests": tests}
+    return {"id": task_id, "task": task and store.show(task), "verdict": verdict, "tests": tests}
 
 
 def _judge_test(attempts: Sequence[Grid], truth: Grid | None) -> Record:
@@ -59,7 +166,7 @@ def _judge_test(attempts: Sequence[Grid], truth: Grid | None) -> Record:
         int(np.count_nonzero(attempt != truth)) if truth is not None and attempt.shape == truth.shape else None
         for attempt in attempts
     ]
-    fewest = min((count for count in wrong_cells if count is not None), default=None)
+    fewest = min((cells for cells in wrong_cells if cells is not None), default=None)
     if not any(attempt.size for attempt in attempts):
         verdict = "unanswered"
     elif truth is None:

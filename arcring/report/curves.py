@@ -13,7 +13,8 @@ MAX_POINTS = 400
 _KINDS = ("train", "validation", "evaluation")
 _PHASES = ("time_data", "time_forward", "time_backward", "time_optimizer")
 _METRICS = (
-    *("loss", "score", "top1", "solved", "lr", "grad_norm", "log_z_mean", "log_z_max", "weight_norm", "update_ratio"),
+    *("score", "model_score", "joint_score", "networks_score", "leaked_score"),
+    *("loss", "top1", "solved", "lr", "grad_norm", "log_z_mean", "log_z_max", "weight_norm", "update_ratio"),
     *("tokens_per_s", "peak_share", *_PHASES, "gpu_use", "gpu_power_w"),
     *("memory_peak", "memory_allocated", "memory_reserved", "memory_fragmented", "memory_resident"),
 )
@@ -27,6 +28,8 @@ class Curves:
     def __init__(self, records: Iterable[Record]) -> None:
         self.last: Record = {}
         """The newest `train` line."""
+        self.evaluated: dict[str, Record] = {}
+        """The newest `evaluation` line of each set."""
         self.skipped = 0
         series: dict[tuple[str, str], dict[str, array]] = {}
         position: Record = {}
@@ -36,6 +39,9 @@ class Curves:
             if record.get("kind") == "train":
                 self.last = record
                 self.skipped += record.get("skipped") is True
+            if record.get("kind") == "evaluation":
+                self.evaluated[str(record.get("name"))] = record
+                record = record | _scores(record)
             if record.get("kind") in _KINDS:
                 key = (record["kind"], str(record.get("name", "")))
                 if key not in series:
@@ -53,6 +59,15 @@ class Curves:
             for axis in AXES[1:]:
                 position[axis] = float(np.interp(step, np.r_[0, table["step"]], np.r_[0, table[axis]]))
         return position
+
+
+def _scores(record: Record) -> Record:
+    """An evaluation's scores as columns, in which a joint score cannot be taken for the model's own."""
+    scores = {"leaked_score": (record.get("leaked") or {}).get("score")}
+    if alone := record.get("by_solver"):
+        scores |= {"score": None, "joint_score": record["score"]}
+        scores |= {"model_score": alone["model"], "networks_score": alone["task_networks"]}
+    return scores
 
 
 def _append(columns: dict[str, array], record: Record) -> None:
@@ -76,7 +91,10 @@ def _table(columns: dict[str, array]) -> dict[str, np.ndarray]:
 
 
 def _thin(table: dict[str, np.ndarray], kind: str) -> Record:
-    """Means of neighbouring lines, with their lowest and highest so that no spike is lost."""
+    """Means of neighbouring lines, with their lowest and highest so that no spike is lost.
+
+    Nothing is rounded here: the page rounds each value once, when it shows it.
+    """
     lines = len(table["step"])
     # Single batches are noisy, so their curves are smoothed sooner.
     points = min(lines, MAX_POINTS, max(80, lines // 10) if kind == "train" else lines)
@@ -86,18 +104,14 @@ def _thin(table: dict[str, np.ndarray], kind: str) -> Record:
         values = np.where(np.isfinite(table[name]), table[name], np.nan)
         if np.isnan(values).all():
             continue
-        metrics[name] = {"mean": _rounded(_means(values, starts), 4)}
+        metrics[name] = {"mean": _means(values, starts).tolist()}
         if lines > points:
-            metrics[name]["low"] = _rounded(np.fmin.reduceat(values, starts), 4)
-            metrics[name]["high"] = _rounded(np.fmax.reduceat(values, starts), 4)
-    return {axis: _rounded(_means(table[axis], starts), 9) for axis in AXES} | {"metrics": metrics}
+            metrics[name]["low"] = np.fmin.reduceat(values, starts).tolist()
+            metrics[name]["high"] = np.fmax.reduceat(values, starts).tolist()
+    return {axis: _means(table[axis], starts).tolist() for axis in AXES} | {"metrics": metrics}
 
 
 def _means(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
     known = np.isfinite(values)
     with np.errstate(invalid="ignore"):
         return np.add.reduceat(np.where(known, values, 0), starts) / np.add.reduceat(known.astype(int), starts)
-
-
-def _rounded(values: np.ndarray, digits: int) -> list[float | None]:
-    return [float(f"{value:.{digits}g}") if math.isfinite(value) else None for value in values.tolist()]

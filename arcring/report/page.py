@@ -4,7 +4,7 @@ import base64
 import hashlib
 import html
 import json
-import re
+import os
 from collections.abc import Sequence
 from datetime import datetime
 from importlib import resources
@@ -13,25 +13,22 @@ from string import Template
 
 from arcring import __version__
 from arcring.errors import UserError
-from arcring.report.answers import NEAR_MISS_SHARE, TaskStore
+from arcring.report.answers import NEAR_MISS_SHARE, TaskStore, note
 from arcring.report.runs import describe_run, describe_submission, is_run, run_names
 from arcring.telemetry.records import Record, plain
 
 _SCRIPTS = ("common.js", "summary.js", "comparison.js", "charts.js", "tasks.js")
-_BEGINNING = re.compile(rb"<!doctype html>\s*<html[^>]*>\s*<head>(\s*<meta[^>]*>)+\s*<title>[^<]*: arcring report<")
 
 
-def gather(paths: Sequence[Path], source: str | None = None, store: TaskStore | None = None) -> Record:
-    """All that the page shows of these run folders and submissions. `source` has the submissions' tasks."""
-    store, runs = store or TaskStore(), []
-    if source is not None:
-        store.load(source)
+def gather(paths: Sequence[Path], store: TaskStore) -> Record:
+    """All that the page shows of these run folders and submissions."""
+    runs, notes = [], list[str]()
     try:
         for path, name in zip(paths, run_names(paths), strict=True):
             if is_run(path):
-                runs.append(describe_run(path, name, store, source))
-            elif source is not None:
-                runs.append(describe_submission(path, name, source, store))
+                runs.append(describe_run(path, name, store))
+            elif store.given is not None:
+                runs.append(describe_submission(path, name, store.given, store))
             else:
                 cause = "has no config.json, metrics.jsonl or results" if path.is_dir() else "is not a folder"
                 raise UserError(
@@ -40,15 +37,20 @@ def gather(paths: Sequence[Path], source: str | None = None, store: TaskStore | 
                 )
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}. Check the run folder's files.") from error
-    return plain({"runs": runs, "tasks": store.shown, "near_miss_share": NEAR_MISS_SHARE})
+    if store.given is not None and not store.given_is_used:
+        note(notes, f"--tasks {store.given} is not used: it has no solutions that any of these results lacks.")
+    inputs = [*sorted(map(os.path.realpath, paths)), store.given]
+    made_from = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
+    about = {"made_from": made_from, "notes": notes, "near_miss_share": NEAR_MISS_SHARE}
+    return plain({"runs": runs, "tasks": store.shown, **about})
 
 
-def is_report(path: Path) -> bool:
-    """Whether arcring wrote this page, in any release."""
+def is_earlier_page(path: Path, report: Record) -> bool:
+    """Whether the file is a page of the same runs, submissions and --tasks, which `report` brings up to date."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return bool(_BEGINNING.match(file.read(1 << 20)))
+        return report["made_from"].encode() in file.read(1024)
 
 
 def render(report: Record) -> bytes:
@@ -56,6 +58,7 @@ def render(report: Record) -> bytes:
     page = Template(_asset("page.html")).substitute(
         title=html.escape(f"{', '.join(run['name'] for run in report['runs'])}: arcring report"),
         made=html.escape(f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}, arcring {__version__}"),
+        made_from=report["made_from"],
         style=_asset("page.css"),
         # With no "<" in it, nothing in the data can end its element.
         data=json.dumps(report, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),

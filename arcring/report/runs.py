@@ -1,23 +1,29 @@
 """What the page shows of a run or a submission. A part of a run that cannot be read becomes a note."""
 
 import json
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
-from arcring.errors import UserError
-from arcring.report.answers import TaskStore, judge_task
+from arcring.report.answers import TaskStore, judge_evaluation, judge_submission, note
 from arcring.report.curves import Curves
-from arcring.tasks.scoring import mismatches, score_submission
-from arcring.tasks.submission import read_submission, refuse_other_tasks
+from arcring.tasks.scoring import wilson_interval
 from arcring.telemetry import records
 from arcring.telemetry.records import EVENTS_FILE, METRICS_FILE, STATUS_FILE, Record
 
-logger = logging.getLogger(__name__)
-
 _BEGINNINGS = ("start", "resume")
+_SUMMARIES = ("scores.json", "protocol.json")  # A set without solutions has the second in place of the first.
+_SUBMISSION = "submission.json"
+
+
+class _Evaluation(NamedTuple):
+    """One evaluation's files, current or replaced."""
+
+    file: Path
+    summary: Record
+    submission: Path
 
 
 def run_names(folders: Sequence[Path]) -> list[str]:
@@ -35,26 +41,12 @@ def is_run(path: Path) -> bool:
 
 
 def describe_submission(path: Path, name: str, source: str, store: TaskStore) -> Record:
-    """As a run that has only one result. A task that the submission lacks is shown as unanswered."""
-    submission, tasks = read_submission(path), store.load(source)
-    notes: list[str] = []
-    found = store.find(source, [task_id for task_id, tests in zip(tasks.ids, tasks.test_counts, strict=True) if tests])
-    refuse_other_tasks(submission, tasks, str(path), source)
-    scores: Record = {"source": source}
-    if any(all(pair.output is not None for pair in task.tests) for _, task in found.values()):
-        scores |= score_submission(submission, tasks)
-        notes += mismatches(submission, tasks)
-    answers = [
-        {"id": task_id, "task": index, "absent": task_id not in submission}
-        | judge_task(submission.get(task_id, ()), task)
-        for task_id, (index, task) in found.items()
-    ]
-    result = {"name": Path(source).name or source, "scores": scores, "answers": answers, "notes": notes}
+    """As a run that has only one result."""
+    result = {"name": Path(source).name or source, "others": [], **judge_submission(path, source, store)}
     return {"name": name, "kind": "submission", "curves": [], "events": [], "results": [result]}
 
 
-def describe_run(folder: Path, name: str, store: TaskStore, other_source: str | None) -> Record:
-    """`other_source` stands in for a source of the run that can no longer be read."""
+def describe_run(folder: Path, name: str, store: TaskStore) -> Record:
     notes: list[str] = []
     config = _read_object(folder / "config.json", notes)
     settings, versions = config.get("settings", {}), config.get("versions", {})
@@ -71,7 +63,10 @@ def describe_run(folder: Path, name: str, store: TaskStore, other_source: str | 
         "last": curves.last,
         "curves": curves.thinned(),
         "events": [_describe_event(event) | curves.position(event.get("step", 0)) for event in events],
-        "results": [_describe_result(path, store, other_source, notes) for path in _result_folders(folder, settings)],
+        "results": [
+            _describe_results(each, config.get("run_id"), curves.evaluated.get(each.name, {}), store, notes)
+            for each in _result_folders(folder, settings)
+        ],
         "notes": notes,
     }
 
@@ -80,7 +75,7 @@ def run_files(folder: Path) -> list[Path]:
     """The files that `describe_run` reads."""
     results = _result_folders(folder, _read_object(folder / "config.json", None).get("settings", {}))
     own = [folder / name for name in ("config.json", METRICS_FILE, EVENTS_FILE, STATUS_FILE)]
-    return own + [each / name for each in results for name in ("scores.json", "protocol.json", "submission.json")]
+    return own + [path for each in results for name in (*_SUMMARIES, _SUBMISSION) for path in each.rglob(f"{name}*")]
 
 
 def _with_kills(events: list[Record]) -> Iterator[Record]:
@@ -112,50 +107,73 @@ def _result_folders(folder: Path, settings: Record) -> list[Path]:
     root = folder / "results"
     if not root.is_dir() and settings.get("results_dir"):
         root = Path(settings["results_dir"]).expanduser()
-    return sorted({path.parent for name in ("scores.json", "submission.json") for path in root.glob(f"*/{name}")})
+    return sorted({path.parent for name in (*_SUMMARIES, _SUBMISSION) for path in root.glob(f"*/{name}")})
 
 
-def _describe_result(folder: Path, store: TaskStore, other_source: str | None, run_notes: list[str]) -> Record:
-    # A set without solutions has no scores, and a protocol.json in their place.
-    scores = _read_object(folder / "scores.json", run_notes) or _read_object(folder / "protocol.json", run_notes)
-    notes: list[str] = []
-    try:
-        source = _readable_source(scores.get("source"), other_source, store)
-        answers = _judge_answers(folder / "submission.json", source, store, notes)
-    except UserError as error:
-        answers = []
-        _note(notes, f"The answers cannot be shown: {error}")
-    solved = sum(answer["verdict"] == "solved" for answer in answers)
-    if not notes and "fully_solved" in scores and solved != round(scores["fully_solved"] * scores["tasks"]):
-        _note(notes, f"The answers in {folder} do not give its scores. They or their source have changed since.")
-    return {"name": folder.name, "scores": scores, "answers": answers, "notes": notes}
+def _describe_results(folder: Path, run_id: str | None, logged: Record, store: TaskStore, notes: list[str]) -> Record:
+    """The run's result on one set, with a list of the other evaluations in the set's folder."""
+    evaluations = list(_evaluations(folder, notes)) or [_Evaluation(folder, {}, folder / _SUBMISSION)]
+    chosen = _result_of_run(evaluations, run_id, logged)
+    result = judge_evaluation(chosen.submission, chosen.summary, store)
+    scores = result["scores"]
+    if scores.get("score") is not None and scores.get("by_solver"):
+        scores["model_interval"] = wilson_interval(scores["by_solver"]["model"], scores["tasks"])
+    others = [
+        {
+            "file": str(each.file.relative_to(folder)),
+            "origin": _origin(each.summary, run_id),
+            "scores": _scores_of(each, store),
+        }
+        for each in evaluations
+        if each is not chosen
+    ]
+    return {"name": folder.name, "origin": _origin(chosen.summary, run_id), "others": others, **result}
 
 
-def _readable_source(own: str | None, other: str | None, store: TaskStore) -> str | None:
-    if own is not None and other is not None:
-        try:
-            store.load(own)
-        except UserError:
-            return other
-    return own or other
+def _evaluations(folder: Path, notes: list[str]) -> Iterator[_Evaluation]:
+    """The current one, then the numbered backups from the newest, then those that older releases moved aside."""
+    numbers = {path.suffix for path in folder.glob("*.json.*") if path.suffix[1:].isdecimal()}
+    endings = ["", *sorted(numbers, key=lambda ending: int(ending[1:]), reverse=True)]
+    places = [(folder, ending) for ending in endings] + [(aside, "") for aside in sorted(folder.glob("earlier*/*/"))]
+    for place, ending in places:
+        # Answers that a replacement left unchanged have no backup, so they are those of the evaluation after.
+        if not ending or (place / f"{_SUBMISSION}{ending}").exists():
+            submission = place / f"{_SUBMISSION}{ending}"
+        for file in (place / f"{name}{ending}" for name in _SUMMARIES):
+            if summary := _read_object(file, notes):
+                yield _Evaluation(file, summary, submission)
+                break
 
 
-def _judge_answers(path: Path, source: str | None, store: TaskStore, notes: list[str]) -> list[Record]:
-    submission = read_submission(path)
-    found = {}
-    try:
-        if source is None:
-            raise UserError(f"no scores.json or protocol.json in {path.parent} names their source.")
-        found = store.find(source, list(submission))
-        if missing := len(submission) - len(found):
-            _note(notes, f"{source} no longer holds {missing} of these tasks, so only their attempts are shown.")
-    except UserError as error:
-        _note(notes, f"Only the attempts are shown, because the tasks cannot be read: {error}")
-    answers = []
-    for task_id, entries in submission.items():
-        index, task = found.get(task_id, (None, None))
-        answers.append({"id": task_id, "task": index, **judge_task(entries, task)})
-    return answers
+def _result_of_run(evaluations: Sequence[_Evaluation], run_id: str | None, logged: Record) -> _Evaluation:
+    """The newest evaluation that the run made itself, or else that of its latest weights."""
+    ours = [each for each in evaluations if not _is_of_other_run(each.summary, run_id)]
+    own = [each for each in ours if each.summary.get("eval_only") is False]
+    # Older files do not say what wrote them. The run's own agrees with its log, and came before any --eval-only.
+    own += [
+        each
+        for each in reversed(ours)
+        if "eval_only" not in each.summary
+        and all(each.summary.get(key) == logged.get(key) for key in ("step", "score"))
+    ]
+    return own[0] if own else max(ours or evaluations, key=lambda each: each.summary.get("step", 0))
+
+
+def _is_of_other_run(summary: Record, run_id: str | None) -> bool:
+    return run_id is not None and summary.get("run_id", run_id) != run_id
+
+
+def _origin(summary: Record, run_id: str | None) -> str | None:
+    """What made an evaluation, if it is known not to be the run itself."""
+    if _is_of_other_run(summary, run_id):
+        return "another run"
+    return "--eval-only" if summary.get("eval_only") else None
+
+
+def _scores_of(evaluation: _Evaluation, store: TaskStore) -> Record:
+    if "score" in evaluation.summary:
+        return evaluation.summary
+    return judge_evaluation(evaluation.submission, evaluation.summary, store)["scores"]
 
 
 def _read_object(path: Path, notes: list[str] | None) -> Record:
@@ -167,12 +185,7 @@ def _read_object(path: Path, notes: list[str] | None) -> Record:
         content = None
     if not isinstance(content, dict):
         if notes is not None:
-            _note(notes, f"{path} is damaged and was left out.")
+            note(notes, f"{path} is damaged and was left out.")
         return {}
     records.refuse_newer_format(content, path)
     return content
-
-
-def _note(notes: list[str], text: str) -> None:
-    notes.append(text)
-    logger.warning("%s", text)

@@ -39,8 +39,14 @@ class Browser:
         return reply["result"]
 
     def open(self, path):
-        self.events.clear()
-        self.call("Page.navigate", url=path.as_uri())
+        self._load("Page.navigate", url=path.as_uri())
+
+    def reload(self):
+        self._load("Page.reload")
+
+    def _load(self, method, **params):
+        self.events[:] = [event for event in self.events if event.get("method") != "Page.loadEventFired"]
+        self.call(method, **params)
         while not self.heard("Page.loadEventFired"):
             self._receive()
 

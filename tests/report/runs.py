@@ -3,6 +3,8 @@
 import json
 
 from arcring.files import write_json
+from arcring.report import page
+from arcring.report.answers import TaskStore
 from arcring.telemetry.records import MetricsLog, log_event, write_status
 
 MARKUP = '</script><img src=x onerror="window.broken=1">&amp;$data'
@@ -44,6 +46,22 @@ def write_run(folder, steps=20, set_name="eval"):
     scores = {"score": 0.5, "fully_solved": 0.4, "tasks": 5, "protocol": {"views": 8, "test_inputs_trained_on": 2}}
     write_json(results / "scores.json", {"format": 1, "step": steps, "source": str(source), **scores})
     return folder
+
+
+def make_blind(run, **summary):
+    """Make it a run that was evaluated without solutions. Returns a file of its tasks that has them."""
+    source, solutions = run / "tasks.json", run / "solved.json"
+    tasks = json.loads(source.rename(solutions).read_text())
+    for task in tasks.values():
+        task["test"] = [{"input": pair["input"]} for pair in task["test"]]
+    write_json(source, tasks)
+    (run / "results/eval/scores.json").unlink()
+    write_json(run / "results/eval/protocol.json", {"format": 1, "step": 20, "source": str(source), **summary})
+    return solutions
+
+
+def gather(*paths, tasks=None):
+    return page.gather(paths, TaskStore(tasks and str(tasks)))
 
 
 def edit_json(path, **changes):

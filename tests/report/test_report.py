@@ -6,9 +6,8 @@ import pytest
 
 from arcring import cli
 from arcring.report.curves import MAX_POINTS, Curves
-from arcring.report.page import gather
 from arcring.report.runs import run_names
-from tests.report.runs import MARKUP, edit_json, write_run
+from tests.report.runs import MARKUP, edit_json, gather, make_blind, write_run
 from tests.tasks.samples import example, write
 
 
@@ -24,7 +23,7 @@ def command(monkeypatch):
 
 
 def describe(run):
-    return gather([run])["runs"][0]
+    return gather(run)["runs"][0]
 
 
 def verdicts(result):
@@ -67,7 +66,7 @@ def test_thinning_keeps_the_mean_and_a_single_spike():
 
 
 def test_runs_share_their_tasks_and_get_names_that_differ(run, tmp_path):
-    report = gather([run, shutil.copytree(run, tmp_path / "copy" / "run")])
+    report = gather(run, shutil.copytree(run, tmp_path / "copy" / "run"))
     assert len(report["tasks"]) == 5
     assert [each["name"] for each in report["runs"]] == [f"{tmp_path.name}/run", "copy/run"]
     assert run_names([Path("a/x"), Path("a/y")]) == ["x", "y"]
@@ -81,22 +80,93 @@ def test_attempts_are_still_shown_when_their_source_has_gone(run):
 
 
 def test_a_set_without_solutions_shows_its_tasks_and_no_verdict(run):
-    tasks = json.loads((run / "tasks.json").read_text())
-    blind = {name: task | {"test": [{"input": [[7]]}] * len(task["test"])} for name, task in tasks.items()}
-    edit_json(run / "tasks.json", **blind)
-    (run / "results/eval/scores.json").unlink()
-    (run / "results/eval/protocol.json").write_text(json.dumps({"format": 1, "source": str(run / "tasks.json")}))
-    report = gather([run])
+    make_blind(run)
+    report = gather(run)
     [result] = report["runs"][0]["results"]
     assert (set(verdicts(result).values()), result["notes"]) == ({"unknown"}, [])
-    assert report["tasks"][0]["test"] == [["7"]]
+    assert report["tasks"][0]["test"] == [["34"]]
+
+
+@pytest.mark.parametrize("own_source", ["blind", "gone", "solved since"])
+def test_a_run_that_was_evaluated_without_solutions_is_scored_once_they_are_there(run, own_source):
+    [expected] = describe(run)["results"]
+    solutions = make_blind(run)
+    if own_source == "gone":
+        (run / "tasks.json").unlink()
+    if own_source == "solved since":
+        solutions, _ = None, solutions.replace(run / "tasks.json")
+    report = gather(run, tasks=solutions)
+    [result] = report["runs"][0]["results"]
+    assert (result["scores"]["score"], result["scores"]["tasks"]) == (0.5, 5)
+    assert (verdicts(result), result["notes"], report["notes"]) == (verdicts(expected), [], [])
+
+
+def test_given_tasks_score_only_the_evaluated_ones_and_keep_leaks_apart(run):
+    solutions, pair = make_blind(run, leaked_ids=["second-try"]), {"input": [[1]], "output": [[2]]}
+    edit_json(solutions, extra={"train": [pair], "test": [pair]})
+    [result] = gather(run, tasks=solutions)["runs"][0]["results"]
+    assert (result["scores"]["score"], result["scores"]["leaked"]) == (1.5 / 4, {"tasks": 1, "score": 1.0})
+    assert [answer["id"] for answer in result["answers"] if answer["leaked"]] == ["second-try"]
+    assert result["notes"] == []
+
+
+def test_given_tasks_are_never_passed_over_in_silence(run):
+    assert "is not used" in gather(run, tasks=run / "tasks.json")["notes"][0]
+    solutions, pair = make_blind(run), {"input": [[1]], "output": [[2]]}
+    edit_json(solutions, far={"train": [pair], "test": [pair]})
+    [result] = gather(run, tasks=solutions)["runs"][0]["results"]
+    assert "score" not in result["scores"] and "other test inputs in 1 task: far" in result["notes"][0]
+
+
+def write_evaluation(folder, ending="", answers=None, **summary):
+    scores = {"format": 1, "score": 0.0, "fully_solved": 0.0, "tasks": 5}
+    write(folder / f"scores.json{ending}", scores | summary)
+    if answers is not None:
+        write(folder / f"submission.json{ending}", answers)
+
+
+def listed(result):
+    return [(other["file"], other["scores"]["step"], other["origin"]) for other in result["others"]]
+
+
+def test_the_runs_own_result_is_found_among_numbered_backups(run):
+    folder, [expected] = run / "results/eval", describe(run)["results"]
+    edit_json(run / "config.json", run_id="this")
+    edit_json(folder / "scores.json", run_id="this", eval_only=False)
+    write_evaluation(folder, ".1", {"far": []}, step=25, run_id="this", eval_only=False)  # From before a rewind.
+    # The next evaluation gave the same answers as the run's own, so the two share one backup of them.
+    (folder / "scores.json").rename(folder / "scores.json.2")
+    (folder / "submission.json").rename(folder / "submission.json.10")
+    write_evaluation(folder, ".10", step=20, run_id="this", eval_only=True)
+    write_evaluation(folder, "", {"far": []}, step=90, run_id="that", eval_only=False)
+    [result] = describe(run)["results"]
+    assert (result["scores"]["step"], result["scores"]["score"], result["origin"]) == (20, 0.5, None)
+    assert (result["answers"], result["notes"]) == (expected["answers"], [])
+    others = [("scores.json", 90, "another run"), ("scores.json.10", 20, "--eval-only"), ("scores.json.1", 25, None)]
+    assert listed(result) == others
+    for own in ("scores.json.1", "scores.json.2"):
+        (folder / own).unlink()
+    [result] = describe(run)["results"]
+    assert (result["scores"]["step"], result["origin"]) == (20, "--eval-only")
+
+
+@pytest.mark.parametrize(("step", "score"), [(10, 0.0), (20, 0.6), (20, 0.5)])
+def test_the_own_result_of_an_older_run_is_found_where_it_was_moved_aside(run, step, score):
+    folder, [expected] = run / "results/eval", describe(run)["results"]
+    (folder / "earlier/3fa2").mkdir(parents=True)
+    for name in ("scores.json", "submission.json"):
+        (folder / name).rename(folder / "earlier/3fa2" / name)
+    write_evaluation(folder, "", {"far": []}, step=step, score=score)
+    [result] = describe(run)["results"]
+    assert (result["scores"], result["answers"]) == (expected["scores"], expected["answers"])
+    assert listed(result) == [("scores.json", step, None)]
 
 
 def test_answers_that_disagree_with_the_scores_are_pointed_out(run):
     edit_json(run / "results/eval/submission.json", **{"second-try": []})
     [result] = describe(run)["results"]
     assert verdicts(result)["second-try"] == "unanswered"
-    assert "do not give its scores" in result["notes"][0]
+    assert "do not give the recorded scores" in result["notes"][0]
 
 
 def test_results_are_found_where_the_settings_put_them(run, tmp_path):
@@ -127,7 +197,7 @@ def test_mistakes_get_one_message_and_status_2(run, tmp_path, command, capsys):
         "has no config.json": [tmp_path],
         "Upgrade arcring": [newer],
         "ends in .html": [run, "--out", run / "metrics.jsonl"],
-        "cannot write": [run, "--out", run / "config.json" / "page.html"],
+        "--out": [run, "--out", run / "config.json" / "page.html"],
     }
     for cause, arguments in mistakes.items():
         with pytest.raises(SystemExit) as caught:
@@ -140,7 +210,7 @@ def test_a_submission_is_shown_beside_a_run_and_shares_its_tasks(run, tmp_path):
     del answers["far"]
     answers["close"] = [{"attempt_1": [], "attempt_2": None}]
     path, tasks = Path(write(tmp_path / "other.json", answers)), shutil.move(run / "tasks.json", tmp_path)
-    report = gather([path, run], str(tasks))
+    report = gather(path, run, tasks=tasks)
     [submitted], [own] = (each["results"] for each in report["runs"])
     assert verdicts(submitted) == verdicts(own) | {"far": "unanswered", "close": "unanswered"}
     assert submitted["scores"]["score"] == submitted["scores"]["by_size"][0]["score"] == 0.5
@@ -159,11 +229,9 @@ def test_the_page_of_a_submission_is_written_beside_it(run, tmp_path, command, c
         assert cause in capsys.readouterr().err
 
 
-def test_only_a_report_or_a_named_file_is_replaced_and_never_an_input(run, tmp_path, command, capsys):
-    page, own = run / "report.html", "<!doctype html><title>My arcring report</title>"
-    write(page, own)
+def test_an_input_is_never_overwritten(run, tmp_path, command, capsys):
     submission = shutil.copy(run / "results/eval/submission.json", tmp_path / "answers.html")
-    refused = [([run], page), ([submission, "--tasks", run / "tasks.json", "--out", submission], submission)]
+    refused = [([submission, "--tasks", run / "tasks.json", "--out", submission], submission)]
     for number, name in enumerate(["metrics.jsonl", "tasks.json", "results/eval/submission.json"]):
         (link := tmp_path / f"{number}.html").symlink_to(run / name)
         refused.append(([run, "--out", link], link))
@@ -172,6 +240,16 @@ def test_only_a_report_or_a_named_file_is_replaced_and_never_an_input(run, tmp_p
         with pytest.raises(SystemExit, match="2"):
             command(*arguments)
         assert str(file) in capsys.readouterr().err and file.read_bytes() == before
-    command(run, "--out", page)
+
+
+def test_any_file_but_an_earlier_page_of_the_same_runs_becomes_a_backup(run, tmp_path, command):
+    page, namesake = run / "report.html", write_run(tmp_path / "other" / "run")
+    write(page, "My notes")
     command(run)
-    assert page.read_text() != own
+    edit_json(run / "config.json", preset="changed")
+    command(run)
+    earlier = page.read_text()
+    command(namesake, "--out", page)
+    backups = {path.name: path.read_text() for path in run.glob("report.html.*")}
+    assert backups == {"report.html.1": "My notes", "report.html.2": earlier}
+    assert '"changed"' in earlier and '"changed"' not in page.read_text()

@@ -1,13 +1,31 @@
 // The curves. A chart shows each of its metrics from every series of the given kinds that has it.
 
 const LEARNING = ["train", "validation"];
-const LOSS_TERMS = new Set(report.runs.flatMap((run) => run.curves.flatMap((series) => Object.keys(series.metrics)))
-  .filter((name) => name.startsWith("loss_")));
+const allSeries = report.runs.flatMap((run, index) => run.curves.map((series) => ({ ...series, run: index })));
+const LOSS_TERMS = new Set(
+  allSeries.flatMap(({ metrics }) => Object.keys(metrics)).filter((name) => name.startsWith("loss_")),
+);
 const CHARTS = [
   { title: "Loss", kinds: LEARNING, metrics: { loss: "" }, log: true },
-  ...[...LOSS_TERMS].map((name) =>
-    ({ title: `Loss term ${name.slice("loss_".length)}`, kinds: LEARNING, metrics: { [name]: "" }, free: true })),
-  { title: "Score of generated answers", kinds: ["evaluation"], metrics: { score: "" }, format: percent },
+  ...[...LOSS_TERMS].map((name) => ({
+    title: `Loss term ${name.slice("loss_".length)}`,
+    kinds: LEARNING,
+    metrics: { [name]: "" },
+    free: true,
+  })),
+  {
+    title: "Score of generated answers",
+    kinds: ["evaluation"],
+    format: scoreText,
+    tickFormat: compact,
+    metrics: {
+      score: "",
+      model_score: "model alone",
+      joint_score: "with task networks",
+      networks_score: "task networks alone",
+      leaked_score: "leaked tasks",
+    },
+  },
   { title: "Solved, teacher-forced (not a score)", kinds: LEARNING, metrics: { solved: "" }, format: percent },
   { title: "Target tokens right", kinds: LEARNING, metrics: { top1: "" }, format: percent, free: true },
   { title: "Learning rate", metrics: { lr: "" } },
@@ -17,11 +35,22 @@ const CHARTS = [
   { title: "Update norm over weight norm", metrics: { update_ratio: "" }, log: true },
   { title: "Tokens a second", metrics: { tokens_per_s: "" } },
   { title: "Share of peak", metrics: { peak_share: "" }, format: percent },
-  { title: "Time by phase", format: percent,
-    metrics: { time_forward: "forward", time_backward: "backward", time_optimizer: "optimizer", time_data: "data" } },
-  { title: "Memory of rank 0", format: gigabytes,
-    metrics: { memory_peak: "peak", memory_allocated: "allocated", memory_reserved: "reserved",
-      memory_fragmented: "fragmented", memory_resident: "resident" } },
+  {
+    title: "Time by phase",
+    format: percent,
+    metrics: { time_forward: "forward", time_backward: "backward", time_optimizer: "optimizer", time_data: "data" },
+  },
+  {
+    title: "Memory of rank 0",
+    format: gigabytes,
+    metrics: {
+      memory_peak: "peak",
+      memory_allocated: "allocated",
+      memory_reserved: "reserved",
+      memory_fragmented: "fragmented",
+      memory_resident: "resident",
+    },
+  },
   { title: "GPU use", metrics: { gpu_use: "" }, format: percent },
   { title: "GPU power", metrics: { gpu_power_w: "" }, format: orDash((watts) => `${compact(watts)} W`) },
 ];
@@ -31,16 +60,19 @@ const manyRuns = trainingRuns.length > 1;
 
 /** With one run, colour tells a chart's lines apart. With several, colour is the run and dashes do that. */
 function linesOf({ kinds = ["train"], metrics }) {
-  const lines = report.runs.flatMap((run, index) => kinds.flatMap((kind) =>
-    run.curves.filter((series) => series.kind === kind).flatMap((series) =>
-      Object.entries(metrics).filter(([metric]) => series.metrics[metric]).map(([metric, name]) => {
-        const label = [kinds.length > 1 && kind, series.name, name].filter(Boolean).join(" ");
-        return { run: index, series, label, ...series.metrics[metric] };
-      }))));
+  const linesOfSeries = (series) =>
+    Object.keys(metrics)
+      .filter((metric) => series.metrics[metric])
+      .map((metric) => {
+        const label = [kinds.length > 1 && series.kind, series.name, metrics[metric]].filter(Boolean).join(" ");
+        return { run: series.run, series, label, ...series.metrics[metric] };
+      });
+  const lines = kinds.flatMap((kind) => allSeries.filter((series) => series.kind === kind)).flatMap(linesOfSeries);
   const labels = [...new Set(lines.map((line) => line.label))];
   const styleOf = (label, run) => {
     const place = labels.indexOf(label);
-    return manyRuns ? { paint: run == null ? "var(--quiet)" : colour(run), dash: DASHES[place % DASHES.length] }
+    return manyRuns
+      ? { paint: run == null ? "var(--quiet)" : colour(run), dash: DASHES[place % DASHES.length] }
       : { paint: colour(place), dash: "none" };
   };
   return {
@@ -50,11 +82,8 @@ function linesOf({ kinds = ["train"], metrics }) {
 }
 
 function extent(lists, keep = () => true) {
-  let [low, high] = [Infinity, -Infinity];
-  for (const list of lists) for (const value of list) {
-    if (value != null && keep(value)) [low, high] = [Math.min(low, value), Math.max(high, value)];
-  }
-  return [low, high];
+  const values = lists.flat().filter((value) => value != null && keep(value));
+  return values.reduce(([low, high], value) => [Math.min(low, value), Math.max(high, value)], [Infinity, -Infinity]);
 }
 
 function roundTicks(low, high, unit = 1, smallest = 0) {
@@ -72,7 +101,9 @@ function verticalScale(chart, lines) {
   if (chart.log && high > 10 * low) {
     const [from, to] = [Math.log10(low), Math.log10(high)];
     const factors = to - from < 2.5 ? [1, 2, 5] : [1];
-    const ticks = roundTicks(Math.floor(from), to, 1, 1).flatMap((power) => factors.map((factor) => factor * 10 ** power));
+    const ticks = roundTicks(Math.floor(from), to, 1, 1).flatMap((power) =>
+      factors.map((factor) => factor * 10 ** power),
+    );
     const place = (value) => between(from, to)(Math.log10(Math.max(value, low)));
     return { place, ticks: ticks.filter((tick) => tick >= low && tick <= high) };
   }
@@ -84,7 +115,7 @@ function verticalScale(chart, lines) {
 }
 
 function horizontalScale(axis) {
-  const end = Math.max(extent(report.runs.flatMap((run) => run.curves.map((series) => series[axis])))[1], 0) || 1;
+  const end = Math.max(extent(allSeries.map((series) => series[axis]))[1], 0) || 1;
   const [unit, name] = axis === "elapsed_s" ? timeUnit(end) : [1];
   return {
     place: (value) => PLOT.left + (value / end) * (PLOT.right - PLOT.left),
@@ -94,24 +125,31 @@ function horizontalScale(axis) {
 }
 
 function drawLine(line, axis, x, y) {
-  const spot = (index, values) => `${x.place(line.series[axis][index]).toFixed(1)},${y.place(values[index]).toFixed(1)}`;
+  const spot = (index, values) =>
+    `${x.place(line.series[axis][index]).toFixed(1)},${y.place(values[index]).toFixed(1)}`;
   const path = (values) => line.known.map((index) => spot(index, values));
-  const stroke = `fill: none; stroke: ${line.paint}; stroke-linejoin: round; stroke-linecap: round`;
+  const style = `fill: none; stroke: ${line.paint}; stroke-linejoin: round; stroke-linecap: round`;
+  const means = path(line.mean);
+  const band = line.low && [...path(line.low), ...path(line.high).reverse()];
   return [
-    line.low && svg("polygon", { points: [...path(line.low), ...path(line.high).reverse()].join(" "), style: `fill: ${line.paint}; stroke: ${line.paint}`, opacity: 0.16 }),
-    svg("polyline", { points: path(line.mean).join(" "), style: stroke, "stroke-width": 1.5, "stroke-dasharray": line.dash }),
-    line.known.length <= 30 && svg("path", { d: path(line.mean).map((point) => `M${point}h0`).join(""), style: stroke, "stroke-width": 5 }),
+    band &&
+      svg("polygon", { points: band.join(" "), style: `fill: ${line.paint}; stroke: ${line.paint}`, opacity: 0.16 }),
+    svg("polyline", { points: means.join(" "), style, "stroke-width": 1.5, "stroke-dasharray": line.dash }),
+    means.length <= 30 && svg("path", { d: means.map((point) => `M${point}h0`).join(""), style, "stroke-width": 5 }),
   ];
 }
 
 function drawFrame(chart, axis, x, y) {
+  const format = chart.tickFormat ?? chart.format ?? compact;
   const marks = report.runs.flatMap(interruptions).filter((event) => event[axis] != null);
   return [
     y.ticks.map((tick) => [
       svg("line", { class: "rule", x1: PLOT.left, x2: PLOT.right, y1: y.place(tick), y2: y.place(tick) }),
-      svg("text", { x: PLOT.left - 6, y: y.place(tick) + 3.5, "text-anchor": "end" }, (chart.format ?? compact)(tick)),
+      svg("text", { x: PLOT.left - 6, y: y.place(tick) + 3.5, "text-anchor": "end" }, format(tick)),
     ]),
-    x.ticks.map((tick) => svg("text", { x: x.place(tick), y: PLOT.bottom + 16, "text-anchor": "middle" }, x.format(tick))),
+    x.ticks.map((tick) =>
+      svg("text", { x: x.place(tick), y: PLOT.bottom + 16, "text-anchor": "middle" }, x.format(tick)),
+    ),
     marks.map((event) => {
       const at = x.place(event[axis]);
       // Hundreds of full-height marks would hide the curves.
@@ -124,37 +162,47 @@ function drawFrame(chart, axis, x, y) {
 const POSITIONS = {
   step: (step) => `step ${whole(step)}`,
   tokens: (tokens) => `${whole(tokens)} tokens`,
-  elapsed_s: (seconds) => {
-    const [unit, name] = timeUnit(seconds);
-    return `${significant(seconds / unit, 4)} ${name}`;
-  },
+  elapsed_s: (seconds) => duration(seconds, 4),
 };
 
-/** Each line's value nearest to the pointer, or to the point that the keys have moved to. */
+/** The line's value that is nearest to `at`, a horizontal place in the plot. */
+function reading(chart, line, axis, x, at) {
+  const distance = (index) => Math.abs(x.place(line.series[axis][index]) - at);
+  const index = line.known.reduce((best, other) => (distance(other) < distance(best) ? other : best));
+  const value = (chart.format ?? compact)(line.mean[index]);
+  const position = POSITIONS[axis](line.series[axis][index]);
+  const words = [manyRuns && report.runs[line.run].name, line.label, line.low ? "around" : "at", position];
+  return html("div", {}, dot(line.paint), html("b", {}, value), " ", words.filter(Boolean).join(" "));
+}
+
+/** Shows the values under the pointer or finger, or at the point that the keys have moved to. */
 function addReadout(plot, tip, chart, lines, axis, x) {
-  const cursor = plot.appendChild(svg("line", { class: "cursor", y1: PLOT.top, y2: PLOT.bottom, visibility: "hidden" }));
-  const stops = [...new Set(lines.flatMap((line) => line.known.map((index) => x.place(line.series[axis][index]))))].sort((a, b) => a - b);
+  const cursor = svg("line", { class: "cursor", y1: PLOT.top, y2: PLOT.bottom, visibility: "hidden" });
+  const places = lines.flatMap((line) => line.known.map((index) => x.place(line.series[axis][index])));
+  const stops = [...new Set(places)].sort((a, b) => a - b);
   let stop = stops.length - 1;
+  plot.append(cursor);
   const show = (at) => {
     fill(cursor, { x1: at, x2: at, visibility: "visible" }, []);
-    tip.replaceChildren(...lines.map((line) => {
-      const distance = (index) => Math.abs(x.place(line.series[axis][index]) - at);
-      const index = line.known.reduce((best, other) => (distance(other) < distance(best) ? other : best));
-      const where = [manyRuns && report.runs[line.run].name, line.label, line.low ? "around" : "at", POSITIONS[axis](line.series[axis][index])];
-      return html("div", {}, dot(line.paint), html("b", {}, (chart.format ?? compact)(line.mean[index])), " ", where.filter(Boolean).join(" "));
-    }));
+    tip.replaceChildren(...lines.map((line) => reading(chart, line, axis, x, at)));
     tip.setAttribute("style", at > PLOT.width / 2 ? "left: 12px" : "right: 12px");
   };
   const hide = () => {
     tip.replaceChildren();
     cursor.setAttribute("visibility", "hidden");
   };
-  plot.onpointermove = ({ clientX }) => {
+  plot.onpointerdown = plot.onpointermove = ({ clientX }) => {
     const box = plot.getBoundingClientRect();
     show(Math.min(Math.max(((clientX - box.left) / box.width) * PLOT.width, PLOT.left), PLOT.right));
   };
-  plot.onpointerleave = () => (plot.matches(":focus-visible") ? show(stops[stop]) : hide());
-  plot.onfocus = () => plot.matches(":hover:not(:focus-visible)") || show(stops[stop]);
+  const showKeyboardStop = () => plot.matches(":focus-visible") && show(stops[stop]);
+  plot.onpointerleave = ({ pointerType }) => {
+    // A finger leaves as soon as it lifts, so its values stay until the next touch.
+    if (pointerType === "touch") return addEventListener("pointerdown", hide, { capture: true, once: true });
+    hide();
+    showKeyboardStop();
+  };
+  plot.onfocus = showKeyboardStop;
   plot.onblur = hide;
   plot.onkeydown = (event) => {
     if (event.key === "Escape") return hide();
@@ -166,33 +214,53 @@ function addReadout(plot, tip, chart, lines, axis, x) {
   };
 }
 
+function legendKey({ label, paint, dash }) {
+  const stroke = svg("path", { d: "M0,4H22", style: `stroke: ${paint}`, "stroke-width": 2, "stroke-dasharray": dash });
+  return html("span", {}, svg("svg", {}, stroke), label);
+}
+
 function chartCard(chart, axis, x) {
   const { lines: all, legend } = linesOf(chart);
-  const known = (line) => [...line.mean.keys()].filter((index) => line.mean[index] != null && line.series[axis][index] != null);
+  const known = (line) =>
+    [...line.mean.keys()].filter((index) => line.mean[index] != null && line.series[axis][index] != null);
   const lines = all.map((line) => ({ ...line, known: known(line) })).filter((line) => line.known.length);
   if (!lines.length) return null;
   const y = verticalScale(chart, lines);
-  const plot = svg("svg", { class: "plot", viewBox: `0 0 ${PLOT.width} ${PLOT.height}`, role: "application", tabindex: 0,
-    "aria-roledescription": "chart", "aria-label": `${chart.title}. The arrow keys read its values.` },
-    drawFrame(chart, axis, x, y), lines.map((line) => drawLine(line, axis, x, y)));
+  const attributes = {
+    class: "plot",
+    viewBox: `0 0 ${PLOT.width} ${PLOT.height}`,
+    role: "application",
+    tabindex: 0,
+    "aria-roledescription": "chart",
+    "aria-label": `${chart.title}. The arrow keys read its values.`,
+  };
+  const curves = lines.map((line) => drawLine(line, axis, x, y));
+  const plot = svg("svg", attributes, drawFrame(chart, axis, x, y), curves);
   const tip = html("div", { class: "tip", role: "status" });
   addReadout(plot, tip, chart, lines, axis, x);
-  const key = ({ label, paint, dash }) => html("span", {},
-    svg("svg", {}, svg("path", { d: "M0,4H22", style: `stroke: ${paint}`, "stroke-width": 2, "stroke-dasharray": dash })), label);
-  return html("div", { class: "card chart" }, html("h3", {}, chart.title), html("div", { class: "row legend quiet" }, legend.map(key)), plot, tip);
+  const keys = html("div", { class: "row legend quiet" }, legend.map(legendKey));
+  return html("div", { class: "card chart" }, html("h3", {}, chart.title), keys, plot, tip);
 }
 
 function showCurves() {
   if (!trainingRuns.length) return dropSection("curves");
-  if (!report.runs.some((run) => run.curves.length)) return addTo("curves", quiet("No step has been logged yet."));
+  if (!allSeries.length) return addTo("curves", quiet("No step has been logged yet."));
   const cards = html("div", { class: "cards charts" });
-  const axes = choices([["step", "Step"], ["tokens", "Tokens"], ["elapsed_s", "Time"]], (axis) => {
+  const axes = choices(Object.entries({ step: "Step", tokens: "Tokens", elapsed_s: "Time" }), draw);
+  function draw(axis) {
     const x = horizontalScale(axis);
-    cards.replaceChildren(...CHARTS.map((chart) => chartCard(chart, axis, x)).filter(Boolean));
-  });
+    markPressed(axes, axis);
+    const charts = CHARTS.map((chart) => chartCard(chart, axis, x));
+    refill(cards, charts);
+  }
+  draw("step");
   const names = manyRuns && trainingRuns.map((index) => html("span", {}, runName(index)));
-  addTo("curves", quiet("A long curve is the mean of neighbouring log lines, shaded from the lowest to the highest. Dotted marks are interruptions. Point at a chart, or tab to it and use the arrow keys, to read its values."),
-    html("div", { class: "row controls" }, axes, names), cards);
+  const meaning = quiet(
+    "A long curve is the mean of neighbouring log lines, shaded from the lowest to the highest. ",
+    "Dotted marks are interruptions. ",
+    "To read a chart's values, point at it, touch it, or tab to it and use the arrow keys.",
+  );
+  addTo("curves", meaning, html("div", { class: "row controls" }, axes, names), cards);
 }
 
 showCurves();

@@ -13,6 +13,11 @@ const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 const addTo = (id, ...children) => fill(document.getElementById(id), {}, children);
 
+function refill(node, ...children) {
+  node.replaceChildren();
+  fill(node, {}, children);
+}
+
 function dropSection(id) {
   document.getElementById(id).remove();
   document.querySelector(`nav a[href="#${id}"]`).remove();
@@ -21,25 +26,34 @@ function dropSection(id) {
 const quiet = (...text) => html("p", { class: "quiet" }, text);
 const note = (text) => html("p", { class: "note" }, text);
 const badge = (tone, text = tone) => html("span", { class: "badge", "data-tone": tone }, text);
+const label = (text) => html("div", { class: "label" }, text);
+const row = (...children) => html("div", { class: "row" }, children);
+const aside = (...text) => html("span", { class: "quiet" }, text);
+const button = (text, onclick, attributes = {}) =>
+  Object.assign(html("button", { type: "button", ...attributes }, text), { onclick });
 const colour = (index) => `var(--line-${index % 8})`;
 const dot = (paint) => html("span", { class: "dot", style: `background: ${paint}` });
 const runName = (index) => [dot(colour(index)), report.runs[index].name];
 /** A submission is held as a run with one result and no curves. */
 const trainingRuns = [...report.runs.keys()].filter((index) => report.runs[index].kind === "run");
 const allResults = report.runs.flatMap((run, index) =>
-  run.results.map((result) => ({ ...result, run: index, label: `${run.name} on ${result.name}` })));
-const resultMenu = (label, results) => html("select", { "aria-label": label }, results.map((result) => html("option", {}, result.label)));
+  run.results.map((result) => ({ ...result, run: index, label: `${run.name} on ${result.name}` })),
+);
+const hasTaskNetworks = (scores) => Boolean(scores.by_solver || scores.protocol?.task_networks);
 
-/** Buttons of which one is pressed. `options` holds [value, label] pairs; the first is chosen at once. */
+function resultMenu(name, results) {
+  const options = results.map((result) => html("option", {}, result.label));
+  return html("select", { "aria-label": name }, options);
+}
+
+/** Buttons of which one is pressed. `options` holds [value, text] pairs. */
 function choices(options, choose) {
-  const buttons = options.map(([value, label]) => html("button", { value, type: "button" }, label));
-  const press = (pressed) => {
-    for (const button of buttons) button.setAttribute("aria-pressed", button === pressed);
-    choose(pressed.value);
-  };
-  for (const button of buttons) button.onclick = () => press(button);
-  press(buttons[0]);
+  const buttons = options.map(([value, text]) => button(text, () => choose(value), { value }));
   return html("div", { class: "choices" }, buttons);
+}
+
+function markPressed(group, value) {
+  for (const each of group.querySelectorAll("button")) each.setAttribute("aria-pressed", each.value === value);
 }
 
 const orDash = (format) => (value) => (typeof value === "number" ? format(value) : "–");
@@ -48,15 +62,30 @@ const whole = orDash((value) => Math.round(value).toLocaleString("en"));
 const percent = orDash((value) => `${significant(100 * value)}%`);
 const gigabytes = orDash((value) => `${significant(value / 1e9)} GB`);
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+/** A score reads as on the console, where Python rounds its exact binary value and sends a tie to the even digit. */
+const SCORE = new Intl.NumberFormat("en", { minimumFractionDigits: 4, roundingMode: "halfEven" });
+const scoreText = orDash((value) => SCORE.format(value.toFixed(100)));
+const intervalText = (interval) => interval.map(scoreText).join(" to ");
+
+const MULTIPLES = Object.entries({ T: 1e12, B: 1e9, M: 1e6, k: 1e3 });
 const compact = orDash((value) => {
   const size = Math.abs(value);
   if (size >= 1e15 || (size > 0 && size < 1e-3)) return significant(value).toExponential();
-  const [unit, suffix] = [[1e12, "T"], [1e9, "B"], [1e6, "M"], [1e3, "k"]].find(([unit]) => size >= unit) ?? [1, ""];
+  const [suffix, unit] = MULTIPLES.find(([, unit]) => size >= unit) ?? ["", 1];
   return significant(value / unit) + suffix;
 });
-const timeUnit = (seconds) => [[172800, 86400, "d"], [7200, 3600, "h"], [120, 60, "min"], [-Infinity, 1, "s"]]
-  .find(([from]) => seconds >= from).slice(1);
-const duration = orDash((seconds) => {
+
+/** The largest unit that fits twice, as its seconds and its name. */
+function timeUnit(seconds) {
+  const [name, unit] = Object.entries({ d: 86400, h: 3600, min: 60 }).find(([, unit]) => seconds >= 2 * unit) ?? [
+    "s",
+    1,
+  ];
+  return [unit, name];
+}
+
+function duration(seconds, digits = 3) {
   const [unit, name] = timeUnit(seconds);
-  return `${significant(seconds / unit)} ${name}`;
-});
+  return orDash(() => `${significant(seconds / unit, digits)} ${name}`)(seconds);
+}

@@ -3,11 +3,18 @@
 const SIGNIFICANCE = 0.05;
 const solvedTests = (answer) => answer.tests.filter((test) => test.verdict === "solved").length;
 
-/** The answers to tasks that have all their solutions, by the task's identity. */
+/** The answers to tasks that have all their solutions and have not leaked, by the task's identity. */
 function scoredAnswers(result) {
   const isScored = (task) => task?.test.length > 0 && task.test.every((pair) => pair.length === 2);
-  return new Map(result.answers.filter((answer) => isScored(report.tasks[answer.task]))
-    .map((answer) => [report.tasks[answer.task].identity, answer]));
+  const answers = result.answers.filter((answer) => !answer.leaked && isScored(report.tasks[answer.task]));
+  return new Map(answers.map((answer) => [report.tasks[answer.task].identity, answer]));
+}
+
+/** The shares are added without rounding, as Python's `fsum` does, so that the same answers have the same score. */
+function scoreOf(answers) {
+  const scale = 2 ** 100;
+  const shares = answers.map((answer) => BigInt((solvedTests(answer) / answer.tests.length) * scale));
+  return Number(shares.reduce((sum, share) => sum + share, 0n)) / scale / answers.length;
 }
 
 /** The exact two-sided sign test: the chance that a fair coin splits wins + losses at least this unevenly. */
@@ -24,44 +31,71 @@ function signTest(wins, losses) {
 /** The task is the unit, since its test inputs are not independent. `pairs` holds both answers to each task. */
 function compare(pairs) {
   const ahead = [0, 1].map((side) => pairs.filter((pair) => solvedTests(pair[side]) > solvedTests(pair[1 - side])));
-  const scores = [0, 1].map((side) => pairs.reduce((sum, pair) => sum + solvedTests(pair[side]) / pair[side].tests.length, 0) / pairs.length);
+  const scores = [0, 1].map((side) => scoreOf(pairs.map((pair) => pair[side])));
   return { ahead, scores, p: signTest(ahead[0].length, ahead[1].length) };
 }
 
 function conclusion({ ahead, p }) {
   const value = p < 1e-6 ? "p < 0.000001" : `p = ${significant(p, 2)}`;
-  return `The first does better on ${counted(ahead[0].length, "task")} and the second on ${whole(ahead[1].length)}. `
-    + `That is ${p < SIGNIFICANCE ? "more than chance" : "within chance"} (exact sign test, ${value}).`;
+  return (
+    `The first does better on ${counted(ahead[0].length, "task")} and the second on ${whole(ahead[1].length)}. ` +
+    `That is ${p < SIGNIFICANCE ? "more than chance" : "within chance"} (exact sign test, ${value}).`
+  );
 }
 
 function aheadCard(result, side, pairs, score) {
   const share = (answer) => `${solvedTests(answer)}/${answer.tests.length}`;
-  const list = (title, shown) => [html("div", { class: "label" }, `${title}: ${whole(shown.length)}`),
-    html("div", { class: "choices ids" }, shown.map((pair) => {
-      const [own, other] = [pair[side], pair[1 - side]];
-      const button = html("button", { type: "button" }, own.id, own.tests.length > 1 && ` (${share(own)} against ${share(other)})`);
-      return Object.assign(button, { onclick: () => goToTask(result, own.id) });
-    }))];
+  const link = (pair) => {
+    const [own, other] = [pair[side], pair[1 - side]];
+    const shares = own.tests.length > 1 && ` (${share(own)} against ${share(other)})`;
+    return button([own.id, shares], () => openTask(result, own.id));
+  };
+  const list = (title, shown) => [
+    label(`${title}: ${whole(shown.length)}`),
+    html("div", { class: "choices ids" }, shown.map(link)),
+  ];
+  const solved = pairs.filter((pair) => pair[side].verdict === "solved");
   const partly = pairs.filter((pair) => pair[side].verdict !== "solved");
-  return html("div", { class: "card ahead" },
-    html("div", { class: "row" }, html("h3", {}, runName(result.run), " on ", result.name), html("span", { class: "quiet" }, `${percent(score)} on these tasks`)),
-    list("Tasks that only this one solves", pairs.filter((pair) => pair[side].verdict === "solved")),
-    partly.length > 0 && list("Unsolved tasks where it has more test inputs right", partly));
+  const remark = aside(`${scoreText(score)} on these tasks`, hasTaskNetworks(result.scores) && ", with task networks");
+  return html(
+    "div",
+    { class: "card ahead" },
+    row(html("h3", {}, runName(result.run), " on ", result.name), remark),
+    list("Tasks that only this one solves", solved),
+    partly.length > 0 && list("Unsolved tasks where it has more test inputs right", partly),
+  );
+}
+
+function leftOutNote(first, second) {
+  const counts = `Left out: ${counted(first, "task")} of the first and ${whole(second)} of the second`;
+  return note(`${counts}, which the other lacks, has with other tests or was trained on.`);
+}
+
+function absentNote(pairs) {
+  const answered = pairs.filter((pair) => !pair[0].absent && !pair[1].absent);
+  const lacks = `A submission lacks ${whole(pairs.length - answered.length)} of these tasks, which count as unsolved. `;
+  const rest = `Take only the ${whole(answered.length)} that both answer. ${conclusion(compare(answered))}`;
+  return answered.length < pairs.length && note([lacks, answered.length > 0 && rest]);
 }
 
 function comparisonOf(results) {
   const [first, second] = results.map(scoredAnswers);
-  const pairs = [...first].filter(([identity]) => second.has(identity)).map(([identity, answer]) => [answer, second.get(identity)]);
-  if (!pairs.length) return [note("These two have no task in common with the same id, test inputs and solutions.")];
+  const shared = [...first.keys()].filter((identity) => second.has(identity));
+  const pairs = shared.map((identity) => [first.get(identity), second.get(identity)]);
+  if (!pairs.length) return note("These two have no task in common with the same id, test inputs and solutions.");
   const outcome = compare(pairs);
   const leftOut = [first.size - pairs.length, second.size - pairs.length];
-  const answered = pairs.filter((pair) => !pair[0].absent && !pair[1].absent);
+  const cards = results.map((result, side) => aheadCard(result, side, outcome.ahead[side], outcome.scores[side]));
   return [
-    html("p", { class: "conclusion" }, `On ${counted(pairs.length, "task")} in common. `, html("b", {}, conclusion(outcome))),
-    leftOut.some(Boolean) && note(`The sets differ. Left out: ${counted(leftOut[0], "task")} of the first and ${whole(leftOut[1])} of the second, which the other lacks or has with other tests.`),
-    answered.length < pairs.length && note([`A submission lacks ${whole(pairs.length - answered.length)} of these tasks, which count as unsolved. `,
-      answered.length > 0 && `Take only the ${whole(answered.length)} that both answer. ${conclusion(compare(answered))}`]),
-    html("div", { class: "cards" }, results.map((result, side) => aheadCard(result, side, outcome.ahead[side], outcome.scores[side]))),
+    html(
+      "p",
+      { class: "conclusion" },
+      `On ${counted(pairs.length, "task")} in common. `,
+      html("b", {}, conclusion(outcome)),
+    ),
+    leftOut.some(Boolean) && leftOutNote(...leftOut),
+    absentNote(pairs),
+    html("div", { class: "cards" }, cards),
   ];
 }
 
@@ -81,16 +115,19 @@ function firstComparable(results) {
 function showComparison() {
   const results = allResults.filter((result) => scoredAnswers(result).size);
   if (new Set(results.map((result) => result.run)).size < 2) return dropSection("comparison");
-  const menus = ["First result", "Second result"].map((label) => resultMenu(label, results));
+  const menus = ["First result", "Second result"].map((name) => resultMenu(name, results));
   const body = html("div", {});
-  const update = () => {
-    body.replaceChildren();
-    fill(body, {}, comparisonOf(menus.map((menu) => results[menu.selectedIndex])));
-  };
-  firstComparable(results).forEach((selectedIndex, side) => Object.assign(menus[side], { selectedIndex, onchange: update }));
+  const update = () => refill(body, comparisonOf(menus.map((menu) => results[menu.selectedIndex])));
+  for (const [side, selectedIndex] of firstComparable(results).entries()) {
+    Object.assign(menus[side], { selectedIndex, onchange: update });
+  }
   update();
-  addTo("comparison", quiet(`A result does better on a task if it solves more of its test inputs. "More than chance" means p < ${SIGNIFICANCE}. The test covers the choice of tasks, not the variation between seeds.`),
-    html("div", { class: "row" }, menus[0], "against", menus[1]), body);
+  const meaning = quiet(
+    "A result does better on a task if it solves more of its test inputs. Leaked tasks are left out. ",
+    `"More than chance" means p < ${SIGNIFICANCE}. `,
+    "The test covers the choice of tasks, not the variation between seeds.",
+  );
+  addTo("comparison", meaning, row(menus[0], "against", menus[1]), body);
 }
 
 showComparison();

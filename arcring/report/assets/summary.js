@@ -2,14 +2,20 @@
 
 function facts(pairs) {
   const known = pairs.filter(([, value]) => value != null && value !== "–");
-  return html("dl", { class: "facts" }, known.map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value))));
+  const items = known.map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value)));
+  return html("dl", { class: "facts" }, items);
 }
 
-const meter = (share, paint) => html("div", { class: "meter" }, html("div", { style: `width: ${100 * share}%; background: ${paint}` }));
+function meter(share, paint) {
+  return html("div", { class: "meter" }, html("div", { style: `width: ${100 * share}%; background: ${paint}` }));
+}
 
-function table(heads, rows) {
-  const line = (tag, cells) => html("tr", {}, cells.map((cell) => html(tag, {}, cell)));
-  return html("div", { class: "scroll" }, html("table", {}, line("th", heads), rows.map((cells) => line("td", cells))));
+/** Each cell also holds its column's heading, since a narrow window stacks the cells of a wordy table. */
+function table(heads, rows, kind = "wordy") {
+  const headings = heads.map((head) => html("th", {}, head));
+  const cell = (content, column) => html("td", { "data-head": headings[column].textContent }, content);
+  const body = rows.map((cells) => html("tr", {}, cells.map(cell)));
+  return html("table", { class: kind }, html("thead", {}, html("tr", {}, headings)), html("tbody", {}, body));
 }
 
 const interruptions = (run) => run.events.filter(({ event }) => !["start", "resume", "finished"].includes(event));
@@ -18,88 +24,190 @@ function runCard(index) {
   const run = report.runs[index];
   const { step = 0, tokens, elapsed_s, loss, time_left_s } = run.last;
   const progress = `step ${whole(step)}` + (run.total_steps ? ` of ${whole(run.total_steps)}` : "");
-  return html("div", { class: "card" },
-    html("div", { class: "row" }, html("h3", {}, runName(index)), badge(run.state), html("span", { class: "quiet" }, progress)),
+  return html(
+    "div",
+    { class: "card" },
+    row(html("h3", {}, runName(index)), badge(run.state), aside(progress)),
     run.total_steps > 0 && meter(step / run.total_steps, colour(index)),
     facts([
-      ["Preset", run.preset], ["Parameters", compact(run.parameters)], ["Tokens", compact(tokens)],
-      ["Training time", duration(elapsed_s)], ["Time left", run.state === "finished" ? null : duration(time_left_s)],
-      ["Last loss", compact(loss)], ["Interruptions", whole(interruptions(run).length)],
+      ["Preset", run.preset],
+      ["Parameters", compact(run.parameters)],
+      ["Tokens", compact(tokens)],
+      ["Training time", duration(elapsed_s)],
+      ["Time left", run.state === "finished" ? null : duration(time_left_s)],
+      ["Last loss", compact(loss)],
+      ["Interruptions", whole(interruptions(run).length)],
     ]),
-    run.notes.map(note));
+    run.notes.map(note),
+  );
 }
 
+const someOrNone = (count) => (count ? whole(count) : "none");
 const PROTOCOL = new Map([
   ["weights", (kind) => (kind === "ema" ? "averaged weights" : `${kind} weights`)],
   ["views", (count) => `up to ${counted(count, "view")}`],
   ["rescore_views", (count) => (count ? `rescored over ${counted(count, "view")}` : "no rescoring")],
-  ["task_networks", (count) => (count ? `${counted(count, "network")} trained on each task alone` : null)],
+  ["task_networks", (count) => count && `${counted(count, "network")} trained on each task alone`],
   ["adaptation_steps", (count) => (count ? `${counted(count, "step")} of adaptation` : "no adaptation")],
-  ["demonstrations_trained_on", (count) => `trained on the demonstrations of ${count ? whole(count) : "none"} of these tasks`],
-  ["test_inputs_trained_on", (count) => `trained on ${count ? whole(count) : "none"} of these test inputs`],
+  ["demonstrations_trained_on", (count) => `trained on the demonstrations of ${someOrNone(count)} of these tasks`],
+  ["test_inputs_trained_on", (count) => `trained on ${someOrNone(count)} of these test inputs`],
   ["ids_trained_on", (count) => `trained on other grids under the ids of ${whole(count)} of these tasks`],
-  ["too_large", (count) => (count ? `${counted(count, "test pair")} too large for the model` : null)],
+  ["too_large", (count) => count && `${counted(count, "test pair")} too large for the model`],
   ["initialised_from", (path) => `initialised from ${path}`],
 ]);
 
-function sizeTable(groups) {
-  const side = ({ min_side, max_side }) => (max_side == null ? `over ${min_side - 1}` : `${min_side} to ${max_side}`);
-  return table(["Largest side", "Tasks", "Score", "95% interval"],
-    groups.map((group) => [side(group), whole(group.tasks), percent(group.score), group.score_interval.map(percent).join(" to ")]));
+function sourceAndProtocol({ source, solutions, protocol = {} }) {
+  const keys = [...new Set([...PROTOCOL.keys(), ...Object.keys(protocol)])].filter((key) => protocol[key] != null);
+  const phrase = (key) =>
+    PROTOCOL.has(key) ? PROTOCOL.get(key)(protocol[key]) : `${key} ${settingText(protocol[key])}`;
+  const parts = { Source: source, "--tasks": solutions, Protocol: keys.map(phrase).filter(Boolean).join("; ") };
+  const known = Object.entries(parts).filter(([, text]) => text);
+  return quiet(known.map(([name, text]) => `${name}: ${text}. `));
 }
 
-function scoreCard({ name, scores, notes, run: index }) {
-  const protocol = scores.protocol ?? {};
-  const keys = [...new Set([...PROTOCOL.keys(), ...Object.keys(protocol)])].filter((key) => protocol[key] != null);
-  const phrases = keys.map((key) => (PROTOCOL.get(key) ?? ((value) => `${key} ${JSON.stringify(value)}`))(protocol[key]));
-  if (protocol.demonstrations_trained_on === null) phrases.push("training data unknown");
-  const [low, high] = scores.score_interval ?? [];
-  const headline = scores.score == null ? quiet("These answers have no score.") : [
-    html("div", { class: "row" }, html("span", { class: "headline" }, percent(scores.score)),
-      html("span", { class: "quiet" }, `on ${counted(scores.tasks, "task")}`, low != null && `, 95% interval ${percent(low)} to ${percent(high)}`)),
-    meter(scores.score, colour(index)),
+/** What could make the score too high, besides the leaked tasks that it leaves out. */
+function leakWarnings({ protocol = {}, leaked_ids }) {
+  const warnings = [];
+  // Older results have no list of leaked tasks, and did not look at the data behind --init-from.
+  if (protocol.test_inputs_trained_on == null || (protocol.initialised_from && !leaked_ids)) {
+    warnings.push("Leaks are unknown: nothing here records all that the model was trained on.");
+  }
+  if (protocol.test_inputs_trained_on > 0 && !leaked_ids) {
+    warnings.push("Training held some of these test inputs, so this is not a held-out score.");
+  }
+  if (protocol.ids_trained_on > 0) {
+    const found = "Training held other grids under some of these tasks' ids.";
+    warnings.push(`${found} If they were generated from these tasks, this is not a held-out score.`);
+  }
+  return warnings.map(note);
+}
+
+function headline(scores, paint) {
+  if (scores.score == null) {
+    const cause = scores.leaked ? "every task has leaked" : "their solutions are unknown. --tasks can supply them";
+    return quiet(`These answers have no score, since ${cause}.`);
+  }
+  const alone = scores.by_solver;
+  const [score, interval] = alone ? [alone.model, scores.model_interval] : [scores.score, scores.score_interval];
+  const solver = alone ? "by the model alone " : hasTaskNetworks(scores) && "by the model with task networks ";
+  const details = aside(
+    solver,
+    `on ${counted(scores.tasks, "task")}`,
+    interval && `, 95% interval ${intervalText(interval)}`,
+  );
+  return [
+    row(html("span", { class: "headline" }, scoreText(score)), details),
+    meter(score, paint),
+    !alone &&
+      hasTaskNetworks(scores) &&
+      note("The model's own score is unknown, since only the joint answers were stored."),
   ];
-  return html("div", { class: "card score" },
-    html("div", { class: "row" }, html("h3", {}, runName(index), " on ", name), scores.step != null && html("span", { class: "quiet" }, `step ${whole(scores.step)}`)),
-    headline,
+}
+
+function sizeTable(groups) {
+  const side = ({ min_side, max_side }) => (max_side == null ? `over ${min_side - 1}` : `${min_side} to ${max_side}`);
+  const cells = (group) => [
+    side(group),
+    whole(group.tasks),
+    scoreText(group.score),
+    intervalText(group.score_interval),
+  ];
+  return table(["Largest side", "Tasks", "Score", "95% interval"], groups.map(cells), "figures");
+}
+
+function scoreDetails(scores) {
+  const alone = scores.by_solver;
+  return [
     facts([
-      ["Per output", percent(scores.per_output)], ["Fully solved", percent(scores.fully_solved)],
-      ["First attempt", percent(scores.pass_at_1)], ["Any candidate", percent(scores.ceiling)],
+      ["With task networks", alone && scoreText(scores.score)],
+      ["Task networks alone", scoreText(alone?.task_networks)],
+      [`On ${counted(scores.leaked?.tasks, "leaked task")}`, scoreText(scores.leaked?.score)],
       ["Validation loss", compact(scores.validation?.loss)],
     ]),
-    scores.by_size && sizeTable(scores.by_size),
-    quiet(scores.source != null && `Source: ${scores.source}. `, keys.length > 0 && `Protocol: ${phrases.filter(Boolean).join("; ")}.`),
-    protocol.test_inputs_trained_on > 0 && note("Training held some of these test inputs, so this is not a held-out score."),
-    protocol.ids_trained_on > 0 && note("Training held other grids under some of these tasks' ids. If they were generated from these tasks, this is not a held-out score."),
-    notes.map(note));
+    scores.leaked && quiet("The model was trained on test pairs of the leaked tasks, so no other score counts them."),
+    scores.score != null && [
+      alone && label("The model with task networks"),
+      facts([
+        ["Per output", scoreText(scores.per_output)],
+        ["Fully solved", scoreText(scores.fully_solved)],
+        ["First attempt", scoreText(scores.pass_at_1)],
+        ["Any candidate", scoreText(scores.ceiling)],
+      ]),
+      scores.by_size && sizeTable(scores.by_size),
+    ],
+  ];
+}
+
+function scoresInWords(scores) {
+  const { score, by_solver, leaked } = scores;
+  return [
+    by_solver && `${scoreText(by_solver.model)} alone, `,
+    scoreText(score),
+    hasTaskNetworks(scores) && " with task networks",
+    leaked && `, ${scoreText(leaked.score)} on ${counted(leaked.tasks, "leaked task")}`,
+  ];
+}
+
+function otherEvaluations(others) {
+  const cells = ({ scores, origin, file }) => [whole(scores.step), scoresInWords(scores), origin ?? "–", file];
+  const list = table(["Step", "Score", "Made by", "File"], others.map(cells));
+  return html("div", { class: "others" }, label("Other evaluations in this set's folder"), list);
+}
+
+function scoreCard({ name, scores, origin, others, notes, run: index }) {
+  const title = html("h3", {}, runName(index), " on ", name);
+  return html(
+    "div",
+    { class: "card score" },
+    row(
+      title,
+      scores.step != null && aside(`step ${whole(scores.step)}`),
+      origin && badge("other", `made by ${origin}`),
+    ),
+    headline(scores, colour(index)),
+    scoreDetails(scores),
+    sourceAndProtocol(scores),
+    leakWarnings(scores),
+    notes.map(note),
+    others.length > 0 && otherEvaluations(others),
+  );
+}
+
+function foldingCard(title, content, isOpen = true) {
+  const card = html("details", { class: "card" }, html("summary", {}, title), content);
+  return Object.assign(card, { open: isOpen });
 }
 
 function historyCard(index) {
-  const rows = report.runs[index].events.map(({ event, step, time, details }) => [badge(event), whole(step), time, details]);
-  return html("details", { class: "card", open: "" }, html("summary", {}, runName(index)),
-    rows.length ? table(["Event", "Step", "Time", ""], rows) : quiet("No events were logged."));
+  const rows = report.runs[index].events.map(({ event, step, time, details }) => [
+    badge(event),
+    whole(step),
+    time,
+    details,
+  ]);
+  const content = rows.length ? table(["Event", "Step", "Time", "Details"], rows) : quiet("No events were logged.");
+  return foldingCard(runName(index), html("div", { class: "events" }, content));
 }
+
+const settingText = (value) => (typeof value === "string" ? value : (JSON.stringify(value) ?? "–"));
 
 function settingsCards() {
   const settings = trainingRuns.map((index) => new Map(Object.entries(report.runs[index].settings)));
-  const text = (value) => (typeof value === "string" ? value : JSON.stringify(value) ?? "–");
   const names = [...new Set(settings.flatMap((map) => [...map.keys()]))];
-  const rows = names.map((name) => [name, ...settings.map((map) => text(map.get(name)))]);
+  const rows = names.map((name) => [name, ...settings.map((map) => settingText(map.get(name)))]);
   const differing = rows.filter(([, ...values]) => new Set(values).size > 1);
-  const heads = ["Setting", ...trainingRuns.map(runName)];
-  const card = (title, shown, state) =>
-    shown.length > 0 && html("details", { class: "card", ...state }, html("summary", {}, title), table(heads, shown));
-  return [card("Settings that differ", differing, { open: "" }), card("All settings and versions", rows, {})];
+  const card = (title, shown, isOpen) =>
+    shown.length > 0 && foldingCard(title, table(["Setting", ...trainingRuns.map(runName)], shown), isOpen);
+  return [card("Settings that differ", differing, true), card("All settings and versions", rows, false)];
 }
 
 function showSummary() {
-  addTo("runs", html("div", { class: "cards" }, trainingRuns.map(runCard)));
-  const scores = allResults.map(scoreCard);
-  addTo("scores", scores.length ? [
-    quiet("From two attempts for each test input. The score is the mean over tasks of the share of test inputs solved."),
-    html("div", { class: "cards" }, scores),
-  ] : quiet("No evaluation has finished yet."));
-  addTo("history", html("div", { class: "stack" }, html("div", { class: "cards" }, trainingRuns.map(historyCard)), settingsCards()));
+  const cards = (children) => html("div", { class: "cards" }, children);
+  const meaning = "The score is the mean over tasks of the share of test inputs that one of two attempts solves.";
+  addTo("runs", cards(trainingRuns.map(runCard)));
+  addTo("scores", quiet(allResults.length ? meaning : "No evaluation has finished yet."), report.notes.map(note));
+  addTo("scores", cards(allResults.map(scoreCard)));
+  addTo("history", html("div", { class: "stack" }, cards(trainingRuns.map(historyCard)), settingsCards()));
   if (!trainingRuns.length) ["runs", "history"].forEach(dropSection);
 }
 

@@ -1,7 +1,15 @@
 // The evaluation tasks. A grid is its rows of digits, joined by spaces. Cards are drawn when they come into view.
 
-const PALETTE = ["#000000", "#0074d9", "#ff4136", "#2ecc40", "#ffdc00", "#aaaaaa", "#f012be", "#ff851b", "#7fdbff", "#870c25"];
-const VERDICTS = { solved: "Solved", near_miss: "Near miss", wrong: "Wrong", wrong_size: "Wrong size", unanswered: "No answer", unknown: "Not scored" };
+const PALETTE = "#000000 #0074d9 #ff4136 #2ecc40 #ffdc00 #aaaaaa #f012be #ff851b #7fdbff #870c25".split(" ");
+const VERDICTS = {
+  solved: "Solved",
+  near_miss: "Near miss",
+  wrong: "Wrong",
+  wrong_size: "Wrong size",
+  unanswered: "No answer",
+  unknown: "Not scored",
+};
+const FILTERS = { all: "All", ...VERDICTS, leaked: "Leaked" };
 
 const rowsOf = (grid) => grid.split(" ");
 const sizeOf = (grid) => `${rowsOf(grid).length}×${rowsOf(grid)[0].length}`;
@@ -16,11 +24,17 @@ function cellFor(grids, room) {
 function crossOut(pen, left, top, side) {
   const inset = side * 0.22;
   pen.beginPath();
-  for (const [from, to] of [[inset, side - inset], [side - inset, inset]]) {
+  for (const [from, to] of [
+    [inset, side - inset],
+    [side - inset, inset],
+  ]) {
     pen.moveTo(left + from, top + inset);
     pen.lineTo(left + to, top + side - inset);
   }
-  for (const [paint, width] of [["#000", 0.3], ["#fff", 0.14]]) {
+  for (const [paint, width] of [
+    ["#000", 0.3],
+    ["#fff", 0.14],
+  ]) {
     Object.assign(pen, { strokeStyle: paint, lineWidth: Math.max(1, side * width), lineCap: "round" }).stroke();
   }
 }
@@ -31,16 +45,25 @@ function drawGrid(grid, cell, truth = grid) {
   const pixels = Math.round(cell * devicePixelRatio);
   const rule = Math.max(1, Math.floor(devicePixelRatio));
   const [width, height] = [rows[0].length * pixels + rule, rows.length * pixels + rule];
-  const canvas = html("canvas", { width, height, style: `width: ${width / devicePixelRatio}px`, role: "img", "aria-label": `${sizeOf(grid)} grid`, title: sizeOf(grid) });
+  const canvas = html("canvas", {
+    width,
+    height,
+    style: `width: ${width / devicePixelRatio}px`,
+    role: "img",
+    "aria-label": `${sizeOf(grid)} grid`,
+    title: sizeOf(grid),
+  });
   const pen = canvas.getContext("2d");
   pen.fillStyle = "#4a4f57";
   pen.fillRect(0, 0, width, height);
-  rows.forEach((row, y) => [...row].forEach((digit, x) => {
-    const square = [x * pixels + rule, y * pixels + rule, pixels - rule];
-    pen.fillStyle = PALETTE[digit];
-    pen.fillRect(...square, square[2]);
-    if (digit !== right[y][x]) crossOut(pen, ...square);
-  }));
+  rows.forEach((row, y) =>
+    [...row].forEach((digit, x) => {
+      const square = [x * pixels + rule, y * pixels + rule, pixels - rule];
+      pen.fillStyle = PALETTE[digit];
+      pen.fillRect(...square, square[2]);
+      if (digit !== right[y][x]) crossOut(pen, ...square);
+    }),
+  );
   return canvas;
 }
 
@@ -49,38 +72,56 @@ function demonstration(pair) {
   return html("div", { class: "pair" }, drawGrid(pair[0], cell), "→", drawGrid(pair[1], cell));
 }
 
+const size = (grid) => [" ", html("span", {}, sizeOf(grid))];
+const remark = (text, tone = "wrong") => [" ", html("span", { "data-tone": tone }, text)];
+const figure = (name, remarks, canvas) =>
+  html("figure", {}, html("figcaption", {}, html("b", {}, name), remarks), canvas);
+
 function testRow({ attempts, wrong_cells }, [input, truth] = []) {
-  const shared = cellFor([input, truth].filter(Boolean).concat(truth ? [] : attempts.filter(Boolean)), TEST_ROOM);
-  const figure = (name, grid, { remark, tone = "", against } = {}) => html("figure", {},
-    html("figcaption", {}, html("b", {}, name), " ", html("span", {}, sizeOf(grid)), " ", html("span", { "data-tone": tone }, remark)),
-    drawGrid(grid, Math.min(shared, cellFor([grid], TEST_ROOM)), against));
-  const judged = (wrong) => {
-    if (!truth) return {};
-    if (wrong == null) return { remark: "wrong size", tone: "wrong" };
-    return wrong ? { remark: `${whole(wrong)} wrong`, tone: "wrong", against: truth } : { remark: "right", tone: "solved" };
+  const shared = cellFor([input, ...(truth ? [truth] : attempts)].filter(Boolean), TEST_ROOM);
+  const draw = (grid, against) => drawGrid(grid, Math.min(shared, cellFor([grid], TEST_ROOM)), against);
+  const attempt = (grid, index) => {
+    const [name, wrong] = [`Attempt ${index + 1}`, wrong_cells[index]];
+    if (!grid) return figure(name, remark("empty or not a grid"));
+    if (!truth) return figure(name, size(grid), draw(grid));
+    if (wrong == null) return figure(name, [size(grid), remark("wrong size")], draw(grid));
+    const verdict = wrong ? remark(`${whole(wrong)} wrong`) : remark("right", "solved");
+    return figure(name, [size(grid), verdict], draw(grid, truth));
   };
-  const invalid = (index) => html("figure", {},
-    html("figcaption", {}, html("b", {}, `Attempt ${index + 1}`), " ", html("span", { "data-tone": "wrong" }, "empty or not a grid")));
-  return html("div", { class: "grids test" }, input && figure("Input", input),
-    attempts.map((attempt, index) => (attempt ? figure(`Attempt ${index + 1}`, attempt, judged(wrong_cells[index])) : invalid(index))), truth && figure("Truth", truth));
+  const given = (name, grid) => grid && figure(name, size(grid), draw(grid));
+  return html("div", { class: "grids test" }, given("Input", input), attempts.map(attempt), given("Truth", truth));
 }
 
-function drawTask(card, answer, task) {
-  const label = (text) => html("div", { class: "label" }, text);
+function demonstrations({ train, demonstrations: total }) {
+  const title = total > train.length ? `The first ${train.length} of ${whole(total)} demonstrations` : "Demonstrations";
+  return [label(title), html("div", { class: "grids" }, train.map(demonstration))];
+}
+
+function drawTask(card, answer) {
+  const task = report.tasks[answer.task];
+  const test = (test, index) => [
+    label(answer.tests.length > 1 ? `Test ${index + 1}` : "Test"),
+    testRow(test, task?.test[index]),
+  ];
   card.classList.add("drawn");
-  fill(card, {}, [
-    task && [label(task.demonstrations > task.train.length ? `The first ${task.train.length} of ${whole(task.demonstrations)} demonstrations` : "Demonstrations"), html("div", { class: "grids" }, task.train.map(demonstration))],
-    answer.tests.map((test, index) => [label(answer.tests.length > 1 ? `Test ${index + 1}` : "Test"), testRow(test, task?.test[index])]),
-  ]);
+  fill(card, {}, [task && demonstrations(task), answer.tests.map(test)]);
 }
 
 function taskCard(answer) {
-  const solved = solvedTests(answer);
-  return html("article", { class: "card task", "data-tone": answer.verdict },
-    html("div", { class: "row" }, html("h3", {}, answer.id), badge(answer.verdict, VERDICTS[answer.verdict]),
-      solved > 0 && solved < answer.tests.length && html("span", { class: "quiet" }, `${solved} of ${answer.tests.length} test inputs solved`)));
+  const [solved, tests] = [solvedTests(answer), answer.tests.length];
+  const heading = row(
+    html("h3", {}, answer.id),
+    answer.leaked && badge("leaked", FILTERS.leaked),
+    badge(answer.verdict, VERDICTS[answer.verdict]),
+    solved > 0 && solved < tests && aside(`${solved} of ${tests} test inputs solved`),
+  );
+  return html("article", { class: "card task", "data-tone": answer.verdict }, heading);
 }
 
+// What the list shows is kept in the browser's history, so that Back, Forward and a reload restore it.
+
+let view = { result: 0, filter: "all", search: "", task: null };
+let listed = { result: null, cards: new Map() };
 const taskParts = {
   menu: resultMenu("Run and set", allResults),
   filters: html("div", {}),
@@ -88,72 +129,109 @@ const taskParts = {
   status: html("div", { class: "row search-status", role: "status" }),
   list: html("div", { class: "stack" }),
 };
-
-/** Says why a search shows fewer tasks than match it, with a button that shows them. */
-function explainSearch(shown, hidden, matches) {
-  const { filters, status } = taskParts;
-  const action = (text, onclick) => Object.assign(html("button", { type: "button" }, text), { onclick });
-  const elsewhere = !shown && !hidden.length && allResults.find((result) => result.answers.some(matches));
-  status.replaceChildren();
-  if (hidden.length) {
-    const verdicts = [...new Set(hidden.map((answer) => VERDICTS[answer.verdict]))].join(", ");
-    fill(status, {}, [note(`The verdict filter hides ${counted(hidden.length, "matching task")} (${verdicts}).`),
-      action("Show all verdicts", () => filters.querySelector("button").click())]);
-  } else if (elsewhere) {
-    fill(status, {}, [note(`No task matches here, but one does in ${elsewhere.label}.`), action("Show that", () => showResult(elsewhere))]);
-  } else if (!shown) {
-    fill(status, {}, [quiet("No task matches.")]);
-  }
-}
-
-let watcher;
-
-function showResult(result) {
-  const { menu, filters, search, list } = taskParts;
-  menu.selectedIndex = allResults.indexOf(result);
-  const answers = new Map(result.answers.map((answer) => [taskCard(answer), answer]));
-  watcher?.disconnect();
-  watcher = new IntersectionObserver((entries) => {
-    for (const { target } of entries.filter((entry) => entry.isIntersecting && answers.has(entry.target) && !entry.target.classList.contains("drawn"))) {
-      watcher.unobserve(target);
-      drawTask(target, answers.get(target), report.tasks[answers.get(target).task]);
+const drawer = new IntersectionObserver(
+  (entries) => {
+    for (const { target, isIntersecting } of entries) {
+      if (isIntersecting && listed.cards.has(target) && !target.matches(".drawn"))
+        drawTask(target, listed.cards.get(target));
     }
-  }, { rootMargin: "800px" });
-  list.replaceChildren();
-  fill(list, {}, result.notes.map(note));
-  for (const card of answers.keys()) watcher.observe(list.appendChild(card));
+  },
+  { rootMargin: "800px" },
+);
 
-  let chosen;
-  const filter = (verdict = chosen) => {
-    chosen = verdict;
-    const text = search.value.trim().toLowerCase();
-    const matches = (answer) => [text, text.replace(/\.json$/, "")].some((part) => answer.id.toLowerCase().includes(part));
-    const passes = (answer) => ["all", answer.verdict].includes(chosen);
-    for (const [card, answer] of answers) card.hidden = !(passes(answer) && matches(answer));
-    const found = result.answers.filter(matches);
-    explainSearch(found.filter(passes).length, text ? found.filter((answer) => !passes(answer)) : [], matches);
-    if (list.getBoundingClientRect().top < 0) document.getElementById("tasks").scrollIntoView();
-  };
-  const counts = Object.entries(VERDICTS).map(([verdict, name]) => [verdict, name, result.answers.filter((answer) => answer.verdict === verdict).length]);
-  const options = [["all", "All", answers.size], ...counts.filter(([, , count]) => count)];
-  filters.replaceChildren(choices(options.map(([verdict, name, count]) => [verdict, `${name} ${whole(count)}`]), filter));
-  search.oninput = () => filter();
+/** A leaked task is filed apart, so that the counts of verdicts agree with the score. */
+const filedUnder = (answer) => (answer.leaked ? "leaked" : answer.verdict);
+const passes = (answer, filter = view.filter) => ["all", filedUnder(answer)].includes(filter);
+
+function matchesSearch({ id }) {
+  const text = view.search.trim().toLowerCase();
+  return [text, text.replace(/\.json$/, "")].some((part) => id.toLowerCase().includes(part));
 }
 
-function goToTask(result, id) {
-  taskParts.search.value = id;
-  showResult(result);
+function listResult(result) {
+  listed = { result, cards: new Map(result.answers.map((answer) => [taskCard(answer), answer])) };
+  drawer.disconnect();
+  refill(taskParts.list, result.notes.map(note));
+  for (const card of listed.cards.keys()) drawer.observe(taskParts.list.appendChild(card));
+  const count = (filter) => result.answers.filter((answer) => passes(answer, filter)).length;
+  // Every result has the same buttons, so that a filter can stay when another result is chosen.
+  const used = new Set(allResults.flatMap((each) => each.answers.map(filedUnder))).add("all");
+  const options = Object.keys(FILTERS)
+    .filter((filter) => used.has(filter))
+    .map((filter) => [filter, `${FILTERS[filter]} ${whole(count(filter))}`]);
+  refill(
+    taskParts.filters,
+    choices(options, (filter) => changeView({ filter })),
+  );
+}
+
+/** Says why the list shows fewer tasks than one would expect, with a button that shows them. */
+function explanation() {
+  if (view.task != null) return button("Show the list of tasks", () => changeView({ task: null }, true));
+  const found = listed.result.answers.filter(matchesSearch);
+  const hidden = found.filter((answer) => !passes(answer));
+  if (view.search.trim() && hidden.length) {
+    const names = [...new Set(hidden.map((answer) => FILTERS[filedUnder(answer)]))].join(", ");
+    const text = `The verdict filter hides ${counted(hidden.length, "matching task")} (${names}).`;
+    return [note(text), button("Show all verdicts", () => changeView({ filter: "all" }))];
+  }
+  const elsewhere = allResults.findIndex((result) => result.answers.some(matchesSearch));
+  if (!found.length && elsewhere >= 0) {
+    const text = `No task matches here, but one does in ${allResults[elsewhere].label}.`;
+    return [note(text), button("Show that", () => changeView({ result: elsewhere }, true))];
+  }
+  return found.length === hidden.length && quiet("No task matches.");
+}
+
+function showView() {
+  const { menu, filters, search, status } = taskParts;
+  const isOneTask = view.task != null;
+  if (listed.result !== allResults[view.result]) listResult(allResults[view.result]);
+  for (const [card, answer] of listed.cards) {
+    card.hidden = isOneTask ? answer.id !== view.task : !(passes(answer) && matchesSearch(answer));
+  }
+  menu.selectedIndex = view.result;
+  search.value = view.search;
+  filters.hidden = search.hidden = isOneTask;
+  markPressed(filters, view.filter);
+  refill(status, explanation());
+}
+
+/** With `isStep`, Back undoes this change. */
+function changeView(changes, isStep = false) {
+  view = { ...view, ...changes };
+  history[isStep ? "pushState" : "replaceState"](view, "");
+  showView();
+  if (taskParts.list.getBoundingClientRect().top < 0) document.getElementById("tasks").scrollIntoView();
+}
+
+function restoreView() {
+  // A link of the header makes an entry with no view, and a page that was made again may have fewer results.
+  if (allResults[history.state?.result]) view = history.state;
+  history.replaceState(view, "");
+  showView();
+}
+
+function openTask(result, id) {
+  changeView({ result: allResults.indexOf(result), task: id }, true);
   document.getElementById("tasks").scrollIntoView();
-  taskParts.search.focus();
+  taskParts.status.querySelector("button").focus();
 }
 
 function showTasks() {
   if (!allResults.length) return addTo("tasks", quiet("There are no answers yet."));
   const { menu, filters, search, status, list } = taskParts;
-  addTo("tasks", quiet(`Wrong cells are crossed out. A near miss has the right size, and one cell or at most ${percent(report.near_miss_share)} of them wrong. A task is filed under its worst test input.`),
-    html("div", { class: "row controls" }, menu, filters, search), status, list);
-  menu.onchange = () => showResult(allResults[menu.selectedIndex]);
-  menu.onchange();
+  const meaning = quiet(
+    "Wrong cells are crossed out. A task is filed under its worst test input. ",
+    `A near miss has the right size, and one cell or at most ${percent(report.near_miss_share)} of them wrong.`,
+    allResults.some((result) => hasTaskNetworks(result.scores)) &&
+      " Where task networks vote, the attempts are the joint ones.",
+  );
+  addTo("tasks", meaning, html("div", { class: "row controls" }, menu, filters, search), status, list);
+  menu.onchange = () => changeView({ result: menu.selectedIndex });
+  search.oninput = () => changeView({ search: search.value }, view.search === "");
+  addEventListener("popstate", restoreView);
+  restoreView();
 }
 
 showTasks();
