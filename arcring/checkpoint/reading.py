@@ -1,41 +1,41 @@
 """Opening a checkpoint or an export: its manifest, the checks of its files, and its tensors."""
 
 import errno
+import functools
 import hashlib
 import io
 import json
 import pickle
-import warnings
+import struct
+import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from arcring.errors import ArcringError, UserError
-from arcring.runtime.world import local
+from arcring.runtime.world import local, shard_rows
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 METADATA = ".metadata"
 STATE = "arcring_state.json"
+EXPORT_CONFIG = "config.json"
+EXPORT_WEIGHTS = "model.safetensors"
+EXPORT_KIND = "arcring export"
 
 Manifest = dict[str, Any]
 Files = dict[str, dict[str, Any]]  # Each file's size and checksum, by name.
 
 _DAMAGE_ERRNOS = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EIO, errno.ESTALE)
 
-EXPORT_CONFIG = "config.json"
-EXPORT_WEIGHTS = "model.safetensors"
-EXPORT_KIND = "arcring export"
-
-# What `.metadata` may refer to. `BytesStorageMetadata` must stay out: torch would unpickle such values unchecked.
+# What `.metadata` may refer to.
 _ALLOWED_GLOBALS = {
     "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
     "torch.serialization": {"_get_layout"},
@@ -173,7 +173,7 @@ class Checkpoint(ABC):
                     f"{self.path} holds {name} with shape {list(self.shapes[name])}, not {list(tensor.shape)}. "
                     "Use the settings that it was saved with."
                 )
-        self._fill(dict(tensors))
+        self._fill(tensors)
 
     def read(self, prefix: str) -> dict[str, Tensor]:
         """Whole CPU tensors whose names start with `prefix`, named without it."""
@@ -193,11 +193,33 @@ class Checkpoint(ABC):
     def _read(self, names: Iterable[str]) -> dict[str, Tensor]: ...
 
     @abstractmethod
-    def _fill(self, tensors: dict[str, Tensor]) -> None: ...
+    def _fill(self, tensors: Mapping[str, Tensor]) -> None: ...
+
+
+def _own_rows(tensor: Tensor) -> range:
+    """The rows of a tensor that this rank holds. A scalar counts as one row."""
+    rows = tensor.shape[0] if tensor.ndim else 1
+    if not isinstance(tensor, DTensor) or tensor.placements == (Replicate(),):
+        return range(rows)
+    if tensor.placements != (Shard(0),):
+        raise ValueError(f"a checkpoint fills tensors that are split by rows, not as {tensor.placements}")
+    return shard_rows(rows, tensor.device_mesh.get_local_rank(), tensor.device_mesh.size())
+
+
+class _Piece(NamedTuple):
+    """Some rows of a stored tensor, and the place of their `torch.save` archive."""
+
+    rows: range
+    file: str
+    offset: int
+    length: int
 
 
 class Sharded(Checkpoint):
-    """A folder that a run saved."""
+    """A folder that a run saved.
+
+    The values are read straight from their archives. `dcp.load` would unpickle each, which takes many times as long.
+    """
 
     is_export = False
 
@@ -208,45 +230,62 @@ class Sharded(Checkpoint):
             state, metadata = (path / STATE).read_bytes(), (path / METADATA).read_bytes()
         try:
             self.state = dict(json.loads(state))
-            self._metadata = _parse_metadata(metadata, self.manifest["files"])
+            index = _Unpickler(io.BytesIO(metadata)).load()
+            self._pieces = _pieces(index, self.manifest["files"])
+            self._dtypes = {name: stored.properties.dtype for name, stored in index.state_dict_metadata.items()}
         except MemoryError:
             raise
         except Exception as error:  # A bad pickle can raise anything.
             raise CheckpointDamaged(path, f"{METADATA} or {STATE} cannot be used ({error})") from error
-        self._stored = cast(dict[str, dcp.TensorStorageMetadata], self._metadata.state_dict_metadata)
-        self.shapes = {name: stored.size for name, stored in self._stored.items()}
+        self.shapes = {name: stored.size for name, stored in index.state_dict_metadata.items()}
+        self._values: dict[tuple, range] = {}  # Archives of one dtype and shape have their values in the same place.
 
     def _read(self, names: Iterable[str]) -> dict[str, Tensor]:
-        tensors = {
-            name: torch.empty(self.shapes[name], dtype=self._stored[name].properties.dtype, device="cpu")
-            for name in names
-        }
+        tensors = {name: torch.empty(self.shapes[name], dtype=self._dtypes[name], device="cpu") for name in names}
         self._fill(tensors)
         return tensors
 
-    def _fill(self, tensors: dict[str, Tensor]) -> None:
-        with reading(self.path), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")  # `no_dist` is meant.
-            try:
-                dcp.load(tensors, storage_reader=_Reader(self.path, self._metadata), no_dist=True)
-            except dcp.CheckpointException as wrapper:
-                [(error, _)] = wrapper.failures.values()
-                if isinstance(error, OSError | MemoryError | torch.OutOfMemoryError) or not isinstance(
-                    error, Exception
-                ):
-                    raise error from None
-                raise CheckpointDamaged(self.path, f"a tensor cannot be read ({repr(error)[:200]})") from error
+    def _fill(self, tensors: Mapping[str, Tensor]) -> None:
+        with reading(self.path), ExitStack() as stack:
+            opened = functools.cache(lambda name: stack.enter_context((self.path / name).open("rb")))
+            for name, tensor in tensors.items():
+                own, target = _own_rows(tensor), local(tensor)
+                values = torch.empty(target.shape, dtype=self._dtypes[name], device="cpu")
+                content, row_bytes = bytes_of(values), values.nbytes // max(len(own), 1)
+                for piece in self._pieces[name]:
+                    start, stop = max(own.start, piece.rows.start), min(own.stop, piece.rows.stop)
+                    if start < stop:
+                        part = content[(start - own.start) * row_bytes : (stop - own.start) * row_bytes]
+                        self._read_into(part, opened(piece.file), name, piece, start)
+                target.copy_(values)
+
+    def _read_into(self, part: memoryview, file: io.BufferedReader, name: str, piece: _Piece, row: int) -> None:
+        """Fill `part` with a piece's values from this row on."""
+        dtype, row_shape = self._dtypes[name], self.shapes[name][1:]
+        row_bytes, key = dtype.itemsize * row_shape.numel(), (dtype, len(piece.rows), row_shape, piece.length)
+        try:
+            if key not in self._values:
+                file.seek(piece.offset)
+                self._values[key] = find_values(file.read(piece.length))
+            file.seek(piece.offset + self._values[key].start + (row - piece.rows.start) * row_bytes)
+            if len(self._values[key]) != len(piece.rows) * row_bytes or file.readinto(part) < len(part):
+                raise ValueError("its size is wrong")
+        except (ValueError, KeyError, zipfile.BadZipFile, struct.error) as error:
+            raise CheckpointDamaged(self.path, f"a tensor cannot be read ({name}: {error})") from error
 
 
-class _Reader(dcp.FileSystemReader):
-    """torch's reader without its unchecked unpickling of `.metadata`. It loads tensors with `weights_only=True`."""
+def find_values(archive: bytes) -> range:
+    """Where a tensor's values lie in its `torch.save` archive, which is a zip file."""
+    with zipfile.ZipFile(io.BytesIO(archive)) as entries:
+        entry = entries.getinfo("archive/data/0")
+    # An entry's header has 30 bytes. It ends with the lengths of the two fields that come before the content.
+    start = entry.header_offset + 30 + sum(struct.unpack_from("<HH", archive, entry.header_offset + 26))
+    return range(start, start + entry.file_size)
 
-    def __init__(self, path: Path, metadata: dcp.Metadata) -> None:
-        super().__init__(path)
-        self._metadata = metadata
 
-    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        return self._metadata
+def bytes_of(tensor: Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor."""
+    return tensor.view(-1).view(torch.uint8).numpy().data
 
 
 class _Unpickler(pickle.Unpickler):
@@ -256,17 +295,24 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def _parse_metadata(content: bytes, files: Container[str]) -> dcp.Metadata:
-    metadata = _Unpickler(io.BytesIO(content)).load()
-    for index, place in metadata.storage_data.items():
-        if place.relative_path not in files:
-            raise ValueError(f"{index.fqn} is in {place.relative_path}, which the manifest does not list")
-    for name, stored in metadata.state_dict_metadata.items():
-        if (
-            sum(chunk.sizes.numel() for chunk in stored.chunks) != stored.size.numel()
-        ):  # torch would leave a gap unfilled.
+def _pieces(index: Any, files: Container[str]) -> dict[str, list[_Piece]]:
+    """Each tensor's pieces, from torch's `Metadata`. They must lie in `files`, and hold every row once."""
+    places = {(key.fqn, key.offset): place for key, place in index.storage_data.items()}
+    pieces: dict[str, list[_Piece]] = {}
+    for name, stored in index.state_dict_metadata.items():
+        pieces[name], row = [], 0
+        chunks = sorted((chunk for chunk in stored.chunks if chunk.sizes.numel()), key=lambda chunk: chunk.offsets)
+        if sum(chunk.sizes.numel() for chunk in chunks) != stored.size.numel():
             raise ValueError(f"the shards of {name} do not add up to its shape")
-    return metadata
+        for chunk in chunks:
+            place, rows = places[name, chunk.offsets], range(row, row + chunk.sizes[:1].numel())
+            if place.relative_path not in files:
+                raise ValueError(f"{name} is in {place.relative_path}, which the manifest does not list")
+            if sum(chunk.offsets) != row or chunk.sizes[1:] != stored.size[1:]:
+                raise ValueError(f"the shards of {name} are not consecutive rows")
+            pieces[name].append(_Piece(rows, place.relative_path, place.offset, place.length))
+            row = rows.stop
+    return pieces
 
 
 class Export(Checkpoint):
@@ -287,11 +333,11 @@ class Export(Checkpoint):
         with self._open() as file:
             return {name: file.get_tensor(name.removeprefix("model.")).clone() for name in names}
 
-    def _fill(self, tensors: dict[str, Tensor]) -> None:
-        for name, value in self._read(tensors).items():
-            if isinstance(target := tensors[name], DTensor):
-                value = distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)
-            local(target).copy_(local(value))
+    def _fill(self, tensors: Mapping[str, Tensor]) -> None:
+        with self._open() as file:
+            for name, tensor in tensors.items():
+                rows, whole = _own_rows(tensor), torch.atleast_1d(file.get_tensor(name.removeprefix("model.")))
+                torch.atleast_1d(local(tensor)).copy_(whole[rows.start : rows.stop])
 
     @contextmanager
     def _open(self) -> Iterator[Any]:

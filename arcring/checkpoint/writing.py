@@ -1,20 +1,27 @@
 """Writing a checkpoint: each rank's copy and file, then rank 0's manifest, rename, links and pruning."""
 
+import functools
 import hashlib
+import io
+import itertools
 import json
 import logging
 import os
+import pickle
+import struct
 import time
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
+from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from arcring.checkpoint import folder
 from arcring.checkpoint.folder import BEST, CYCLING_LINK, FORCE, LATEST, run_id_in, run_id_of
@@ -26,7 +33,9 @@ from arcring.checkpoint.reading import (
     STATE,
     Files,
     Manifest,
+    bytes_of,
     checksum_label,
+    find_values,
     manifest_checksum,
     read_manifest,
 )
@@ -55,8 +64,9 @@ class Snapshot(dcp.DefaultSavePlanner):
             name: torch.empty(shard.shape, dtype=shard.dtype, device="cpu", pin_memory=shard.is_cuda)
             for name, shard in zip(tensors, map(local, tensors.values()), strict=True)
         }
-        self._items: list[dcp.WriteItem] | None = None
-        self._metadata: dcp.Metadata | None = None
+        self.archives: list[_Archive] = []  # What this rank writes, in the order of its plan.
+        self._global_plan: tuple[list[dcp.SavePlan], dcp.Metadata] | None = None
+        self._index = b""
 
     def fits(self, tensors: dict[str, Tensor]) -> bool:
         return _signature(tensors) == self._signature
@@ -77,17 +87,25 @@ class Snapshot(dcp.DefaultSavePlanner):
     def create_global_plan(self, all_plans: list[dcp.SavePlan]) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
         if any(plan.planner_data != all_plans[0].planner_data for plan in all_plans):
             raise ValueError("the ranks are saving different tensors")
-        if self._metadata is None:
-            all_plans, self._metadata = super().create_global_plan(all_plans)
-        return all_plans, replace(self._metadata)
+        self._global_plan = self._global_plan or super().create_global_plan(all_plans)
+        # `dcp.save` broadcasts the metadata that is returned here, and no rank needs it.
+        return self._global_plan[0] if all_plans[0].planner_data else all_plans, dcp.Metadata({})
 
     def finish_plan(self, new_plan: dcp.SavePlan) -> dcp.SavePlan:
-        if self._items is None:
-            self._items = new_plan.items
-        return replace(new_plan, items=self._items)
+        self.archives = self.archives or [_Archive(self._copies[item.index.fqn]) for item in new_plan.items]
+        return new_plan
 
-    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
-        return self._copies[write_item.index.fqn]
+    def index(self, lengths: list[list[int]]) -> bytes:
+        """The content of `.metadata`, given the lengths of each rank's archives. Only rank 0 has it."""
+        if not self._index and self._global_plan:
+            plans, metadata = self._global_plan
+            places = {
+                item.index: _StorageInfo(_data_file(rank), end - length, length)
+                for rank, (plan, sizes) in enumerate(zip(plans, lengths, strict=True))
+                for item, length, end in zip(plan.items, sizes, itertools.accumulate(sizes), strict=True)
+            }
+            self._index = pickle.dumps(replace(metadata, storage_data=places, version="1.0.0"))
+        return self._index
 
 
 def _signature(tensors: dict[str, Tensor]) -> list[tuple]:
@@ -100,43 +118,71 @@ class Writer(dcp.FileSystemWriter):
     Errors travel as text. torch drops their cause on the way, and torch 2.11 cannot send them on Python 3.13.
     """
 
-    def __init__(self, folder: Path, publish: Callable[[Files], None]) -> None:
-        # Without copy-ahead, the writer's thread never touches CUDA.
-        super().__init__(folder, sync_files=False, per_thread_copy_ahead=0)
-        self._folder, self._publish = folder, publish
+    def __init__(self, partial: Path, publish: Callable[[Files], None]) -> None:
+        super().__init__(partial)
+        self._partial, self._publish = partial, publish
         self.failure: str | None = None
-
-    def storage_meta(self) -> None:
-        """Format 1 has none. It would pickle the path of the temporary folder."""
 
     def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
         return plan  # `_write` makes the folder, where an error is caught.
 
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future:
+    def write_data(self, plan: dcp.SavePlan, planner: Any) -> torch.futures.Future:
+        self._snapshot: Snapshot = planner
         report: torch.futures.Future = torch.futures.Future()
         try:
-            report.set_result(self._write(plan, planner) if plan.items else ([], {}))
+            report.set_result(self._write())
         except Exception as error:
             report.set_result(_explain(error))
         return report
 
-    def _write(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> tuple[list, Files]:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        results = super().write_data(plan, planner).wait()
-        name = results[0].storage_data.relative_path
-        return results, {name: flush_file(self._folder / name)}
+    def _write(self) -> tuple[list[int], Files]:
+        self._partial.mkdir(parents=True, exist_ok=True)
+        if not self._snapshot.archives:
+            return [], {}
+        path = self._partial / _data_file(dist.get_rank())
+        with path.open("wb", buffering=1 << 20) as file:
+            lengths = [archive.write(file) for archive in self._snapshot.archives]
+        return lengths, {path.name: flush_file(path)}
 
     def finish(self, metadata: dcp.Metadata, results: list[Any]) -> None:
         self.failure = next((report for report in results if isinstance(report, str)), None)
         if self.failure is None:
             try:
-                self._folder.mkdir(parents=True, exist_ok=True)
-                super().finish(metadata, [written for written, _ in results])
-                self._publish({name: entry for _, files in results for name, entry in files.items()})
+                index = self._snapshot.index([lengths for lengths, _ in results])
+                files = {name: entry for _, written in results for name, entry in written.items()}
+                self._publish(files | {METADATA: write_file(self._partial / METADATA, index)})
             except Exception as error:
                 self.failure = _explain(error)
-        # `dcp.save` goes on to broadcast the metadata, which no rank needs.
-        metadata.state_dict_metadata = metadata.storage_data = metadata.planner_data = {}
+
+
+def _data_file(rank: int) -> str:
+    return f"__{rank}_0.distcp"
+
+
+class _Archive:
+    """Writes what `torch.save` would for a contiguous CPU tensor. A call of that for each takes most of a save."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._values = bytes_of(tensor)
+        self._head, tail, self._crc_places = _frame(tensor.dtype, tensor.shape)
+        self._tail = bytearray(tail)
+
+    def write(self, file: BinaryIO) -> int:
+        crc = zlib.crc32(self._values)
+        for place in self._crc_places:
+            struct.pack_into("<I", self._tail, place, crc)
+        return file.write(self._head) + file.write(self._values) + file.write(self._tail)
+
+
+@functools.cache
+def _frame(dtype: torch.dtype, shape: torch.Size) -> tuple[bytes, bytes, tuple[int, ...]]:
+    """The bytes of an archive before and after its values, and where the latter hold the values' CRC."""
+    torch.save(torch.zeros(shape, dtype=dtype, device="cpu"), stream := io.BytesIO())
+    archive = stream.getvalue()
+    values = find_values(archive)
+    head, tail = archive[: values.start], archive[values.stop :]
+    # A zip has the CRC 4 bytes after the values, and again in its directory, 30 bytes before the entry's name.
+    return head, tail, (4, tail.rindex(b"archive/data/0") - 30) if values else ()
 
 
 def _explain(error: BaseException) -> str:
@@ -144,8 +190,6 @@ def _explain(error: BaseException) -> str:
         return str(error)
     if isinstance(error, OSError):
         return f"{error.strerror or error} on rank {dist.get_rank()}. Free some space, or check the disk."
-    if error.__context__:  # After a failed write, `torch.save` fails again as it closes its archive.
-        return _explain(error.__context__)
     return f"{error!r} on rank {dist.get_rank()}."
 
 
@@ -174,7 +218,7 @@ class Publisher:
     def publish(self, request: SaveRequest, files: Files) -> None:
         partial = request.partial
         _await_files(partial, files)
-        files = files | {METADATA: flush_file(partial / METADATA), STATE: write_file(partial / STATE, request.state)}
+        files = files | {STATE: write_file(partial / STATE, request.state)}
         number = folder.next_number(self.run_dir)
         periodic = bool(self.keep_every and (number + 1) % self.keep_every == 0)
         labels = {"number": number, "periodic": periodic, "best": request.best}

@@ -141,7 +141,7 @@ def test_a_full_disk_at_any_stage_is_the_same_error_on_every_rank(tmp_path, vict
 
 
 def save_beyond_the_file_size_limit(run_dir):
-    """The kernel refuses a write in the middle of `torch.save`, as on a full disk. Then there is room again."""
+    """The kernel refuses a write in the middle of a file, as on a full disk. Then there is room again."""
     saver, messages = make_saver(run_dir, background=False), []
     tensors = sharded_state(1) | {"large": torch.ones(100_000)}
     for limit in (100, 5000, 200_000):

@@ -252,6 +252,10 @@ def test_a_missing_shard_is_damage(run):
         metadata.state_dict_metadata["model.gain"].chunks.clear()
     with pytest.raises(UserError, match=r"shards of model\.gain do not add up"):
         open_checkpoint(folder(run, 2))
+    with forged_metadata(folder(run, 1)) as metadata:
+        metadata.state_dict_metadata["model.uneven"].chunks[0].sizes = torch.Size([3, 7])
+    with pytest.raises(UserError, match=r"shards of model\.uneven are not consecutive rows"):
+        open_checkpoint(folder(run, 1))
 
 
 def test_no_name_leads_out_of_the_checkpoint(run):

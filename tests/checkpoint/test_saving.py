@@ -1,9 +1,11 @@
 import io
 import json
+import struct
 import threading
 import time
 import warnings
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +15,8 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from arcring.checkpoint import open_checkpoint, recover, writing
+from arcring.checkpoint import open_checkpoint, reading, recover, writing
+from arcring.checkpoint.reading import find_values
 from arcring.errors import UserError
 from tests.checkpoint.states import (
     assert_holds,
@@ -89,7 +92,21 @@ def test_every_tensor_is_a_valid_archive_also_when_the_plan_is_reused(tmp_path):
     places = dcp.FileSystemReader(folder(tmp_path, 1)).read_metadata().storage_data.values()
     assert len(places) == len(whole_state(2))
     for place in places:
-        assert zipfile.ZipFile(io.BytesIO(content[place.offset : place.offset + place.length])).testzip() is None
+        archive = content[place.offset : place.offset + place.length]
+        entries, values = zipfile.ZipFile(io.BytesIO(archive)), find_values(archive)
+        assert entries.testzip() is None
+        if values:  # A reader that streams takes the CRC from behind the values.
+            crc = entries.getinfo("archive/data/0").CRC
+            assert struct.unpack_from("<4sI", archive, values.stop) == (b"PK\x07\x08", crc)
+
+
+def test_released_checkpoints_read_as_torch_reads_them(tmp_path):
+    indexes = sorted((Path(__file__).parents[1] / "runs/fixtures").rglob(".metadata"))
+    assert len(indexes) >= 2
+    for index in indexes:
+        with warnings.catch_warnings(action="ignore"):
+            dcp_to_torch_save(index.parent, tmp_path / "whole.pt")
+        assert_same(open_checkpoint(index.parent).read(""), torch.load(tmp_path / "whole.pt"))
 
 
 def test_any_dtype_and_any_strides_come_back(tmp_path):
@@ -173,6 +190,19 @@ def time_pauses(run_dir):
 
 def test_the_pause_is_under_a_fifth_of_a_plain_save(tmp_path):
     assert max(run_ranks(time_pauses, 2, tmp_path)) < 0.2
+
+
+def test_one_archive_of_each_shape_is_built_and_parsed(tmp_path, monkeypatch):
+    calls, torch_save = [], torch.save
+    monkeypatch.setattr(torch, "save", lambda *arguments: calls.append("save") or torch_save(*arguments))
+    monkeypatch.setattr(reading, "find_values", lambda archive: calls.append("find") or find_values(archive))
+    tensors = {str(index): torch.randn(13, 17) for index in range(20)}
+    with one_rank():
+        saver = make_saver(tmp_path, background=False)
+        for step in range(2):
+            saver.save(tensors, {}, step=step, epoch=0)
+    assert_same(open_checkpoint(tmp_path).read(""), tensors)
+    assert calls == ["save", "find"]
 
 
 def test_a_save_reads_no_kept_checkpoint_twice(tmp_path, monkeypatch):

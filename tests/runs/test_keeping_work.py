@@ -266,8 +266,8 @@ def stop_and_go_on_for_ever():
         ("arcring.training.trainer:build_model", 2, []),
         ("arcring.training.parallelize:fully_shard", 1, []),
         ("arcring.training.trainer:Optimizer", 1, []),
-        ("arcring.checkpoint.reading:_Reader.read_data", 2, []),
-        ("arcring.checkpoint.reading:_Reader.read_data", 2, ["--eval-only"]),
+        ("arcring.checkpoint.reading:Sharded._fill", 2, []),
+        ("arcring.checkpoint.reading:Sharded._fill", 2, ["--eval-only"]),
     ],
 )
 def test_a_stop_does_not_wait_for_the_model_to_be_built_or_loaded(standard, finished, work, ranks, flags):
