@@ -83,7 +83,8 @@ def judge_evaluation(path: Path, summary: Record, store: TaskStore) -> Record:
         note(notes, f"The answers cannot be shown: {error}")
         return {"scores": summary, "answers": [], "notes": notes}
     tasks, given = _answered_tasks(path, submission, summary.get("source"), store, notes)
-    leaked, scores = set(summary.get("leaked_ids", ())), summary | {"solutions": given}
+    leaked = set(summary.get("leaked_ids", ()))
+    scores: Record = summary | {"solutions": given}
     recorded = summary.get("tasks", 0) + summary.get("leaked", {}).get("tasks", 0)
     if sum(map(_has_solutions, tasks.values())) > recorded:
         # Solutions have appeared since the evaluation. These two scores need candidates, which are not stored.
@@ -139,7 +140,7 @@ def _take_given(
             f"{given} has other test inputs in {count(len(changed), 'task')}: {some(changed)}. "
             "Give --tasks the set that was evaluated, with its solutions."
         )
-    return found
+    return {task_id: task for task_id, task in found.items() if _has_solutions(task) or task_id not in own}
 
 
 def _has_solutions(task: Task) -> bool:

@@ -249,7 +249,7 @@ def test_the_models_own_score_is_the_headline_and_leaked_tasks_stand_apart(brows
     assert facts(browser, ".score:first-child").items() >= beside.items()
     assert texts(browser, ".score:first-child .note") == []
     other = "0.1250 alone, 0.3750 with task networks, 1.0000 on 1 leaked task"
-    assert texts(browser, ".others td") == ["10", other, "--eval-only", "scores.json.1"]
+    assert texts(browser, ".other") == [f"Step 10: {other} (scores.json.1, made by --eval-only)"]
     assert read_chart(browser, "Score")[1:5] == [
         f"{value} run eval {solver} at step 21"
         for solver, value in [
@@ -337,7 +337,7 @@ def test_nothing_is_cut_off_in_a_narrow_window(browser, show, tmp_path, width):
     use_phone(browser, width)
     show(*runs)
     browser.evaluate(f"for (const card of document.querySelectorAll('details')) card.open = true; {TWO_FRAMES}")
-    assert len(texts(browser, "table")) == 11
+    assert len(texts(browser, "table")) == 8
     cut_off = browser.evaluate(f"""[...document.querySelectorAll('body *:not(svg *, select, option)')]
       .filter((node) => node.getBoundingClientRect().right > {width} || node.scrollWidth > node.clientWidth + 1)
       .map((node) => node.outerHTML.slice(0, 80))""")

@@ -113,6 +113,7 @@ def test_given_tasks_score_only_the_evaluated_ones_and_keep_leaks_apart(run):
 def test_given_tasks_are_never_passed_over_in_silence(run):
     assert "is not used" in gather(run, tasks=run / "tasks.json")["notes"][0]
     solutions, pair = make_blind(run), {"input": [[1]], "output": [[2]]}
+    assert "is not used" in gather(run, tasks=run / "tasks.json")["notes"][0]
     edit_json(solutions, far={"train": [pair], "test": [pair]})
     [result] = gather(run, tasks=solutions)["runs"][0]["results"]
     assert "score" not in result["scores"] and "other test inputs in 1 task: far" in result["notes"][0]

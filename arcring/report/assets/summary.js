@@ -72,7 +72,7 @@ function leakWarnings({ protocol = {}, leaked_ids }) {
   if (protocol.test_inputs_trained_on == null || (protocol.initialised_from && !leaked_ids)) {
     warnings.push("Leaks are unknown: nothing here records all that the model was trained on.");
   }
-  if (protocol.test_inputs_trained_on > 0 && !leaked_ids) {
+  if (protocol.test_inputs_trained_on > 0 && !leaked_ids?.length) {
     warnings.push("Training held some of these test inputs, so this is not a held-out score.");
   }
   if (protocol.ids_trained_on > 0) {
@@ -116,42 +116,36 @@ function sizeTable(groups) {
 }
 
 function scoreDetails(scores) {
-  const alone = scores.by_solver;
+  const { by_solver: alone, leaked } = scores;
+  const beside = [
+    ["With task networks", alone && scoreText(scores.score)],
+    ["Task networks alone", scoreText(alone?.task_networks)],
+    [`On ${counted(leaked?.tasks, "leaked task")}`, scoreText(leaked?.score)],
+    ["Validation loss", compact(scores.validation?.loss)],
+  ];
+  const parts = [
+    ["Per output", scoreText(scores.per_output)],
+    ["Fully solved", scoreText(scores.fully_solved)],
+    ["First attempt", scoreText(scores.pass_at_1)],
+    ["Any candidate", scoreText(scores.ceiling)],
+  ];
+  const isJoint = alone?.model != null;
   return [
-    facts([
-      ["With task networks", alone && scoreText(scores.score)],
-      ["Task networks alone", scoreText(alone?.task_networks)],
-      [`On ${counted(scores.leaked?.tasks, "leaked task")}`, scoreText(scores.leaked?.score)],
-      ["Validation loss", compact(scores.validation?.loss)],
-    ]),
-    scores.leaked && quiet("The model was trained on test pairs of the leaked tasks, so no other score counts them."),
-    scores.score != null && [
-      alone && label("The model with task networks"),
-      facts([
-        ["Per output", scoreText(scores.per_output)],
-        ["Fully solved", scoreText(scores.fully_solved)],
-        ["First attempt", scoreText(scores.pass_at_1)],
-        ["Any candidate", scoreText(scores.ceiling)],
-      ]),
-      scores.by_size && sizeTable(scores.by_size),
-    ],
+    isJoint ? [facts(beside), label("The model with task networks"), facts(parts)] : facts([...beside, ...parts]),
+    scores.by_size?.length > 0 && sizeTable(scores.by_size),
+    leaked && quiet("The model was trained on test pairs of the leaked tasks, so no other score counts them."),
   ];
 }
 
-function scoresInWords(scores) {
-  const { score, by_solver, leaked } = scores;
-  return [
-    by_solver && `${scoreText(by_solver.model)} alone, `,
-    scoreText(score),
-    hasTaskNetworks(scores) && " with task networks",
-    leaked && `, ${scoreText(leaked.score)} on ${counted(leaked.tasks, "leaked task")}`,
+function otherEvaluation({ scores, origin, file }) {
+  const { step, score, by_solver: alone, leaked } = scores;
+  const parts = [
+    alone?.model != null && `${scoreText(alone.model)} alone`,
+    score == null ? "no score" : scoreText(score) + (hasTaskNetworks(scores) ? " with task networks" : ""),
+    leaked && `${scoreText(leaked.score)} on ${counted(leaked.tasks, "leaked task")}`,
   ];
-}
-
-function otherEvaluations(others) {
-  const cells = ({ scores, origin, file }) => [whole(scores.step), scoresInWords(scores), origin ?? "–", file];
-  const list = table(["Step", "Score", "Made by", "File"], others.map(cells));
-  return html("div", { class: "others" }, label("Other evaluations in this set's folder"), list);
+  const place = aside(`(${file}`, origin && `, made by ${origin}`, ")");
+  return html("p", { class: "other" }, `Step ${whole(step)}: ${parts.filter(Boolean).join(", ")} `, place);
 }
 
 function scoreCard({ name, scores, origin, others, notes, run: index }) {
@@ -169,7 +163,7 @@ function scoreCard({ name, scores, origin, others, notes, run: index }) {
     sourceAndProtocol(scores),
     leakWarnings(scores),
     notes.map(note),
-    others.length > 0 && otherEvaluations(others),
+    others.length > 0 && [label("Other evaluations"), others.map(otherEvaluation)],
   );
 }
 
