@@ -5,16 +5,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-TOKEN_WORK = 400  # A token's projections and feed-forward in one layer of a narrow model.
+# A token's projections and feed-forward in one layer: the layer's weights / (2 * heads * head_dim). The default suits a
+# width of about 64. Stored runs depend on it, since the layout decides how sums are rounded.
+TOKEN_WORK = 400
 SEND_WORK = 50  # Sending one key and value to one rank.
 PIECE_WORK = 4000  # The extra kernel calls for one more piece of an episode.
 # Candidates for the largest piece of an episode, in thousandths of a rank's mean load.
 PIECE_LIMITS = np.array([10**9, 1000, 800, 650, 520, 420, 330, 260, 200, 150, 100, 50])
 
 
-def episode_cost(encoder_length: int, decoder_length: int) -> float:
+def episode_cost(encoder_length: int, decoder_length: int, token_work: int = TOKEN_WORK) -> float:
     """The work of one encoder layer and one decoder layer on an episode."""
-    return float(sum(_costs(encoder_length, decoder_length)))
+    return float(sum(_costs(encoder_length, decoder_length, token_work)))
 
 
 def spread(costs: Sequence[float], parts: int) -> list[list[int]]:
@@ -30,7 +32,9 @@ def spread(costs: Sequence[float], parts: int) -> list[list[int]]:
     return [sorted(items) for items in members]
 
 
-def choose_ranks(encoder_lengths: Sequence[int], decoder_lengths: Sequence[int], ring_size: int) -> list[list[int]]:
+def choose_ranks(
+    encoder_lengths: Sequence[int], decoder_lengths: Sequence[int], ring_size: int, token_work: int = TOKEN_WORK
+) -> list[list[int]]:
     """For each episode, the ranks that share it equally: as few as keep every kind of work even.
 
     Each episode is split until no piece exceeds a limit. Taking the largest episode first, its pieces go to the ranks
@@ -40,7 +44,7 @@ def choose_ranks(encoder_lengths: Sequence[int], decoder_lengths: Sequence[int],
     episodes = list(zip(encoder_lengths, decoder_lengths, strict=True))
     if ring_size == 1 or not episodes:
         return [[0] for _ in episodes]
-    costs = np.array([_costs(*episode) for episode in episodes], dtype=np.int64)  # (episodes, kinds)
+    costs = np.array([_costs(*episode, token_work) for episode in episodes], dtype=np.int64)  # (episodes, kinds)
     fractions = (costs / (costs.sum(0) + 1) * 1000 * ring_size).astype(np.int64)  # In the unit of the limits.
     pieces = np.clip(-(-fractions.max(1)[:, None] // PIECE_LIMITS), 1, ring_size)  # (episodes, limits)
     loads = np.zeros((len(PIECE_LIMITS), ring_size, costs.shape[1]), dtype=np.int64)
@@ -54,6 +58,6 @@ def choose_ranks(encoder_lengths: Sequence[int], decoder_lengths: Sequence[int],
     return [ranks.nonzero()[0].tolist() for ranks in holds[:, best]]
 
 
-def _costs(encoder: int, decoder: int) -> tuple[int, ...]:
+def _costs(encoder: int, decoder: int, token_work: int) -> tuple[int, ...]:
     """The five kinds of work. Each is balanced on its own, since ranks wait for each other in every attention."""
-    return encoder**2, decoder * (decoder + 1) // 2, decoder * encoder, TOKEN_WORK * encoder, TOKEN_WORK * decoder
+    return encoder**2, decoder * (decoder + 1) // 2, decoder * encoder, token_work * encoder, token_work * decoder

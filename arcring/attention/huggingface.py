@@ -1,11 +1,13 @@
 """The ring under a causal language model of Hugging Face Transformers. See docs/transformers.md.
 
-Importing this module registers the attention implementation "arcring".
+Importing this module registers the attention implementation "arcring", and makes every model of Transformers check
+that it can take the inputs of `shard_inputs` when it is called with them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import torch
 import torch.distributed as dist
@@ -13,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from arcring.attention.api import ring_attention
+from arcring.attention.exchange import Agreement, digest, find_group, place_in
 from arcring.attention.layout import Layout
 
 try:
@@ -29,6 +32,7 @@ LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 # A model hands its own keywords on to its attention. Any other that is set is refused, since it may change the result.
 HARMLESS = {"position_ids", "shift_labels", "num_items_in_batch", "output_hidden_states", "return_dict"}
+HARMLESS |= {"ring_tokens", "ring_wrappers"}  # These are for `_call`.
 MEANINGS = {
     "dropout": "attention dropout. Set the model's attention dropout to 0",
     "softcap": "soft-capped attention scores",
@@ -52,18 +56,25 @@ def shard_inputs(
     `input_ids` and `labels` are (tokens,): the documents of `layout`, end to end. Labels are not shifted, and -100
     leaves one out. The model's `logits` are then this rank's rows, and the ranks' `loss` adds up to the mean loss.
     """
-    config = _checked_config(model)
-    _check_batch(input_ids, layout, labels)
-    rank = _rank(layout, group)
+    if not isinstance(layout, Layout):
+        raise ValueError(f"layout must be a Layout, not {type(layout).__name__}.")
+    tokens = [x.tolist() if isinstance(x, Tensor) else None for x in (input_ids, labels)]
+    agreement = Agreement(group, layout.ring_size, layouts=layout._digest, options="shard_inputs", tokens=tokens)
+    with agreement.checking():
+        wrappers, inner = _unwrap(model)
+        _check_batch(input_ids, layout, labels)
+        needs_filler = _check_rotary(inner.config, layout)
+    agreement.wait()
+    rank = place_in(agreement.group)
     positions = torch.cat([torch.arange(length) for length in layout.lengths]).to(input_ids.device)
     ids, ours = layout.shard(input_ids, rank), layout.shard(positions, rank)
-    inputs: dict[str, Any] = {"use_cache": False, "ring_layout": layout, "ring_group": group}
+    inputs: dict[str, Any] = {"use_cache": False, "ring_layout": layout, "ring_group": group, "ring_wrappers": wrappers}
     # Transformers cannot run on no tokens, and some rotary embeddings take their frequencies from the last position.
     # One more token, at that position, serves both. It takes no part in attention, and gets no logits.
-    if not len(ids) or _rotary_depends_on_length(config):
+    if not len(ids) or needs_filler:
         inputs |= {"ring_filler": True, "logits_to_keep": torch.arange(len(ids), device=ids.device)}
         ids, ours = torch.cat([ids, input_ids[:1]]), F.pad(ours, (0, 1), value=max(layout.lengths) - 1)
-    inputs |= {"input_ids": ids[None], "position_ids": ours[None]}
+    inputs |= {"input_ids": ids[None], "position_ids": ours[None], "ring_tokens": len(ids)}
     if labels is not None:
         targets = labels.long().masked_fill(positions == 0, NO_LABEL).roll(-1)
         inputs |= {
@@ -75,17 +86,7 @@ def shard_inputs(
     return inputs
 
 
-def _rank(layout: Layout, group: dist.ProcessGroup | None) -> int:
-    if layout.ring_size == 1:
-        return 0
-    if not dist.is_initialized() or dist.get_world_size(group) != layout.ring_size:
-        raise ValueError(f"The layout needs a process group of {layout.ring_size} ranks that holds this rank.")
-    return dist.get_rank(group)
-
-
 def _check_batch(input_ids: Tensor, layout: Layout, labels: Tensor | None) -> None:
-    if not isinstance(layout, Layout):
-        raise ValueError(f"layout must be a Layout, not {type(layout).__name__}.")
     if not (tokens := sum(layout.lengths)):
         raise ValueError("The layout has no tokens.")
     for name, x in ("input_ids", input_ids), ("labels", input_ids if labels is None else labels):
@@ -97,41 +98,116 @@ def _check_batch(input_ids: Tensor, layout: Layout, labels: Tensor | None) -> No
             )
 
 
-def _checked_config(wrapped: nn.Module) -> PreTrainedConfig:
-    """Refuse a model in which tokens meet anywhere but in our attention. It would see one rank's tokens only."""
-    modules = list(wrapped.modules()) if isinstance(wrapped, nn.Module) else []
-    model = next((each for each in modules if isinstance(each, PreTrainedModel)), None)
+def _unwrap(wrapped: nn.Module) -> tuple[str, PreTrainedModel]:
+    """The names of the wrappers, and the model inside them. Refuses those that the ring cannot serve."""
+    modules = dict(wrapped.named_modules()) if isinstance(wrapped, nn.Module) else {}
+    path, model = next(
+        ((path, each) for path, each in modules.items() if isinstance(each, PreTrainedModel)), ("", None)
+    )
     if model is None:
         raise ValueError(f"model must be a model of Transformers or hold one, not {type(wrapped).__name__}.")
-    config, name = model.config, type(model).__name__
-    if not model.is_backend_compatible():
-        raise _refusal(f"{name}, which does not hand its arguments to a registered attention implementation")
-    if config.is_encoder_decoder or config.get_text_config() is not config or not model.can_generate():
-        raise _refusal(f"{name}, which is not a decoder-only language model for text alone")
-    if others := set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES:
-        raise _refusal(f"the {' and '.join(sorted(others))} layers of {name}")
-    if any(isinstance(each, nn.Conv1d) for each in modules):
-        raise _refusal(f"the convolutions over tokens in {name}")
-    if getattr(config, "attn_temperature_tuning", False) or any(
-        hasattr(type(each), "create_position_ids_from_input_ids") for each in modules
+    if (
+        model.config.is_encoder_decoder
+        or model.config.get_text_config() is not model.config
+        or not model.can_generate()
     ):
-        raise _refusal(f"{name}, which counts positions in its own way")
-    if getattr(config, "output_router_logits", False):
-        raise _refusal(MEANINGS["output_router_logits"])
-    if config._attn_implementation != NAME:
+        raise _refusal(f"{type(model).__name__}, which is not a decoder-only language model for text alone")
+    _check_modules(wrapped)
+    names = path.split(".") if path else []
+    return " around ".join(type(modules[".".join(names[:n])]).__name__ for n in range(len(names))), model
+
+
+def _check_modules(model: nn.Module) -> None:
+    """Refuse a model in which tokens meet anywhere but in our attention. It would see one rank's tokens only."""
+    for module in model.modules():
+        name = type(module).__name__
+        if isinstance(module, nn.Conv1d):
+            raise _refusal(f"the convolutions over tokens in {type(model).__name__}")
+        if hasattr(type(module), "create_position_ids_from_input_ids"):
+            raise _refusal(f"{name}, which counts positions in its own way")
+        for adapter in (vars(module).get("peft_config") or vars(module).get("_peft_config") or {}).values():
+            if adapter.is_prompt_learning:
+                raise _refusal(f"PEFT's {type(adapter).__name__}, which adds virtual tokens on every rank")
+            if getattr(adapter, "alora_invocation_tokens", None):
+                raise _refusal("PEFT's activated LoRA (alora_invocation_tokens), which searches one rank's tokens only")
+        if isinstance(module, PreTrainedModel):
+            if not module.is_backend_compatible():
+                raise _refusal(f"{name}, which does not hand its arguments to a registered attention implementation")
+            if others := set(getattr(module.config, "layer_types", None) or ()) - LAYER_TYPES:
+                raise _refusal(f"the {' and '.join(sorted(others))} layers of {name}")
+            if getattr(module.config, "attn_temperature_tuning", False):
+                raise _refusal(f"{name}, which counts positions in its own way")
+            if getattr(module.config, "output_router_logits", False):
+                raise _refusal(MEANINGS["output_router_logits"])
+            _check_implementation(module)
+
+
+def _check_implementation(model: PreTrainedModel) -> None:
+    if (found := model.config._attn_implementation) != NAME:
         raise ValueError(
-            f"The model's attention is {config._attn_implementation!r}, which would see only this rank's tokens. "
-            f"Load it with attn_implementation={NAME!r}, or call model.set_attn_implementation({NAME!r})."
+            f"The attention of {type(model).__name__} is {found!r}, which would see only this rank's tokens. Load "
+            f"every model that gets the inputs of shard_inputs with attn_implementation={NAME!r}, or call "
+            f"model.set_attn_implementation({NAME!r})."
         )
-    return config
 
 
-def _rotary_depends_on_length(config: PreTrainedConfig) -> bool:
-    rotary = getattr(config, "rope_parameters", None) or {}
-    by_layer_type = [each for each in rotary.values() if isinstance(each, dict)]
-    return any(
-        each.get("rope_type") in ("dynamic", "longrope") or "long_mscale" in each for each in (rotary, *by_layer_type)
-    )
+def _check_rotary(config: PreTrainedConfig, layout: Layout) -> bool:
+    """Whether the rotary frequencies depend on the length. A batch has one set, so its documents must agree on it."""
+    rotary, depends = getattr(config, "rope_parameters", None) or {}, False
+    lengths = [length for length in layout.lengths if length]
+    for each in rotary, *(each for each in rotary.values() if isinstance(each, dict)):  # Those of each layer type.
+        if each.get("rope_type") == "dynamic":
+            limit, alike = config.max_position_embeddings, min(lengths) == max(lengths)
+        elif each.get("rope_type") == "longrope" or "long_mscale" in each:
+            limit = each["original_max_position_embeddings"]
+            alike = min(lengths) > limit
+        else:
+            continue
+        if max(lengths) > limit and not alike:
+            raise _refusal(
+                f"documents of {min(lengths)} and {max(lengths)} tokens in one batch of a model with "
+                f"{each['rope_type']} rotary embeddings, since they need different frequencies. Give each document of "
+                f"over {limit} tokens a batch of its own"
+            )
+        depends = True
+    return depends
+
+
+def _call(model: PreTrainedModel, *args: Any, **inputs: Any) -> Any:
+    """Only here is it known which model gets the inputs, and what its wrappers have made of them."""
+    if (layout := inputs.get("ring_layout")) is None or "ring_tokens" not in inputs:
+        return _plain_call(model, *args, **inputs)
+    _check_implementation(model)
+    given = next(x for x in (*args[:1], inputs.get("input_ids"), inputs.get("inputs_embeds")) if x is not None)
+    if given.shape[1] != inputs["ring_tokens"] or inputs.get("position_ids") is None:
+        raise _refusal(
+            f"{inputs['ring_wrappers'] or 'a caller'}, which adds or removes tokens, or drops their position_ids, on "
+            "each rank. Add tokens to the whole documents instead, before shard_inputs"
+        )
+    if torch.compiler.is_compiling():
+        return _plain_call(model, *args, **inputs)
+    _check_modules(model)
+    if _check_rotary(model.config, layout) and not inputs.get("ring_filler"):
+        raise ValueError(f"These inputs were made for another model. Call shard_inputs for {type(model).__name__} too.")
+    if layout.ring_size == 1 or not model.training:
+        return _plain_call(model, *args, **inputs)
+    with _own_random_numbers(given.device, place_in(find_group(inputs["ring_group"], layout.ring_size))):
+        return _plain_call(model, *args, **inputs)
+
+
+@contextmanager
+def _own_random_numbers(device: torch.device, rank: int) -> Iterator[None]:
+    """Ranks that share a seed get independent dropout masks, and afterwards still draw the same batches."""
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    before = generator.get_state()
+    seeded = generator.manual_seed(digest((before.numpy().tobytes(), rank))).get_state()
+    try:
+        yield
+    finally:
+        used = not torch.equal(generator.get_state(), seeded)
+        generator.set_state(before)
+        if used:  # The next call needs another seed.
+            torch.rand(1, generator=generator, device=generator.device)
 
 
 @dataclass(frozen=True)
@@ -139,6 +215,12 @@ class _CausalMask:
     """What a layer gets in place of a mask. Not every model tells its attention of its window in any other way."""
 
     window: tuple[int, int] | None
+
+    def __getitem__(self, index: object) -> Self:
+        """Gemma 4 selects the rows whose logits it keeps."""
+        if not all(each in (slice(None), slice(0, None)) for each in (index if isinstance(index, tuple) else [index])):
+            raise _refusal("a model that selects a part of its mask. Leave logits_to_keep as it is")
+        return self
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"The ring does not support a model that reads the {name} of its mask, since it has none.")
@@ -213,3 +295,5 @@ def _refusal(what: str) -> ValueError:
 
 AttentionInterface.register(NAME, _attention)
 AttentionMaskInterface.register(NAME, _mask)
+# Transformers has no hook for this, and its other attention implementations ignore keywords that they do not know.
+_plain_call, PreTrainedModel.__call__ = PreTrainedModel.__call__, _call

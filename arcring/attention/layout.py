@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 import arcring.attention  # Its `sharding` imports this module.
-from arcring.attention.agreement import digest
-from arcring.attention.balance import choose_ranks
+from arcring.attention.balance import TOKEN_WORK, choose_ranks
+from arcring.attention.exchange import digest
 from arcring.attention.spans import Holding, Span, expand
 
 KINDS = ("contiguous", "zigzag", "balanced")
@@ -143,9 +143,17 @@ class Layout:
 
 
 def plan_layouts(
-    encoder_lengths: Iterable[int], decoder_lengths: Iterable[int], ring_size: int, kind: str = "balanced"
+    encoder_lengths: Iterable[int],
+    decoder_lengths: Iterable[int],
+    ring_size: int,
+    kind: str = "balanced",
+    *,
+    token_work: int = TOKEN_WORK,
 ) -> tuple[Layout, Layout]:
-    """The (encoder, decoder) layouts of a batch. With `balanced`, an episode's two halves are on the same ranks."""
+    """The (encoder, decoder) layouts of a batch. With `balanced`, an episode's two halves are on the same ranks.
+
+    `token_work` is a token's cost outside attention, in query-key pairs: a layer's weights / (2 * heads * head_dim).
+    """
     encoder = Layout(_lengths("encoder_lengths", encoder_lengths), ring_size, kind)
     decoder = Layout(_lengths("decoder_lengths", decoder_lengths), ring_size, kind)
     if len(encoder.lengths) != len(decoder.lengths):
@@ -154,7 +162,7 @@ def plan_layouts(
             "Give one of each for every episode, with 0 for a half that is absent."
         )
     if kind == "balanced":
-        ranks = choose_ranks(encoder.lengths, decoder.lengths, encoder.ring_size)
+        ranks = choose_ranks(encoder.lengths, decoder.lengths, encoder.ring_size, _integer("token_work", token_work, 0))
         encoder._place(ranks)
         decoder._place(ranks)
     return encoder, decoder

@@ -12,10 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from arcring.attention.agreement import Agreement
 from arcring.attention.blocks import Window
 from arcring.attention.check import check_kernels
-from arcring.attention.exchange import check_ring_size, find_group, named_group, place_in, post_batch
+from arcring.attention.exchange import Agreement, find_group, named_group, place_in, post_batch
 from arcring.attention.kernels.segments import Gradients, accumulation_dtype
 from arcring.attention.layout import Layout, decode_layout
 from arcring.attention.plan import Plan, check_layouts, plan_attention
@@ -39,18 +38,17 @@ def agreed_plan(
     """This rank's plan. If the ranks' calls differ, each raises ValueError and none sends a key."""
     if not dist.is_initialized():  # There is nobody to tell.
         check_layouts(queries, keys)
-    group = find_group(group, max(queries.ring_size, keys.ring_size), q.device)
     agreement = Agreement(
         group,
+        max(queries.ring_size, keys.ring_size),
         layouts=(queries._digest, keys._digest),
         options=(window, scale),
         tensors=(q.shape[1:], k.shape[1:], q.dtype),
         compiled=compiled,
     )
-    with agreement.checking():
+    with agreement.checking(q.device):
         check_layouts(queries, keys)
-        check_ring_size(group, queries.ring_size)
-        plan_for = partial(_cached_plan, queries, keys, rank=place_in(group), window=window)
+        plan_for = partial(_cached_plan, queries, keys, rank=place_in(agreement.group), window=window)
         plan = plan_for(may_keep=not compiled)
         check_rows(q, k, v, plan)
     check_kernels(q.device, q.dtype, q.shape[2])
@@ -98,7 +96,7 @@ def _backward_operator(
     group_name: str | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     group, layouts = named_group(group_name), (decode_layout(queries), decode_layout(keys))
-    rank = place_in(find_group(group, layouts[0].ring_size, q.device))
+    rank = place_in(find_group(group, layouts[0].ring_size))
     plan = _cached_plan(*layouts, rank=rank, window=(left, right), may_keep=False).to(q.device)
     with no_autocast(q):
         dq, dk, dv = ring_backward(dout, q, k, v, out, [lse], plan, partial(post_batch, group), scale)

@@ -7,8 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from arcring.attention.agreement import Agreement
-from arcring.attention.exchange import check_ring_size, find_group, name_of, named_group, place_in, post_batch
+from arcring.attention.exchange import Agreement, find_group, name_of, named_group, place_in, post_batch
 from arcring.attention.kernels.rows import upload
 from arcring.attention.layout import Layout, decode_layout
 
@@ -44,18 +43,18 @@ def _rows_operator(code: Tensor, rank: int, tokens: int, device: torch.device) -
 
 @torch.library.custom_op("arcring::gather", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _gather_operator(x: Tensor, code: Tensor, group_name: str | None) -> Tensor:
-    layout = decode_layout(code)
-    group = find_group(named_group(group_name), layout.ring_size, x.device)
-    agreement = Agreement(group, layouts=layout._digest, options="gather", tensors=(x.shape[1:], x.dtype))
-    with agreement.checking():
-        check_ring_size(group, layout.ring_size)
-        (order, sizes), rank = _by_rank(layout, x.device), place_in(group)
+    layout, group = decode_layout(code), named_group(group_name)
+    agreement = Agreement(
+        group, layout.ring_size, layouts=layout._digest, options="gather", tensors=(x.shape[1:], x.dtype)
+    )
+    with agreement.checking(x.device):
+        (order, sizes), rank = _by_rank(layout, x.device), place_in(agreement.group)
         if len(x) != sizes[rank]:
             raise ValueError(f"Rank {rank} of the ring holds {sizes[rank]} tokens, but x has {len(x)} rows.")
     agreement.wait()
     received = x.new_empty((len(order), *x.shape[1:]))
     parts = received.split(sizes)
-    _all_to_all(group, [parts[rank].copy_(x)] * len(parts), parts)
+    _all_to_all(agreement.group, [parts[rank].copy_(x)] * len(parts), parts)
     return torch.empty_like(received).index_copy_(0, order, received)
 
 
@@ -63,7 +62,7 @@ def _gather_operator(x: Tensor, code: Tensor, group_name: str | None) -> Tensor:
 def _gather_backward_operator(grad: Tensor, code: Tensor, group_name: str | None, rows: int) -> Tensor:
     """This rank's `rows` of the sum of all ranks' gradients."""
     layout = decode_layout(code)
-    group = find_group(named_group(group_name), layout.ring_size, grad.device)
+    group = find_group(named_group(group_name), layout.ring_size)
     (order, sizes), rank = _by_rank(layout, grad.device), place_in(group)
     parts = grad.index_select(0, order).contiguous().split(sizes)
     shares = grad.new_empty((len(parts), rows, *grad.shape[1:]))

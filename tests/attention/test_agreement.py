@@ -1,12 +1,13 @@
 """Ranks whose calls differ get an error, and can go on."""
 
+import time
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from arcring.attention import Layout, plan_layouts, ring_attention
+from arcring.attention import Layout, exchange, plan_layouts, ring_attention
 from tests.attention.reference import assert_exact
 from tests.ranks import run_ranks
 
@@ -22,6 +23,11 @@ OTHERS = [
 
 def attend(layout, heads=2, missing_rows=0, **options):
     x = torch.zeros(len(layout.indices(dist.get_rank())) - missing_rows, heads, 4)
+    return ring_attention(x, x, x, layout, layout, **options)
+
+
+def alone(**options):
+    x, layout = torch.zeros(42, 2, 4), Layout([30, 12], 1)
     return ring_attention(x, x, x, layout, layout, **options)
 
 
@@ -47,19 +53,50 @@ def check_differences():
     whole, together = Layout([50] * 3, 3, "balanced"), plan_layouts([50] * 3, [900, 1, 1], 3)[0]
     with pytest.raises(ValueError, match="different layouts"):  # Those with `whole` have nothing to exchange.
         attend(together if rank == 1 else whole)
+    with pytest.raises(ValueError, match="different layouts"):
+        alone(group=dist.group.WORLD) if rank == 1 else attend(USUAL)
     assert_exact(USUAL, USUAL, True, rank=rank)
 
 
 def check_both_channels():
+    agreement = exchange.Agreement(None, 3, layouts=None, options=None)
+    with pytest.raises(ValueError, match="cannot send cuda tensors"), agreement.checking(torch.device("cuda", 0)):
+        pass
     check_differences()
     with (
         mock.patch.object(dist, "get_backend_config", lambda _: "cuda:nccl"),
         mock.patch.object(dist, "all_gather", None),
     ):
         check_differences()
-    store = dist.group.WORLD.get_group_store()
-    assert not store.check([f"arcring/0/{dist.get_rank()}"])
+    world = dist.group.WORLD
+    assert not world.get_group_store().check([f"arcring/{exchange._histories[world].calls - 2}/{dist.get_rank()}"])
 
 
 def test_every_rank_is_told_what_differs():
     run_ranks(check_both_channels, 3, timeout=60)
+
+
+def check_a_rank_on_its_own(backends):
+    exchange.PATIENCE, rank = 0.5, dist.get_rank()
+    results, layout = dist.new_group(), Layout([30, 12], 2)
+    attend(layout)
+    with mock.patch.object(dist, "get_backend_config", lambda _: backends):
+        if rank == 0:  # A rank may evaluate alone, and be late for the next call.
+            with torch.no_grad():
+                alone()
+            time.sleep(2.2)
+        attend(layout)
+        if rank == 0:
+            alone()
+            if "cpu:" in backends:
+                with pytest.raises(RuntimeError):  # The other rank hangs up.
+                    dist.all_reduce(torch.zeros(1))
+        else:
+            with pytest.raises(ValueError, match="Rank 0 passed layouts for a ring of 1"):
+                attend(layout)
+    dist.distributed_c10d._world.default_pg = results  # The harness ends with a barrier.
+
+
+@pytest.mark.parametrize("backends", ["cpu:gloo", "cuda:nccl"])
+def test_nobody_waits_long_for_a_rank_that_passed_a_ring_of_one(backends):
+    run_ranks(check_a_rank_on_its_own, 2, backends, timeout=60)

@@ -5,13 +5,16 @@ import io
 import re
 import subprocess
 import sys
+from itertools import combinations
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
+from torch._dynamo.testing import CompileCounter
 from transformers.masking_utils import create_causal_mask
 
 from arcring.attention import Layout
@@ -25,6 +28,11 @@ MIXED = [150, 1, 0, 37, 2, 9]
 ALTERNATING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 4.0}
 LATENT = {"num_key_value_heads": 6, "q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 4}
+DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 20}
+SWITCH_AT_20 = {"rope_parameters": LONGROPE | {"original_max_position_embeddings": 20}, "max_position_embeddings": 80}
+SHARED_KEYS = {"layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1}
+SHARED_KEYS |= {"vocab_size_per_layer_input": 50, "hidden_size_per_layer_input": 4, "global_head_dim": 16}
+SHARED_KEYS |= {"initializer_range": 0.02}  # Its scores are not scaled down, so larger weights amplify rounding.
 CASES = {  # Model, settings, document lengths and layout.
     "llama": ("llama", {}, MIXED, "zigzag"),
     "contiguous": ("llama", {}, MIXED, "contiguous"),
@@ -36,6 +44,10 @@ CASES = {  # Model, settings, document lengths and layout.
     "window": ("mistral", {"sliding_window": 7}, MIXED, "zigzag"),
     "own scale, some windows": ("gemma3_text", ALTERNATING | {"query_pre_attn_scalar": 3}, MIXED, "zigzag"),
     "narrow values": ("deepseek_v3", LATENT | {"v_head_dim": 6}, MIXED, "zigzag"),
+    "shared keys": ("gemma4_text", SHARED_KEYS, MIXED, "zigzag"),
+    "longrope, all long": ("llama", SWITCH_AT_20, [21, 0, 40], "balanced"),
+    "longrope, all short": ("llama", SWITCH_AT_20, [20, 3], "zigzag"),
+    "dynamic": ("llama", DYNAMIC, [30, 30], "contiguous"),
     # Only one rank holds a position beyond the 149 at which the frequencies change.
     "longrope": (
         "llama",
@@ -97,13 +109,45 @@ def run_example():
     return [float(loss) for loss in re.findall(r"loss (\S+)", printed.getvalue())]
 
 
+def check_different_batches():
+    model, tokens, odd = build(), torch.arange(24), dist.get_rank() == 2
+    for arguments, named in [
+        ((tokens.flip(0) if odd else tokens, Layout([24], 3)), "tokens or labels"),
+        ((tokens, Layout([24], 3), tokens.masked_fill(tokens == odd, -100)), "tokens or labels"),
+        ((tokens[odd:], Layout([24 - odd], 3)), "layouts"),
+    ]:
+        with pytest.raises(ValueError, match=f"different {named}: rank 2 .* same whole batch.*DistributedSampler"):
+            shard_inputs(model, *arguments)
+
+
+def dropout_masks():
+    """Those of two calls, and what the rank draws next. The ranks share a seed, and hold unequal numbers of tokens."""
+    model, masks = build("gpt2", attn_pdrop=0.0, resid_pdrop=0.5), []
+    model.transformer.h[0].mlp.dropout.register_forward_hook(lambda module, x, y: masks.append(y[0, :30] == 0))
+    inputs = shard_inputs(model, batch([91])[0], Layout([91], 3), batch([91])[1])
+    grads = []
+    for checkpointing in False, True:
+        if checkpointing:
+            model.gradient_checkpointing_enable()
+        torch.manual_seed(0)
+        grads.append(torch.autograd.grad(model(**inputs).loss, model.lm_head.weight))
+    torch.testing.assert_close(*grads)
+    model(**inputs)
+    drawn, model = torch.rand(4).tolist(), build()
+    state = torch.get_rng_state()
+    model(**shard_inputs(model, batch([91])[0], Layout([91], 3)))
+    assert torch.equal(torch.get_rng_state(), state)  # A model without dropout leaves the generator alone.
+    return masks[0], masks[-1], drawn
+
+
 def run_cases():
     """A world of 3, whose last two ranks also form a ring of 2."""
     pair = dist.new_group([1, 2])
     results = {(name, 3): with_ring(name) for name in CASES}
     if dist.get_rank():
         results |= {(name, 2): with_ring(name, pair) for name in CASES}
-    return results, run_example()
+    check_different_batches()
+    return results | {"dropout": dropout_masks()}, run_example()
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +176,13 @@ def test_the_example_in_the_manual_learns_the_same_on_1_and_3_ranks(ranks):
     assert [losses for _, losses in ranks] == [pytest.approx(alone, abs=2e-4)] * 3
 
 
+def test_ranks_with_one_seed_get_independent_dropout_masks_and_go_on_to_draw_the_same(ranks):
+    found = [results["dropout"] for results, _ in ranks]
+    for one, other in combinations([mask for *masks, _ in found for mask in masks], 2):
+        assert 0.4 < (one == other).float().mean() < 0.6
+    assert found[0][2] == found[1][2] == found[2][2]
+
+
 def call(model, **changes):
     tokens, labels = batch([5, 3])
     return model(**shard_inputs(model, tokens, Layout([5, 3], 1), labels) | changes)
@@ -141,6 +192,77 @@ def test_a_wrapped_model_and_a_mask_with_no_padding_are_accepted():
     model = build(attention_dropout=0.5).eval()
     inputs = shard_inputs(torch.nn.Sequential(model), torch.arange(8), Layout([5, 3], 1))
     assert torch.equal(model(**inputs, attention_mask=torch.ones(1, 8)).logits, model(**inputs).logits)
+
+
+def test_a_second_model_takes_the_inputs_only_if_it_is_on_the_ring_too():
+    student = build()
+    inputs = shard_inputs(student, torch.arange(8), Layout([5, 3], 1))
+    assert torch.equal(build()(**inputs).logits, student(**inputs).logits)
+    for teacher, named in [
+        (build(attention="sdpa"), "is 'sdpa'.*attn_implementation='arcring'"),
+        (build(attention="eager"), "is 'eager'"),
+        (peft.get_peft_model(build(attention="sdpa"), peft.LoraConfig()), "is 'sdpa'"),
+        (build("lfm2", layer_types=["conv", "full_attention"]), "conv layers"),
+        (build(**DYNAMIC), "made for another model"),
+    ]:
+        with pytest.raises(ValueError, match=named):
+            teacher(**inputs)
+
+
+def test_a_compiled_model_has_one_graph_for_all_lengths():
+    model, counter = build(num_hidden_layers=1), CompileCounter()
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
+    counts = set()
+    for lengths in [7, 4], [13], [9, 9, 1]:
+        inputs = shard_inputs(compiled, batch(lengths)[0], Layout(lengths, 1))
+        torch.testing.assert_close(compiled(**inputs).logits, model(**inputs).logits)
+        counts.add(counter.frame_count)
+    assert len(counts) == 1
+
+
+def test_lora_equals_its_own_sdpa():
+    settings = {"task_type": "CAUSAL_LM", "init_lora_weights": False}
+    ours, theirs = (
+        peft.get_peft_model(build(attention=each), peft.LoraConfig(**settings)) for each in ("arcring", "sdpa")
+    )
+    tokens, labels = batch([12])
+    loss = ours(**shard_inputs(ours, tokens, Layout([12], 1), labels)).loss
+    torch.testing.assert_close(loss, theirs(tokens[None], labels=labels[None]).loss)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "named"),
+    [
+        (peft.LoraConfig, {"alora_invocation_tokens": [3, 4]}, "activated LoRA"),
+        (peft.PromptTuningConfig, {"num_virtual_tokens": 2}, "PromptTuningConfig, which adds virtual tokens"),
+        (peft.PrefixTuningConfig, {"num_virtual_tokens": 2}, "PrefixTuningConfig"),
+    ],
+)
+def test_an_adapter_that_searches_or_adds_tokens_is_refused(kind, settings, named):
+    with pytest.raises(ValueError, match=named):
+        call(peft.get_peft_model(build(), kind(task_type="CAUSAL_LM", **settings)))
+
+
+def test_a_wrapper_that_adds_tokens_or_drops_positions_is_named():
+    class Prefixed(torch.nn.Sequential):
+        def forward(self, input_ids, position_ids, **inputs):
+            embedded = self[0].get_input_embeddings()(F.pad(input_ids, (2, 0)))
+            return self[0](inputs_embeds=embedded, position_ids=F.pad(position_ids, (2, 0)), **inputs)
+
+    class Careless(torch.nn.Sequential):
+        def forward(self, position_ids, **inputs):
+            return self[0](**inputs)
+
+    for wrapper in Prefixed, Careless:
+        with pytest.raises(ValueError, match=f"support {wrapper.__name__}, which adds or removes tokens"):
+            call(wrapper(build()))
+
+
+@pytest.mark.parametrize(("settings", "lengths"), [(SWITCH_AT_20, [21, 20]), (DYNAMIC, [21, 3]), (DYNAMIC, [30, 40])])
+def test_documents_that_need_different_rotary_frequencies_are_refused(settings, lengths):
+    with pytest.raises(ValueError, match=r"different frequencies.* over 20 tokens"):
+        shard_inputs(build(**settings), batch(lengths)[0], Layout(lengths, 1))
 
 
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}

@@ -68,6 +68,15 @@ def test_balanced_splits_the_long_episode_and_keeps_short_ones_whole():
     assert [len(ranks) for ranks in holders(encoder)] == [4] + [1] * 8
 
 
+def test_a_wide_model_gets_layouts_that_even_out_its_tokens():
+    draw = random.Random(0)
+    lengths = [draw.randrange(50, 3000) for _ in range(16)], [draw.randrange(10, 900) for _ in range(16)]
+    narrow, wide = plan_layouts(*lengths, 4), plan_layouts(*lengths, 4, token_work=6 * 4096)
+    assert narrow == plan_layouts(*lengths, 4, token_work=400)
+    assert ring_cost(*wide, 6 * 4096).busiest_work < ring_cost(*narrow, 6 * 4096).busiest_work
+    assert episode_cost(10, 5, 1000) - episode_cost(10, 5) == 600 * 15
+
+
 def test_equal_episodes_do_not_travel():
     cost = ring_cost(*plan_layouts([700] * 8, [200] * 8, 4, "balanced"))
     assert (cost.tokens_sent, cost.imbalance) == (0, 1)
