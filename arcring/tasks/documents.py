@@ -11,29 +11,28 @@ import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from arcring.errors import UserError
-from arcring.tasks.values import some
+from arcring.tasks.values import names_of, outline, shorten, some
 
 MAX_FILES = 2_000_000
 MAX_DEPTH = 32
-JSON_SUFFIX = re.compile(r"\.(json|jsonl|ndjson)(\.txt|\.gz|\.zip)?$", re.IGNORECASE)
-_IGNORED = re.compile(r"\..*|__MACOSX|__pycache__|.*(~|\.bak|\.orig|\.tmp|\.swp)", re.IGNORECASE | re.DOTALL)
-
-Parts = tuple[str, ...]
-
-MAX_DOCUMENT = 256 << 20  # characters of one JSON value: a whole file, or a line of JSON Lines
-MAX_RATIO = 500  # of unpacked to packed bytes, beyond FREE_BYTES
+# The next two limit one JSON value: a whole file, or a line of JSON Lines. Small grids cost far more than their text.
+MAX_CHARACTERS = 256 << 20
+MAX_BRACKETS = 5_000_000
+MAX_RATIO = 500  # Of unpacked to packed bytes, beyond FREE_BYTES.
 FREE_BYTES = 4 << 20
-GZIP_MAGIC = b"\x1f\x8b"
-ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
-PARQUET_MAGIC = b"PAR1"
-_CSV_SUBMISSION = re.compile(r'output[_ -]?id\b|_\d+[" ]*[,;\t][" ]*\|\d', re.IGNORECASE)
+JSON_SUFFIX = re.compile(r"\.(json|jsonl|ndjson)(\.txt|\.gz|\.zip)?$", re.IGNORECASE)
+
+_ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
+_IGNORED = re.compile(r"\..*|__MACOSX|__pycache__|.*(~|\.bak|\.orig|\.tmp|\.swp)", re.IGNORECASE | re.DOTALL)
+_JSON_START = re.compile(r"[\s\ufeff]*(\{|\[(?![A-Za-z])|$)")
 _BLANK = " \t\r\n\ufeff"
+_SPLIT_IT = "Split it into several files, or write JSON Lines with a task on each line."
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class SourceFile:
     """The file as messages name it."""
     path: PurePosixPath
     """Its path inside the source."""
-    open: Callable[[], IO[bytes]]
+    opener: Callable[[], Any]
     file: Path
     """What holds it on the disk: the file itself, or its archive."""
 
@@ -50,31 +49,42 @@ class SourceFile:
     def stem(self) -> str:
         return without_suffix(self.path.name)
 
+    @contextlib.contextmanager
+    def open(self) -> Iterator[io.BufferedReader]:
+        with reading(self.name), self.opener() as stream:
+            yield stream
+
 
 def without_suffix(name: str) -> str:
     stem, removed = JSON_SUFFIX.subn("", name)
     return stem if removed else re.sub(r"(\.txt)?(\.gz)?$", "", name, flags=re.IGNORECASE)
 
 
-def file_entry(path: Path, folder: str = "") -> SourceFile:
-    opener = partial(_open_zipped_file, path) if _is_zipped_file(path) else lambda: path.open("rb")
-    return SourceFile(str(path), PurePosixPath(folder, path.name), opener, path)
+def named_file(path: Path) -> SourceFile | None:
+    """The one file that `path` names, or None if it names a folder or an archive of several."""
+    if archive_around(path):
+        exact = (member for member in _members(path, []) if not member.path.parts)
+        return next((replace(member, path=PurePosixPath(path.name)) for member in exact), None)
+    if (starts_with(path, _ZIP_MAGIC) and not _is_zipped_file(path)) or path.is_dir():
+        return None
+    return _disk_file(path)
 
 
-def named_entry(path: Path) -> SourceFile:
-    """The file that a user names, which may be inside an archive."""
-    archive, member = _locate(path)
-    if not member:
-        return file_entry(path)
-    return SourceFile(str(path), PurePosixPath(path.name), partial(_open_zipped_file, archive, member), archive)
-
-
-def files_beside(path: Path) -> list[Path]:
-    archive, member = _locate(path)
-    if member:
-        return [archive.joinpath(*parts) for parts in _member_paths(archive) if parts[:-1] == member[:-1]]
+def files_beside(path: Path) -> list[SourceFile]:
+    if archive_around(path):
+        return [member for member in _members(path.parent, []) if len(member.path.parts) == 1]
     with reading(str(path.parent)):
-        return [other for other in sorted(path.parent.iterdir()) if not other.is_dir()]
+        return [_disk_file(other) for other in sorted(path.parent.iterdir()) if not other.is_dir()]
+
+
+def listings(path: Path, passed_over: list[str]) -> Iterator[list[SourceFile]]:
+    """The files of each folder and archive under `path`. Hidden files and backups go to `passed_over` unread."""
+    files = 0
+    for entries in _folder(path, (), set(), passed_over) if path.is_dir() else _archive(path, (), passed_over):
+        files += len(entries)
+        if files > MAX_FILES:
+            raise UserError(f"{path}: holds over {MAX_FILES:,} files, which is the limit. Name a folder inside it.")
+        yield entries
 
 
 def archive_around(path: Path) -> Path | None:
@@ -82,40 +92,7 @@ def archive_around(path: Path) -> Path | None:
     if os.path.exists(path):  # noqa: PTH110  (Path.exists raises for a long name)
         return None
     file = next(filter(os.path.isfile, path.parents), None)
-    return file if file and starts_with(file, ZIP_MAGIC) else None
-
-
-def _locate(path: Path) -> tuple[Path, Parts]:
-    """What is on the disk, and the path inside it."""
-    archive = archive_around(path)
-    if archive is None:
-        return path, ()
-    wanted, members = path.relative_to(archive).parts, _member_paths(archive)
-    if any(parts[: len(wanted)] == wanted for parts in members):
-        return archive, wanted
-    found = [depth for depth in range(len(wanted)) if any(parts[:depth] == wanted[:depth] for parts in members)]
-    depth = max(found, default=0)
-    near = sorted({"/".join(parts[: depth + 1]) for parts in members if parts[:depth] == wanted[:depth]})
-    raise UserError(f"{path}: there is no such file or folder. {archive} holds {some(near, 10) or 'nothing'}.")
-
-
-def _member_paths(path: Path) -> list[Parts]:
-    with _open_archive(path) as archive:
-        return [parts for parts, _ in _members(archive, [])]
-
-
-def _is_zipped_file(path: Path) -> bool:
-    """X.json.zip with one file in it, as Kaggle serves single files, stands for that file."""
-    if not path.name.lower().endswith(".json.zip") or not starts_with(path, ZIP_MAGIC):
-        return False
-    return len(_member_paths(path)) == 1
-
-
-def _open_zipped_file(path: Path, member: Parts = ()) -> IO[bytes]:
-    # An open member keeps the file open after its archive is closed.
-    with _open_archive(path) as archive:
-        parts, info = next(found for found in _members(archive, []) if member in ((), found[0]))
-        return _member(archive, info, "/".join((str(path), *parts)))
+    return file if file and starts_with(file, _ZIP_MAGIC) else None
 
 
 def starts_with(path: Path, magic: bytes | tuple[bytes, ...]) -> bool:
@@ -135,24 +112,19 @@ def is_same_file(first: Path, second: Path) -> bool:
         return False
 
 
-def is_container(path: Path) -> bool:
-    archive, member = _locate(path)
-    if member:
-        return member not in _member_paths(archive)
-    return not _is_zipped_file(path) if starts_with(path, ZIP_MAGIC) else path.is_dir()
+def _disk_file(path: Path, folders: tuple[str, ...] = ()) -> SourceFile:
+    def opener() -> Any:
+        return _members(path, [])[0].opener() if _is_zipped_file(path) else path.open("rb")
+
+    return SourceFile(str(path), PurePosixPath(*folders, path.name), opener, path)
 
 
-def listings(path: Path, passed_over: list[str]) -> Iterator[list[SourceFile]]:
-    """The files of each folder and archive under `path`. Hidden files and backups go to `passed_over` unread."""
-    files, (file, member) = 0, _locate(path)
-    for entries in _folder(path, (), set(), passed_over) if path.is_dir() else _archive(file, (), passed_over, member):
-        files += len(entries)
-        if files > MAX_FILES:
-            raise UserError(f"{path}: holds over {MAX_FILES:,} files, which is the limit. Name a folder inside it.")
-        yield entries
+def _is_zipped_file(path: Path) -> bool:
+    """X.json.zip with one file in it, as Kaggle serves single files, stands for that file."""
+    return path.name.lower().endswith(".json.zip") and starts_with(path, _ZIP_MAGIC) and len(_members(path, [])) == 1
 
 
-def _folder(path: Path, inside: Parts, seen: set[Path], passed_over: list[str]) -> Iterator[list[SourceFile]]:
+def _folder(path: Path, inside: tuple[str, ...], seen: set[Path], passed_over: list[str]) -> Iterator[list[SourceFile]]:
     if len(inside) > MAX_DEPTH:
         raise UserError(f"{path}: folders are nested over {MAX_DEPTH} deep, which is the limit. Name a deeper one.")
     if path.resolve() in seen:
@@ -170,53 +142,46 @@ def _folder(path: Path, inside: Parts, seen: set[Path], passed_over: list[str]) 
             elif child.suffix.lower() == ".zip" and not _is_zipped_file(child):
                 nested.append(_archive(child, inside, passed_over))
             else:
-                entries.append(file_entry(child, "/".join(inside)))
+                entries.append(_disk_file(child, inside))
     yield entries
     for listing in nested:
         yield from listing
 
 
-def _archive(path: Path, inside: Parts, passed_over: list[str], folder: Parts = ()) -> Iterator[list[SourceFile]]:
-    """The files of an archive, or of one `folder` in it."""
-    with _open_archive(path) as archive:
-        members = _members(archive, passed_over, folder)
-        # Zipping a folder puts its name before every path. Drop it, so the families match the folder's.
-        one_folder = len({parts[0] for parts, _ in members}) == 1 and all(len(parts) > 1 for parts, _ in members)
-        top = len(folder) or int(one_folder)
-        entries = []
-        for parts, info in members:
-            name = "/".join((str(path), *parts))
-            opener = partial(_member, archive, info, name)
-            entries.append(SourceFile(name, PurePosixPath(*inside, *parts[top:]), opener, path))
-        yield entries
+def _archive(path: Path, inside: tuple[str, ...], passed_over: list[str]) -> Iterator[list[SourceFile]]:
+    members = _members(path, passed_over)
+    # Zipping a folder puts its name before every path. Drop it, so the families match the folder's.
+    tops = {member.path.parts[:-1][:1] for member in members}
+    dropped = 1 if len(tops) == 1 and tops != {()} and not archive_around(path) else 0
+    yield [replace(member, path=PurePosixPath(*inside, *member.path.parts[dropped:])) for member in members]
 
 
-@contextlib.contextmanager
-def _open_archive(path: Path) -> Iterator[zipfile.ZipFile]:
-    with contextlib.ExitStack() as stack:
-        with reading(str(path)), _supported(str(path)):
-            archive = stack.enter_context(zipfile.ZipFile(path))
-            check_ratio(str(path), sum(info.file_size for info in archive.infolist()), path.stat().st_size)
-        yield archive
-
-
-def _members(
-    archive: zipfile.ZipFile, passed_over: list[str], folder: Parts = ()
-) -> list[tuple[Parts, zipfile.ZipInfo]]:
+def _members(path: Path, passed_over: list[str]) -> list[SourceFile]:
+    """The files of an archive, or those under a path that leads into one. Their paths are relative to `path`."""
+    file = archive_around(path) or path
+    wanted = path.relative_to(file).parts
+    with reading(str(file)), _supported(str(file)):
+        archive = zipfile.ZipFile(file)  # It closes when its last member is dropped.
+        check_ratio(str(file), sum(info.file_size for info in archive.infolist()), file.stat().st_size)
     members = []
     for info in archive.infolist():
-        name = info.filename.replace("\\", "/")
-        parts = tuple(part for part in name.split("/") if part not in ("", ".", ".."))
-        if name.endswith("/") or not parts or parts[: len(folder)] != folder:
+        stored = info.filename.replace("\\", "/")
+        parts = tuple(part for part in stored.split("/") if part not in ("", ".", ".."))
+        if stored.endswith("/") or not parts or parts[: len(wanted)] != wanted:
             continue
         if any(_IGNORED.fullmatch(part) for part in parts):
             passed_over.append("/".join(parts))
         else:
-            members.append((parts, info))
-    return sorted(members, key=lambda member: member[0])
+            name = "/".join((str(file), *parts))
+            opener = partial(_open_member, archive, info, name)
+            members.append(SourceFile(name, PurePosixPath(*parts[len(wanted) :]), opener, file))
+    if wanted and not members:
+        held = some(sorted(archive.namelist()), 10) or "nothing"
+        raise UserError(f"{path}: there is no such file or folder. {file} holds {held}.")
+    return sorted(members, key=lambda member: member.path.parts)
 
 
-def _member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, name: str) -> IO[bytes]:
+def _open_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, name: str) -> IO[bytes]:
     if info.flag_bits & 1:
         raise UserError(f"{name}: the archive has a password. Unpack it and give the folder.")
     with _supported(name):
@@ -233,15 +198,16 @@ def _supported(name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def reading(name: str) -> Iterator[None]:
-    """Turn what a missing, unreadable or damaged file raises into a message."""
+    """Turn what a missing, unreadable, damaged or oversized file raises into a message."""
     try:
         yield
     except (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error, lzma.LZMAError) as error:
         raise UserError(f"{name}: the archive is damaged or cut short ({error}). Copy it again.") from None
     except OSError as error:
-        raise UserError(
-            f"{name}: cannot be read ({error.strerror or error}). Check the path and its permissions."
-        ) from None
+        cause = error.strerror or error
+        raise UserError(f"{name}: cannot be read ({cause}). Check the path and its permissions.") from None
+    except MemoryError:
+        raise UserError(f"{name}: there is not enough memory to read it. {_SPLIT_IT}") from None
 
 
 def check_ratio(name: str, unpacked: int, packed: int) -> None:
@@ -268,119 +234,108 @@ class _Unpacked(io.RawIOBase):
         return size
 
 
-def open_text(stream: IO[bytes], name: str) -> tuple[IO[str], str]:
-    """The text in `stream`, and its first characters."""
-    buffered: Any = stream if isinstance(stream, io.BufferedReader) else io.BufferedReader(stream)
-    if buffered.peek(2).startswith(GZIP_MAGIC):
-        buffered = io.BufferedReader(_Unpacked(buffered, name), 1 << 16)
-    head = buffered.peek(512)[:4096]
-    encoding = json.detect_encoding(head)
-    # Undecodable bytes are harmless in a field that is ignored. In an id or a grid they are refused later.
-    return io.TextIOWrapper(buffered, encoding, errors="replace"), head.decode(encoding, errors="replace")
+class Text:
+    """The text of an open file, whatever its compression, encoding and line ends. It can be read only once."""
 
+    def __init__(self, stream: io.BufferedReader, name: str) -> None:
+        if stream.peek(2).startswith(b"\x1f\x8b"):
+            stream = io.BufferedReader(_Unpacked(stream, name), 1 << 16)
+        head = stream.peek(512)[:4096]
+        encoding = json.detect_encoding(head)
+        self.name, self.head = name, head.decode(encoding, errors="replace")
+        self.is_json = bool(_JSON_START.match(self.head))
+        # Undecodable bytes are harmless in a field that is ignored. In an id or a grid they are refused later.
+        self._text = io.TextIOWrapper(stream, encoding, errors="replace")
 
-def read_documents(stream: IO[bytes], name: str) -> Iterator[tuple[int, Any]]:
-    """The one value of a JSON file, or each value of a JSON Lines file, with the number of its first line."""
-    with reading(name):
-        text, head = open_text(stream, name)
-        if is_csv_submission(head):
-            raise UserError(f"{name}: this is a submission in CSV. Give it to `arcring score`, with its --tasks.")
-        yield from parse_documents(text, head, name)
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """The lines that are not blank, with their numbers."""
+        for number, line in enumerate(iter(partial(self._text.readline, MAX_CHARACTERS + 1), ""), 1):
+            self._check_length(len(line))
+            if line.strip(_BLANK):
+                yield number, line.lstrip("\ufeff")  # Files joined with `cat` keep each one's byte-order mark.
 
-
-def parse_documents(text: IO[str], head: str, name: str) -> Iterator[tuple[int, Any]]:
-    with reading(name):
-        _refuse_other_formats(head, name)
-        lines = read_lines(text, name)
+    def values(self, expected: str) -> Iterator[tuple[int, Any]]:
+        """The one value of a JSON file, or each value of a JSON Lines file, with the number of its first line."""
+        lines = self.lines()
         number, line = next(lines, (0, ""))
         if not line:
-            raise UserError(f"{name}: the file is empty. Copy it again, or remove it.")
+            raise UserError(f"{self.name}: the file is empty. Copy it again, or remove it.")
         try:
-            first = _decode(line, name)
+            first = self._decode(line)
         except json.JSONDecodeError as error:
-            if error.pos >= len(line.rstrip()):  # The value goes on past this line.
-                line += _rest(text, MAX_DOCUMENT - len(line), name)
-            yield number, _parse(line, name, number)
+            if not self.is_json:
+                raise self.refusal(expected) from None
+            goes_on = error.pos >= len(line.rstrip())
+            yield number, self._parse(self._with_the_rest(line) if goes_on else line, number)
             return
         yield number, first
         for number, line in lines:
-            yield number, _parse(line, name, number)
+            yield number, self._parse(line, number)
 
+    def only_value(self, expected: str) -> Any:
+        values = self.values(expected)
+        _, first = next(values)
+        if next(values, None):
+            raise UserError(f"{self.name}: holds JSON Lines that begin with {outline(first)}, but {expected}.")
+        return first
 
-def only_document(documents: Iterator[tuple[int, Any]], name: str) -> Any:
-    _, value = next(documents)
-    for line, _ in documents:
-        raise UserError(f"{name}: line {line} starts a second JSON value, but this file should hold one object.")
-    return value
+    def refusal(self, expected: str) -> UserError:
+        """The error for a file that is in no format that is read. It says what the file holds instead."""
+        head, line = self.head, re.split("[\r\n]", self.head.lstrip(_BLANK))[0]
+        if head.startswith("version https://git-lfs"):
+            return UserError(f"{self.name}: this is a Git LFS pointer, not the data. Run `git lfs pull`.")
+        if head[257:262] == "ustar" or head.startswith(("PK\x03", "BZh", "\ufffd7zXZ", "7z\ufffd", "(\ufffd/\ufffd")):
+            return UserError(f"{self.name}: this kind of archive is not read here. Unpack it and give the result.")
+        if head.startswith(("PAR1", "ARROW1", "\ufffd" * 4)):
+            found = "an Arrow or Parquet table"
+        elif "\0" in head:
+            found = "binary data"
+        elif self.name.lower().removesuffix(".gz").endswith((".csv", ".tsv")):
+            found = "a table with " + names_of("column", [cell.strip('" ') for cell in re.split("[,;\t]", line)])
+        else:
+            found = f"text that begins with {shorten(repr(line))} and is not JSON"
+        return UserError(f"{self.name}: holds {found}, but {expected}.")
 
+    def _with_the_rest(self, line: str) -> str:
+        parts, length = [line], len(line)
+        while part := self._text.read(1 << 20):
+            self._check_length(length := length + len(part))
+            parts.append(part)
+        return "".join(parts)
 
-def is_csv_submission(head: str) -> bool:
-    """Whether a file's first characters have the header of Kaggle 2020's form, or one of its rows."""
-    return not head.lstrip(_BLANK).startswith(("{", "[")) and bool(_CSV_SUBMISSION.search(head))
+    def _check_length(self, length: int) -> None:
+        if length > MAX_CHARACTERS:
+            raise UserError(f"{self.name}: one JSON value is over the limit of {MAX_CHARACTERS >> 20} MiB. {_SPLIT_IT}")
 
+    def _parse(self, text: str, first_line: int) -> Any:
+        text = text.rstrip(_BLANK)
+        try:
+            return self._decode(text)
+        except json.JSONDecodeError as error:
+            place = f"{self.name}: line {first_line + error.lineno - 1}, column {error.colno}"
+            if error.pos >= len(text) or error.msg.startswith("Unterminated string"):
+                raise UserError(f"{place}: the JSON is cut short. Copy or write the file again.") from None
+            found = text[error.pos : error.pos + 20].split("\n")[0]
+            raise UserError(f"{place}: not valid JSON at {found!r}: {error.msg.removesuffix(' at')}.") from None
 
-def _refuse_other_formats(head: str, name: str) -> None:
-    if head.startswith((PARQUET_MAGIC.decode(), "ARROW1", "\ufffd" * 4)):
-        raise UserError(f"{name}: this is a binary table. Only tasks are read from one, and only from plain Parquet.")
-    if head.startswith("version https://git-lfs"):
-        raise UserError(f"{name}: this is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    if head[257:262] == "ustar" or head.startswith(("PK\x03\x04", "BZh", "\ufffd7zXZ", "7z\ufffd", "(\ufffd/\ufffd")):
-        raise UserError(f"{name}: this kind of archive is not read here. Unpack it and give the result.")
+    def _decode(self, text: str) -> Any:
+        if (brackets := text.count("[") + text.count("{")) > MAX_BRACKETS:
+            raise UserError(
+                f"{self.name}: one JSON value has {brackets:,} lists and objects, over the limit of {MAX_BRACKETS:,}, "
+                f"and would take gigabytes of memory. {_SPLIT_IT}"
+            )
+        try:
+            return json.loads(text, object_pairs_hook=self._unique)
+        except json.JSONDecodeError:
+            raise
+        except RecursionError:
+            raise UserError(f"{self.name}: the JSON is nested hundreds of levels deep. A task needs five.") from None
+        except ValueError:
+            raise UserError(f"{self.name}: holds a number with thousands of digits. Correct the file.") from None
 
-
-def read_lines(text: IO[str], name: str) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers."""
-    number = 0
-    while line := text.readline(MAX_DOCUMENT + 1):
-        number += 1
-        if len(line) > MAX_DOCUMENT:
-            raise _too_large(name)
-        if line.strip(_BLANK):
-            yield number, line.lstrip("\ufeff")  # Files joined with `cat` keep each one's byte-order mark.
-
-
-def _rest(text: IO[str], limit: int, name: str) -> str:
-    parts = []
-    while part := text.read(1 << 20):
-        limit -= len(part)
-        if limit < 0:
-            raise _too_large(name)
-        parts.append(part)
-    return "".join(parts)
-
-
-def _too_large(name: str) -> UserError:
-    return UserError(
-        f"{name}: one JSON value is over the limit of {MAX_DOCUMENT >> 20} MiB. "
-        "Split it into several files, or write JSON Lines with a task on each line."
-    )
-
-
-def _parse(text: str, name: str, first_line: int) -> Any:
-    text = text.rstrip(_BLANK)
-    try:
-        return _decode(text, name)
-    except json.JSONDecodeError as error:
-        place = f"{name}: line {first_line + error.lineno - 1}, column {error.colno}"
-        if error.pos >= len(text) or error.msg.startswith("Unterminated string"):
-            raise UserError(f"{place}: the JSON is cut short. Copy or write the file again.") from None
-        found = text[error.pos : error.pos + 20].split("\n")[0]
-        raise UserError(f"{place}: not valid JSON at {found!r}: {error.msg.removesuffix(' at')}.") from None
-
-
-def _decode(text: str, name: str) -> Any:
-    def unique(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    def _unique(self, members: list[tuple[str, Any]]) -> dict[str, Any]:
         value = dict(members)
         if len(value) < len(members):
             key = Counter(key for key, _ in members).most_common(1)[0][0]
-            raise UserError(f"{name}: one object has the id or key {key!r} twice. Remove or rename one.")
+            raise UserError(f"{self.name}: one object has the id or key {key!r} twice. Remove or rename one.")
         return value
-
-    try:
-        return json.loads(text, object_pairs_hook=unique)
-    except json.JSONDecodeError:
-        raise
-    except RecursionError:
-        raise UserError(f"{name}: the JSON is nested hundreds of levels deep, where a task needs five.") from None
-    except ValueError:
-        raise UserError(f"{name}: holds a number with thousands of digits. Correct the file.") from None

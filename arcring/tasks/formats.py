@@ -12,20 +12,29 @@ from typing import IO, Any
 from arcring.errors import UserError
 from arcring.tasks.documents import check_ratio, without_suffix
 from arcring.tasks.task import Pair, Task
-from arcring.tasks.values import count, is_list, parse_fields, parse_grid, parse_list, plain_key, some
+from arcring.tasks.values import count, is_list, outline, parse_fields, parse_grid, parse_list, plain_key, some
 
 logger = logging.getLogger(__name__)
 
 TASK_FORM = 'a task is {"train": [{"input": grid, "output": grid}, ...], "test": [...]}'
+SOLUTIONS_FORM = "by its name this holds solutions, which are {task_id: [grid, ...]}"
 _PAIR_FORM = 'a pair is {"input": grid, "output": grid}'
 _PAIR_LISTS = ("train", "test", "examples")
 _NAMES = ("id", "taskid", "name", "filename", "taskname")
 _OTHER_KEYS = {"fewshots": "train", "question": "test"}  # Those of ARC-AGI-2 on Hugging Face.
-RECORD_KEYS = (*_PAIR_LISTS, *_NAMES, *_OTHER_KEYS, "data", "task")
+_RECORD_KEYS = (*_PAIR_LISTS, *_NAMES, *_OTHER_KEYS, "data", "task")
 
 _ROWS_AT_ONCE = 16
 _TASK_COLUMNS = {"train", "examples", "fewshots", "data", "task", "traininput", "traininputs"}
 _GRID_COLUMN = re.compile(r"(train|test)(input|output)s?")
+
+
+class NoTasks(UserError):
+    """Sound JSON or Parquet that holds no task. That is an error for a named file, but a folder may hold others."""
+
+    def __init__(self, message: str, label: str) -> None:
+        super().__init__(message)
+        self.label = label
 
 
 @dataclass
@@ -91,12 +100,12 @@ def unwrap(value: Any) -> Any:
     if not isinstance(value, Mapping) or _is_task_object(value) or "input" in map(plain_key, value):
         return value
     if "fewshots" in map(plain_key, value):
-        return with_id({_OTHER_KEYS.get(plain_key(key), str(key)): member for key, member in value.items()})
+        return _with_id({_OTHER_KEYS.get(plain_key(key), str(key)): member for key, member in value.items()})
     inner = [member for member in value.values() if _is_task_object(member)]
-    return with_id({**inner[0]}, value) if len(inner) == 1 else value
+    return _with_id({**inner[0]}, value) if len(inner) == 1 else value
 
 
-def with_id(task: dict[str, Any], record: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def _with_id(task: dict[str, Any], record: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """`task` with the id or name that `record`, or else the task itself, gives it."""
     fields = {plain_key(key): member for key, member in (record or task).items()}
     name = next((fields[key] for key in _NAMES if fields.get(key) is not None), None)
@@ -201,7 +210,7 @@ def _among(value: Mapping) -> str:
 def with_solutions(tasks: Iterator[Task], solutions: Any, name: str) -> Iterator[Task]:
     """`tasks` with the test outputs of Kaggle's solutions file `name`."""
     if not isinstance(solutions, Mapping) or any(_starts_with(grids, Mapping) for grids in solutions.values()):
-        raise UserError(f"{name}: by its name this holds solutions, {{task_id: [grid, ...]}}. Correct or rename it.")
+        raise UserError(f"{name}: holds {outline(solutions)}, but {SOLUTIONS_FORM}. Correct or rename it.")
     unused, missing = dict(solutions), []
     for task in tasks:
         if task.id in unused:
@@ -234,12 +243,8 @@ def _solved(task: Task, value: Any, place: str) -> Task:
 def parse_parquet(stream: IO[bytes], name: str, extra: ExtraPairs) -> Iterator[Task]:
     for number, row in enumerate(_rows(stream, name)):
         place = f"{name}: row {number}"
-        record = with_id(unwrap(_with_pairs({key: _plain(cell) for key, cell in row.items()})))
+        record = _with_id(unwrap(_with_pairs({key: _plain(cell) for key, cell in row.items()})))
         yield parse_task(record, own_id(record, place), place, extra)
-
-
-class NoTaskColumns(UserError):
-    """A sound Parquet file that holds something else."""
 
 
 def _rows(stream: IO[bytes], name: str) -> Iterator[dict[str, Any]]:
@@ -255,7 +260,8 @@ def _rows(stream: IO[bytes], name: str) -> Iterator[dict[str, Any]]:
         names = file.schema_arrow.names
         if not (file.metadata.num_rows and _TASK_COLUMNS & set(map(plain_key, names))):
             found = f"the columns {some(names, 10)}" if file.metadata.num_rows else "no rows"
-            raise NoTaskColumns(f"{name} has {found}. A row should be a task, with the columns train and test.")
+            message = f"{name} has {found}. A row should be a task, with the columns train and test."
+            raise NoTasks(message, "Parquet, but no task")
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         values = sum(group.column(index).num_values for group in groups for index in range(group.num_columns))
         check_ratio(name, values, stream.seek(0, 2))
@@ -263,7 +269,7 @@ def _rows(stream: IO[bytes], name: str) -> Iterator[dict[str, Any]]:
         wanted = [
             column.name
             for column in file.schema_arrow
-            if plain_key(column.name) in RECORD_KEYS
+            if plain_key(column.name) in _RECORD_KEYS
             or _GRID_COLUMN.fullmatch(plain_key(column.name))
             or "input" in str(column.type).lower()
         ]

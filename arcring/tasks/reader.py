@@ -15,25 +15,21 @@ from arcring.errors import UserError
 from arcring.tasks import formats
 from arcring.tasks.documents import (
     JSON_SUFFIX,
-    PARQUET_MAGIC,
     SourceFile,
+    Text,
     files_beside,
-    is_container,
     is_same_file,
     listings,
-    named_entry,
-    only_document,
-    open_text,
-    read_documents,
-    reading,
+    named_file,
     without_suffix,
 )
-from arcring.tasks.formats import ExtraPairs, NoTaskColumns, parse_parquet
+from arcring.tasks.formats import TASK_FORM, ExtraPairs, NoTasks
 from arcring.tasks.task import Task
-from arcring.tasks.values import count, describe, plain_key, some
+from arcring.tasks.values import count, outline, plain_key, some
 
 logger = logging.getLogger(__name__)
 
+_EXPECTED = f"tasks are read from JSON, JSON Lines or a plain Parquet file, and {TASK_FORM}"
 _MOST_CHOICES = 30
 _SHARD = re.compile(r"(.+)-[0-9]{5}-of-[0-9]{5}.*\.parquet")  # Hugging Face's name for a part of a split.
 _TASK_TEXT = re.compile(
@@ -41,19 +37,12 @@ _TASK_TEXT = re.compile(
 )
 
 
-class _NoTasks(UserError):
-    """Valid JSON that holds no tasks. It is an error for a file that the user named, and skipped in a folder."""
-
-    def __init__(self, name: str, value: Any) -> None:
-        super().__init__(f"{name} {_what_it_is(value)}.")
-        self.label = "solutions with no X_challenges file" if formats.is_solutions(value) else "JSON, but no task"
-
-
 def read_tasks(path: Path, extra: ExtraPairs) -> Iterator[Task]:
     """The tasks under `path`, in the order of their files. One file's content at most is in memory at a time."""
     origins: dict[str, str] = {}
     repeats: Counter[str] = Counter()
-    tasks = _container_tasks(path, extra) if is_container(path) else _file_tasks(*_named_file(path), extra)
+    entry = named_file(path)
+    tasks = _file_tasks(entry, _solutions_beside(path, entry), extra) if entry else _container_tasks(path, extra)
     for task, place in tasks:
         if not task.id:
             # Named by content, so that neither the order of lines nor the name of the file matters.
@@ -69,7 +58,8 @@ def read_tasks(path: Path, extra: ExtraPairs) -> Iterator[Task]:
 def _repeated_id(task_id: str, first: str, second: str, path: Path) -> UserError:
     if first == second:
         return UserError(f"{first}: two of its tasks have the id {task_id!r}. Rename or remove one.")
-    choices = [entry.name for entry in itertools.islice(_task_files(path), _MOST_CHOICES + 1)]
+    files = (entry for entry, _ in _paired_files(path, []) if _holds_tasks(entry))
+    choices = [entry.name for entry in itertools.islice(files, _MOST_CHOICES + 1)]
     choices = choices if len(choices) <= _MOST_CHOICES else [first, second]
     return UserError(
         f"{second}: the id {task_id!r} is also that of a task in {first}. "
@@ -80,23 +70,20 @@ def _repeated_id(task_id: str, first: str, second: str, path: Path) -> UserError
 
 def reads_file(path: Path, file: Path) -> bool:
     """Whether reading `path` takes tasks or solutions from `file`. A stray in a folder is not read in that sense."""
+    named = named_file(path)
     if "solution" in file.name.lower():
-        entries = itertools.chain(*listings(path, [])) if is_container(path) else [named_entry(path)]
+        entries = [named] if named else itertools.chain(*listings(path, []))
         stem = without_suffix(file.name).lower()
         if any(Path(_solutions_key(e)).name == stem and is_same_file(e.file.parent, file.parent) for e in entries):
             return True
     if not os.path.lexists(file):
         return False
-    if not is_container(path):
-        return any(entry and is_same_file(entry.file, file) for entry in _named_file(path))
+    if named:
+        return any(entry and is_same_file(entry.file, file) for entry in (named, _solutions_beside(path, named)))
     return any(
         (solutions and is_same_file(solutions.file, file)) or (is_same_file(entry.file, file) and _holds_tasks(entry))
         for entry, solutions in _paired_files(path, [])
     )
-
-
-def _task_files(path: Path) -> Iterator[SourceFile]:
-    return (entry for entry, _ in _paired_files(path, []) if _holds_tasks(entry))
 
 
 def _holds_tasks(entry: SourceFile) -> bool:
@@ -104,16 +91,12 @@ def _holds_tasks(entry: SourceFile) -> bool:
     try:
         return (_is_parquet(entry) or _may_hold_tasks(entry)) and any(_parse_file(entry, "", ExtraPairs()))
     except UserError as error:
-        return not isinstance(error, _NoTasks | NoTaskColumns)
+        return not isinstance(error, NoTasks)
 
 
-def _named_file(path: Path) -> tuple[SourceFile, SourceFile | None]:
-    """The file, and the solutions beside it."""
-    entry, beside = named_entry(path), {}
-    if _solutions_key(entry):
-        others = [named_entry(other) for other in files_beside(path) if "solution" in other.name.lower()]
-        beside = {_key(other): other for other in others}
-    return entry, beside.get(_solutions_key(entry))
+def _solutions_beside(path: Path, entry: SourceFile) -> SourceFile | None:
+    key = _solutions_key(entry)
+    return {_key(other): other for other in files_beside(path)}.get(key) if key else None
 
 
 def _paired_files(path: Path, passed_over: list[str]) -> Iterator[tuple[SourceFile, SourceFile | None]]:
@@ -141,10 +124,8 @@ def _container_tasks(path: Path, extra: ExtraPairs) -> Iterator[tuple[Task, str]
                 found = True
                 if shard := _SHARD.fullmatch(entry.path.name):
                     splits.setdefault(shard[1], entry.name)
-            except _NoTasks as stray:
+            except NoTasks as stray:
                 passed_over.insert(0, f"{entry.path} ({stray.label})")
-            except NoTaskColumns:
-                passed_over.insert(0, f"{entry.path} (Parquet, but no task)")
         if found or not any(name.lower().endswith(".parquet") for name in passed_over):
             break
     if not found:
@@ -176,8 +157,8 @@ def _shared_names(path: Path) -> set[str]:
 
 
 def _names_its_task(entry: SourceFile) -> bool:
-    with reading(entry.name), entry.open() as stream:
-        value, *more = (value for _, value in itertools.islice(read_documents(stream, entry.name), 2))
+    with entry.open() as stream:
+        value, *more = (value for _, value in itertools.islice(Text(stream, entry.name).values(_EXPECTED), 2))
     return not more and formats.holds_pairs(value) and _takes_the_files_name(value)
 
 
@@ -190,8 +171,8 @@ def _may_hold_tasks(entry: SourceFile) -> bool:
     if JSON_SUFFIX.search(entry.path.name) or entry.path.suffix.lower() == ".zip":
         return True
     try:
-        with reading(entry.name), entry.open() as stream:
-            return bool(_TASK_TEXT.match(open_text(stream, entry.name)[1]))
+        with entry.open() as stream:
+            return bool(_TASK_TEXT.match(Text(stream, entry.name).head))
     except UserError:
         if entry.path.suffix.lower() == ".gz":
             raise
@@ -214,26 +195,26 @@ def _file_tasks(
     folders = entry.path.parent.parts
     tasks = _parse_file(entry, "/".join((*folders, entry.stem)) if with_folder else entry.stem, extra)
     if solutions is not None:
-        with reading(solutions.name), solutions.open() as stream:
-            value = only_document(read_documents(stream, solutions.name), solutions.name)
+        with solutions.open() as stream:
+            value = Text(stream, solutions.name).only_value(formats.SOLUTIONS_FORM)
         tasks = formats.with_solutions(tasks, value, solutions.name)
     return ((replace(task, family="/".join(folders)), entry.name) for task in tasks)
 
 
 def _parse_file(entry: SourceFile, file_id: str, extra: ExtraPairs) -> Iterator[Task]:
-    with reading(entry.name), entry.open() as stream:
-        if stream.peek(4).startswith(PARQUET_MAGIC):  # type: ignore[attr-defined]
-            yield from parse_parquet(stream, entry.name, extra)
+    with entry.open() as stream:
+        if stream.peek(4).startswith(b"PAR1"):
+            yield from formats.parse_parquet(stream, entry.name, extra)
             return
-        documents = read_documents(stream, entry.name)
+        documents = Text(stream, entry.name).values(_EXPECTED)
         head = list(itertools.islice(documents, 2))
         values = [value for _, value in head]
         if values in ([[]], [{}], [None]):
             raise UserError(f"{entry.name} holds only {json.dumps(values[0])}. Write the task again, or remove it.")
         if not any(map(formats.holds_pairs, values)):
-            if not any(formats.holds_pairs(value) for _, value in documents):
-                raise _NoTasks(entry.name, values[0])
-            raise UserError(f"{entry.name}: line {head[0][0]} {_what_it_is(values[0])}.")
+            if any(formats.holds_pairs(value) for _, value in documents):
+                raise UserError(f"{entry.name}: line {head[0][0]} holds {outline(values[0])}, but {TASK_FORM}.")
+            raise _no_tasks(entry.name, values)
         if len(head) == 1:
             yield from _parse_value(values[0], entry.name, file_id, extra)
         else:
@@ -256,8 +237,10 @@ def _takes_the_files_name(value: Any) -> bool:
     return formats.is_one_task(value) and (not isinstance(value, Mapping) or "train" in map(plain_key, value))
 
 
-def _what_it_is(value: Any) -> str:
-    if formats.is_solutions(value):
-        return "holds solutions only. Give the X_challenges file: its X_solutions is read from the same folder"
-    keys = f" with the keys {some([repr(key) for key in value])}" if isinstance(value, Mapping) and value else ""
-    return f"holds {describe(value)}{keys} and no task: {formats.TASK_FORM}"
+def _no_tasks(name: str, values: list[Any]) -> NoTasks:
+    """The error for a file that begins with these JSON values."""
+    if len(values) == 1 and formats.is_solutions(values[0]) and "solution" in Path(name).name.lower():
+        remedy = "Give the X_challenges file: its X_solutions is read from the same folder"
+        return NoTasks(f"{name}: holds solutions only. {remedy}.", "solutions with no X_challenges file")
+    found = outline(values[0]) if len(values) == 1 else f"JSON Lines that begin with {outline(values[0])}"
+    return NoTasks(f"{name}: holds {found}, but {TASK_FORM}.", "JSON, but no task")

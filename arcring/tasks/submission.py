@@ -15,35 +15,33 @@ import numpy as np
 
 from arcring.errors import UserError
 from arcring.files import write_atomically
-from arcring.tasks.documents import (
-    JSON_SUFFIX,
-    SourceFile,
-    is_container,
-    is_csv_submission,
-    listings,
-    named_entry,
-    only_document,
-    open_text,
-    parse_documents,
-    read_lines,
-    reading,
-)
+from arcring.tasks.documents import JSON_SUFFIX, SourceFile, Text, listings, named_file
 from arcring.tasks.formats import holds_pairs
 from arcring.tasks.task import Grid, Task, TaskSet
-from arcring.tasks.values import count, describe, parse_fields, parse_grid, parse_list, plain_key, printable, some
+from arcring.tasks.values import (
+    count,
+    describe,
+    outline,
+    parse_fields,
+    parse_grid,
+    parse_list,
+    plain_key,
+    printable,
+    some,
+)
 
 logger = logging.getLogger(__name__)
 
-_SMALL_OUTPUT = 9  # A model may write a grid of up to this many cells by chance.
-
 Submission: TypeAlias = dict[str, list[tuple[Grid, Grid]]]
-ANSWER_FORM = '{"attempt_1": grid, "attempt_2": grid}'
-NO_GRID: Grid = np.zeros((0, 0), np.uint8)  # Stands for an attempt that is missing or invalid. It equals no solution.
-MAX_UNANSWERED = 100  # Test inputs of one task that numbered answers may skip.
 
-_FORM = "a row is TASK_0,|12|34| |56|78| under the header output_id,output"
-_LINES_TO_THE_HEADER = 20
+_ANSWER_FORM = '{"attempt_1": grid, "attempt_2": grid}'
+_ROW_FORM = "a row is TASK_0,|12|34| |56|78| under the header output_id,output"
+_EXPECTED = f"a submission is {{task_id: [{_ANSWER_FORM}, ...]}} in JSON, or CSV with the columns output_id and output"
 _OUTPUT_ID = re.compile(r"(.+)_([0-9]{1,9})")
+_NO_GRID: Grid = np.zeros((0, 0), np.uint8)  # Stands for an attempt that is missing or invalid. It equals no solution.
+_MAX_UNANSWERED = 100  # Test inputs of one task that numbered answers may skip.
+_LINES_TO_THE_HEADER = 20
+_SMALL_OUTPUT = 9  # A model may write a grid of up to this many cells by chance.
 
 
 def as_json(submission: Submission) -> dict[str, list[dict[str, list[list[int]]]]]:
@@ -59,22 +57,21 @@ def write_submission(path: Path | str, submission: Submission) -> None:
 
 def read_submission(path: Path | str) -> Submission:
     """Read a submission file, the one in a folder or zip archive, or a folder with a file for each task."""
-    path, collector = Path(path), Collector()
-    file = _only_submission(path) if is_container(path) else path
-    if file is None:
-        _read_task_files(path, collector)
+    path, collector = Path(path), _Collector()
+    entry = named_file(path) or _only_submission(path)
+    if entry:
+        _read_file(entry, collector)
     else:
-        _read_file(named_entry(file), collector)
+        _read_task_files(path, collector)
     for warning in collector.warnings():
-        logger.warning("%s: %s", file or path, warning)
+        logger.warning("%s: %s", entry.name if entry else path, warning)
     return collector.submission
 
 
 def submission_files(path: Path) -> list[Path]:
     """The files on the disk that `read_submission` may take answers from."""
-    if not is_container(path):
-        return [named_entry(path).file]
-    return [entry.file for entries in listings(path, []) for entry in entries if _is_json(entry) or _is_csv(entry)]
+    named = named_file(path)
+    return [entry.file for entry in ([named] if named else _possible_files(path))]
 
 
 def refuse_other_tasks(submission: Submission, tasks: TaskSet, name: str, source: str) -> None:
@@ -119,89 +116,8 @@ def _content(grid: Grid) -> tuple[tuple[int, ...], bytes]:
     return grid.shape, grid.tobytes()
 
 
-def _only_submission(path: Path) -> Path | None:
-    """The one file under `path` that holds all answers, if it is not a folder of files for each task."""
-    folders = [[entry for entry in entries if _is_json(entry) or _is_csv(entry)] for entries in listings(path, [])]
-    files = [entry for entries in folders for entry in entries]
-    for name in ("submission.json", "submission.csv"):
-        found = [entry.name for entry in files if entry.path.name.lower() == name]
-        if len(found) > 1:
-            raise UserError(f"{path}: holds {len(found)} files named {name}. Give one of {some(found, 10)}")
-        if found:
-            return Path(found[0])
-    alone = [entry for entries in folders if len(entries) == 1 for entry in entries]
-    if len(alone) == 1 and (len(files) == 1 or _is_whole(named_entry(Path(alone[0].name)))):
-        return Path(alone[0].name)
-    return None
-
-
-def _is_json(entry: SourceFile) -> bool:
-    return bool(JSON_SUFFIX.search(entry.path.name))
-
-
-def _is_csv(entry: SourceFile) -> bool:
-    return entry.path.suffix.lower() == ".csv"
-
-
-def _is_whole(entry: SourceFile) -> bool:
-    value = _read_json(entry) if _is_json(entry) else None
-    return isinstance(value, Mapping) and any(map(_are_answers, value.values()))
-
-
-def _read_json(entry: SourceFile) -> Any:
-    with reading(entry.name), entry.open() as stream:
-        return only_document(parse_documents(*open_text(stream, entry.name), entry.name), entry.name)
-
-
-def _read_file(entry: SourceFile, collector: "Collector") -> None:
-    with reading(entry.name), entry.open() as stream:
-        text, head = open_text(stream, entry.name)
-        if is_csv_submission(head) or (_is_csv(entry) and "," in head and not head.lstrip().startswith(("{", "["))):
-            parse_csv(read_lines(text, entry.name), entry.name, collector)
-            return
-        value = only_document(parse_documents(text, head, entry.name), entry.name)
-    if _are_answers(value):
-        value = {entry.stem: value}
-    if not isinstance(value, Mapping) or any(
-        isinstance(item, Mapping) and holds_pairs(item) for item in value.values()
-    ):
-        found = "tasks" if holds_pairs(value) else describe(value)
-        raise UserError(f"{entry.name}: holds {found}, but a submission is {{task_id: [{ANSWER_FORM}, ...]}}.")
-    for task_id, answers in value.items():
-        collector.add_json(task_id, answers, f"{entry.name}: task {task_id!r}")
-
-
-def _are_answers(value: Any) -> bool:
-    """Whether `value` is one task's list of answers."""
-    return isinstance(value, list) and any(
-        plain_key(key).startswith("attempt") for answer in value if isinstance(answer, Mapping) for key in answer
-    )
-
-
-def _read_task_files(path: Path, collector: "Collector") -> None:
-    """A file named for each task, as arc-agi-benchmarking writes them beside its results.json."""
-    origins: dict[str, SourceFile] = {}
-    others = []
-    for entry in (entry for entries in listings(path, []) for entry in entries):
-        value = _read_json(entry) if _is_json(entry) else None
-        if not (_are_answers(value) or (isinstance(value, list) and not any(value))):
-            others += [] if entry.stem == "results" else [str(entry.path)]
-        elif (first := origins.setdefault(entry.stem, entry)) is entry:
-            collector.add_json(entry.stem, value, entry.name)
-        else:
-            raise UserError(
-                f"{path}: both {first.name} and {entry.name} answer task {entry.stem!r}. "
-                f"Give a folder with one file for each task, such as {Path(first.name).parent}"
-            )
-    if not origins:
-        seen = f" Passed over: {some(others, 10)}." if others else ""
-        raise UserError(f"{path}: holds no submission.json, and no answer file for each task.{seen} Give the file.")
-    if others:
-        logger.warning("%s: passed over %s: %s.", path, count(len(others), "file"), some(others, 10))
-
-
-class Collector:
-    """Builds a submission, and gathers what to warn about."""
+class _Collector:
+    """Builds a submission, and gathers what to warn about. An attempt that is not a grid counts as wrong."""
 
     def __init__(self) -> None:
         self.submission: Submission = {}
@@ -212,12 +128,12 @@ class Collector:
     def add(self, task_id: str, answers: Mapping[int, Sequence[Any]], place: str) -> None:
         """`answers` has the attempts for each test input, by its number."""
         tests = max(answers, default=-1) + 1
-        if tests > len(answers) + MAX_UNANSWERED:
+        if tests > len(answers) + _MAX_UNANSWERED:
             raise UserError(
-                f"{place} answers test input {tests - 1:,} and skips over {MAX_UNANSWERED} before it, which is the "
+                f"{place} answers test input {tests - 1:,} and skips over {_MAX_UNANSWERED} before it, which is the "
                 "limit. Test inputs are numbered from 0 within each task."
             )
-        self.submission[task_id] = entries = [(NO_GRID, NO_GRID)] * tests
+        self.submission[task_id] = entries = [(_NO_GRID, _NO_GRID)] * tests
         for index, attempts in sorted(answers.items()):
             where = f"{task_id}[{index}]"
             grids = [self._grid(value, f"{where}.attempt_{at}") for at, value in enumerate(attempts[:2], 1)]
@@ -229,7 +145,7 @@ class Collector:
 
     def add_json(self, task_id: str, value: Any, place: str) -> None:
         """A task's list of answers. ARC Prize's attempts are objects, which also give their test input's number."""
-        entries = [] if value is None else parse_list(value, place, f"{ANSWER_FORM}, one for each test input")
+        entries = [] if value is None else parse_list(value, place, f"{_ANSWER_FORM}, one for each test input")
         answers = [_attempts(entry, f"{place}: [{index}]") for index, entry in enumerate(entries)]
         numbers = [_pair_index(attempts, index) for index, attempts in enumerate(answers)]
         if len(set(numbers)) < len(numbers):
@@ -255,17 +171,17 @@ class Collector:
         except UserError as error:
             self._invalid.append(place)
             self._first_cause = self._first_cause or str(error)
-            return NO_GRID
+            return _NO_GRID
 
 
 def _attempts(entry: Any, place: str) -> list[Any]:
     if entry in (None, {}, []):
         return [None]
-    fields = parse_fields(entry, place, f"an answer is {ANSWER_FORM}")
+    fields = parse_fields(entry, place, f"an answer is {_ANSWER_FORM}")
     if "attempt1" not in fields and "attempt2" not in fields:
-        raise UserError(f'{place} has no "attempt_1", but an answer is {ANSWER_FORM}.')
+        raise UserError(f'{place} has no "attempt_1", but an answer is {_ANSWER_FORM}.')
     if "attempt0" in fields:
-        raise UserError(f'{place} has an "attempt_0", but attempts are numbered from 1: {ANSWER_FORM}.')
+        raise UserError(f'{place} has an "attempt_0", but attempts are numbered from 1: {_ANSWER_FORM}.')
     later = [value for key, value in fields.items() if re.fullmatch(r"attempt(?![12]$)\d+", key)]
     if "attempt2" not in fields and not later:
         return [fields["attempt1"]]
@@ -291,55 +207,131 @@ def _answer(attempt: Any) -> Any:
     return answer
 
 
-def parse_csv(lines: Iterator[tuple[int, str]], name: str, collector: "Collector") -> None:
+def _possible_files(path: Path) -> list[SourceFile]:
+    entries = itertools.chain.from_iterable(listings(path, []))
+    return [entry for entry in entries if JSON_SUFFIX.search(entry.path.name) or entry.path.suffix.lower() == ".csv"]
+
+
+def _only_submission(path: Path) -> SourceFile | None:
+    """The one file under `path` that holds all answers, if it is not a folder of files for each task."""
+    files = _possible_files(path)
+    for name in ("submission.json", "submission.csv"):
+        found = [entry for entry in files if entry.path.name.lower() == name]
+        if len(found) > 1:
+            choices = some([entry.name for entry in found], 10)
+            raise UserError(f"{path}: holds {len(found)} files named {name}. Give one of {choices}")
+        if found:
+            return found[0]
+    return files[0] if len(files) == 1 else None
+
+
+def _read_file(entry: SourceFile, collector: _Collector) -> None:
+    with entry.open() as stream:
+        text = Text(stream, entry.name)
+        if not text.is_json:
+            _read_csv(text, collector)
+            return
+        value = text.only_value(_EXPECTED)
+    if _are_answers(value):
+        value = {entry.stem: value}
+    if not _is_submission(value):
+        raise UserError(f"{entry.name}: holds {'tasks' if holds_pairs(value) else outline(value)}, but {_EXPECTED}.")
+    for task_id, answers in value.items():
+        collector.add_json(task_id, answers, f"{entry.name}: task {task_id!r}")
+
+
+def _is_submission(value: Any) -> bool:
+    """Whether `value` looks like a submission, even a faulty one."""
+    if not isinstance(value, Mapping):
+        return False
+    if any(_are_answers(member) or _are_answers([member]) for member in value.values()):
+        return True
+    return all(isinstance(member, list | None) for member in value.values()) and not holds_pairs(value)
+
+
+def _are_answers(value: Any) -> bool:
+    """Whether `value` is one task's list of answers."""
+    return isinstance(value, list) and any(
+        plain_key(key).startswith("attempt") for answer in value if isinstance(answer, Mapping) for key in answer
+    )
+
+
+def _read_task_files(path: Path, collector: _Collector) -> None:
+    """A file named for each task, as arc-agi-benchmarking writes them beside its results.json."""
+    origins: dict[str, SourceFile] = {}
+    others = []
+    for entry in itertools.chain.from_iterable(listings(path, [])):
+        value = None
+        if JSON_SUFFIX.search(entry.path.name):
+            with entry.open() as stream:
+                value = Text(stream, entry.name).only_value(f"a task's answers are [{_ANSWER_FORM}, ...]")
+        if not (_are_answers(value) or (isinstance(value, list) and not any(value))):
+            others += [] if entry.stem == "results" else [str(entry.path)]
+        elif (first := origins.setdefault(entry.stem, entry)) is entry:
+            collector.add_json(entry.stem, value, entry.name)
+        else:
+            raise UserError(
+                f"{path}: both {first.name} and {entry.name} answer task {entry.stem!r}. "
+                f"Give a folder with one file for each task, such as {Path(first.name).parent}"
+            )
+    if not origins:
+        seen = f" Passed over: {some(others, 10)}." if others else ""
+        raise UserError(f"{path}: holds no submission.json, and no answer file for each task.{seen} Give the file.")
+    if others:
+        logger.warning("%s: passed over %s: %s.", path, count(len(others), "file"), some(others, 10))
+
+
+def _read_csv(text: Text, collector: _Collector) -> None:
+    """Kaggle 2020's form."""
     tasks: dict[str, dict[int, list[Any]]] = defaultdict(dict)
-    for place, output_id, output in _rows(lines, name):
+    for place, output_id, output in _csv_rows(text):
         if not (match := _OUTPUT_ID.fullmatch(output_id)) or "\ufffd" in output_id:
-            raise UserError(f"{place}: the output_id is {describe(output_id)}, but {_FORM}, in UTF-8.")
+            raise UserError(f"{place}: the output_id is {describe(output_id)}, but {_ROW_FORM}, in UTF-8.")
         answers, index = tasks[match[1]], int(match[2])
         if index in answers:
             raise UserError(f"{place}: {output_id!r} has a row already. Remove one.")
-        answers[index] = [_grid(attempt) for attempt in output.split()] or [[]]
+        answers[index] = [_csv_grid(attempt) for attempt in output.split()] or [[]]
     if not tasks:
-        raise UserError(f"{name}: holds no answers, but {_FORM}.")
+        raise UserError(f"{text.name}: holds no answers, but {_ROW_FORM}.")
     for task_id, answers in tasks.items():
-        collector.add(task_id, answers, f"{name}: task {task_id!r}")
+        collector.add(task_id, answers, f"{text.name}: task {task_id!r}")
 
 
-def _grid(text: str) -> Any:
+def _csv_grid(text: str) -> Any:
     if not re.fullmatch(r"\|?[0-9][0-9|]*", text):
         return text
     return [list(map(int, row)) for row in text.strip("|").split("|")]
 
 
-def _rows(lines: Iterator[tuple[int, str]], name: str) -> Iterator[tuple[str, str, str]]:
+def _csv_rows(text: Text) -> Iterator[tuple[str, str, str]]:
     """The place, output_id and output of each row."""
+    lines = text.lines()
     head = list(itertools.islice(lines, _LINES_TO_THE_HEADER))
-    start, delimiter, header = _header(head, name)
+    start, delimiter, header = _header(head, text)
     columns = [header.index("outputid"), header.index("output")]
     for number, line in itertools.chain(head[start:], lines):
-        place = f"{name}: line {number}"
-        cells = _cells(line, delimiter, place)
+        place = f"{text.name}: line {number}"
+        try:
+            cells = _cells(line, delimiter)
+        except csv.Error as error:
+            raise UserError(f"{place} is not CSV ({error}): {_ROW_FORM}.") from None
         if not any(cells) or list(map(plain_key, cells)) == header:
             continue
         if len(cells) <= max(columns) or any(cells[len(header) :]):
-            raise UserError(f"{place} has {count(len(cells), 'column')}, but {_FORM}.")
+            raise UserError(f"{place} has {count(len(cells), 'column')}, but {_ROW_FORM}.")
         yield place, cells[columns[0]], cells[columns[1]]
 
 
-def _header(head: list[tuple[int, str]], name: str) -> tuple[int, str, list[str]]:
+def _header(head: list[tuple[int, str]], text: Text) -> tuple[int, str, list[str]]:
     """How many lines come before the rows, the delimiter, and the columns' names. The header may be missing."""
-    for (index, (number, line)), delimiter in itertools.product(enumerate(head), ",;\t"):
-        cells = _cells(line, delimiter, f"{name}: line {number}")
+    for (index, (_, line)), delimiter in itertools.product(enumerate(head), ",;\t"):
+        cells = _cells(line[:1000], delimiter)  # A file of another kind may have lines that are too long for CSV.
         if {"outputid", "output"} <= set(names := list(map(plain_key, cells))):
             return index + 1, delimiter, names
         if len(cells) == 2 and _OUTPUT_ID.fullmatch(cells[0]) and cells[1][:1] in ("|", ""):
             return index, delimiter, ["outputid", "output"]
-    raise UserError(f"{name}: has no columns output_id and output. In a CSV submission, {_FORM}.")
+    raise text.refusal(_EXPECTED)
 
 
-def _cells(line: str, delimiter: str, place: str) -> list[str]:
-    try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-    except csv.Error as error:
-        raise UserError(f"{place} is not CSV ({error}): {_FORM}.") from None
+def _cells(line: str, delimiter: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]

@@ -98,7 +98,24 @@ def describe(value: Any) -> str:
     if is_list(value):
         return "a list"
     text = json.dumps(value) if value is None or isinstance(value, str | bool) else str(value)
-    return ("the text " if isinstance(value, str) else "") + (text if len(text) <= 40 else text[:37] + "...")
+    return ("the text " if isinstance(value, str) else "") + shorten(text)
+
+
+def outline(value: Any) -> str:
+    """As `describe`, with an object's keys and a list's first item."""
+    if isinstance(value, Mapping) and value:
+        return f"an object with {names_of('key', list(value))}"
+    if isinstance(value, list) and value and isinstance(value[0], Mapping):
+        return f"a list that begins with {outline(value[0])}"
+    return describe(value)
+
+
+def names_of(noun: str, names: Sequence[Any]) -> str:
+    return f"the {noun}{'s' * (len(names) != 1)} {some([shorten(repr(name)) for name in names], 8)}"
+
+
+def shorten(text: str) -> str:
+    return text if len(text) <= 40 else text[:37] + "..."
 
 
 def count(number: int, noun: str) -> str:

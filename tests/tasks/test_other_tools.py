@@ -149,7 +149,7 @@ def test_kaggle_2020s_csv_is_scored_on_two_attempts(tmp_path):
     three = write(tmp_path / "three.csv", "output_id,output\na_0,|0| |81| |0| \nb_0,|0| |8|22| |82| \n")
     result, lines = score(three, case / "tasks")
     assert result == 0.5 and "b[0].attempt_2 row 1 has 2 cells" in lines[0] and "beyond the two" in lines[1]
-    assert "a submission in CSV" in refusal(three)
+    assert "a table with the columns 'output_id', 'output'" in refusal(three)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from arcring.errors import UserError
 from arcring.tasks import documents
 from arcring.tasks.sources import load_source
+from arcring.tasks.submission import read_submission
 from tests.tasks.samples import (
     EXAMPLES,
     as_lists,
@@ -172,13 +173,13 @@ BROKEN = [
     (('{"caf\xe9": ' + CROP + "}").encode("cp1252"), "bytes that are not UTF-8"),
     (barc_line(example("crop")) + "\n" + barc_line(example("fall"))[:-20], "line 3, column"),
     (barc_line(example("crop")) + '{"examples": [[[[1]], [[12]]]]}', "line 2: examples[0].output row 0"),
-    ('{"a": 1}\n{"a": 2}\n' + barc_line(example("crop")), "line 1 holds an object with the keys 'a' and no task"),
+    ('{"a": 1}\n{"a": 2}\n' + barc_line(example("crop")), "line 1 holds an object with the key 'a', but a task is"),
     (CROP[:200], "the JSON is cut short"),
     (gzip.compress(CROP.encode())[:-12], "damaged or cut short"),
     ("", "the file is empty"),
     ("{}", "holds only {}"),
-    (f"```json\n{CROP}\n```", "line 1, column 1: not valid JSON at '```json': Expecting value"),
-    (f"// saved\n{CROP}", "line 1, column 1: not valid JSON at '// saved': Expecting value"),
+    (f"```json\n{CROP}\n```", "holds text that begins with '```json' and is not JSON"),
+    (f"[\n// saved\n{CROP}]", "line 2, column 1: not valid JSON at '// saved': Expecting value"),
     (
         '{\n"train": [],\n"test": [],}',
         "line 3, column 1",
@@ -240,6 +241,46 @@ def test_a_source_without_tasks_says_what_it_is(tmp_path):
     assert "gone.json: cannot be read" in refusal(str(tmp_path))
 
 
+ALPACA = {"instruction": "Add them.", "input": "1, 2", "output": "3"}
+OTHER_FILES = {
+    "one-column.csv": ("output\n|20| |00|\n", "a table with the column 'output',"),
+    "iris.tsv": ('"length"\twidth\r\n5.1\t3.5\r\n', "a table with the columns 'length', 'width',"),
+    "alpaca.jsonl": (
+        2 * (json.dumps(ALPACA) + "\n"),
+        "JSON Lines that begin with an object with the keys 'instruction'",
+    ),
+    "tokens.jsonl": (2 * '{"ids": [1, 2]}\n', "JSON Lines that begin with an object with the key 'ids',"),
+    "alpaca.json": ([ALPACA], "a list that begins with an object with the keys 'instruction', 'input', 'output',"),
+    "config.json": ({"width": 3, "model": {"layers": 2}}, "an object with the keys 'width', 'model',"),
+    "page.json": ("\n<!DOCTYPE html>\n<html>", "text that begins with '<!DOCTYPE html>'"),
+    "settings.toml": ("[model]\nwidth = 3", "text that begins with '[model]'"),
+    "book.txt": ("word " * 100_000, "text that begins with 'word word"),
+    "picture.png": (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary data"),
+    "data.arrow": (b"ARROW1\0\0", "an Arrow or Parquet table"),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_FILES)
+def test_a_file_of_another_kind_is_told_what_it_holds_and_what_is_expected(tmp_path, name):
+    content, found = OTHER_FILES[name]
+    path = write(tmp_path / name, content)
+    for read, expected in ((load_source, 'a task is {"train"'), (read_submission, "the columns output_id and output")):
+        with pytest.raises(UserError) as caught:
+            read(path)
+        assert str(caught.value).startswith(f"{path}: holds {found}") and expected in str(caught.value)
+
+
+def test_too_many_small_pairs_are_refused_before_they_are_parsed(tmp_path, monkeypatch):
+    path = write(tmp_path / "a.json", "[" + '{"input":[[1]],"output":[[2]]},' * 999_999 + json.dumps(PAIR) + "]")
+    monkeypatch.setattr(json, "loads", None)
+    assert "has 5,000,001 lists and objects, over the limit of 5,000,000" in refusal(path)
+
+
+def test_running_out_of_memory_names_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(json, "loads", lambda *_, **__: bytearray(1 << 60))
+    assert "a.json: there is not enough memory to read it. Split it" in refusal(write(tmp_path / "a.json", CROP))
+
+
 def test_archives_that_unpack_out_of_all_proportion_are_refused(tmp_path):
     spaces = b" " * (1 << 20)
     assert "over 500 times" in refusal(write_zip(tmp_path / "a.zip", {"a.json": spaces * 16}))
@@ -251,7 +292,7 @@ def test_size_depth_and_file_count_have_limits(tmp_path, monkeypatch):
     assert "nested over 32 deep" in refusal(str(tmp_path / "deep"))
     monkeypatch.setattr(documents, "MAX_FILES", 2)
     assert "holds over 2 files" in refusal(str(EXAMPLES))
-    monkeypatch.setattr(documents, "MAX_DOCUMENT", 400)
+    monkeypatch.setattr(documents, "MAX_CHARACTERS", 400)
     for content in (CROP, example("crop")):
         assert "over the limit" in refusal(write(tmp_path / "a.json", content))
     assert len(load_source(write(tmp_path / "a.jsonl", barc_line(example("crop")) * 10))) == 10
