@@ -44,6 +44,13 @@ def score_submission(submission: Submission, tasks: TaskSet, leaked: Collection[
     return scores | ({"leaked": {"tasks": len(seen), "score": _mean_share(_solved(submission, seen))}} if seen else {})
 
 
+def task_scores(submission: Submission, tasks: TaskSet) -> list[dict[str, Any]]:
+    """The id and score of each task that has all its solutions."""
+    scored = _scorable(tasks)
+    solved = _solved(submission, scored)
+    return [{"id": task.id, "score": sum(tests) / len(tests)} for task, tests in zip(scored, solved, strict=True)]
+
+
 def describe_by_size(by_size: Sequence[Mapping[str, Any]]) -> str:
     """The `by_size` of `score_submission` as one line for a log."""
     groups = []
