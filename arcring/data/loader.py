@@ -1,22 +1,25 @@
 """Preparing batches ahead of the device, in DataLoader workers or else in a thread."""
 
 import gc
-import shutil
+import os
+import pickle
 import signal
+import sys
+import tempfile
 import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from pathlib import Path
-from typing import Generic, TypeVar
+from multiprocessing.resource_sharer import DupFd
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from arcring.data.batches import MicroBatch
-from arcring.errors import ArcringError, UserError
+from arcring.errors import ArcringError
 from arcring.runtime.stopping import SIGNALS, die_with_parent
 from arcring.runtime.world import World, cores_per_rank
 
@@ -26,17 +29,11 @@ Result = TypeVar("Result")
 AHEAD = 2
 """Batches that each worker keeps ready."""
 MOST_WORKERS = 8
-SHARED_MEMORY = Path("/dev/shm")
-SHARED_BYTES_PER_WORKER = 128 << 20
-"""Room for a worker's batches of about 100,000 tokens, and as much again for NCCL."""
 
 
 def default_workers(world: World) -> int:
-    """On a GPU, the rank's spare cores, as far as shared memory holds their batches. A CPU has no spare cores."""
-    if world.device.type == "cpu":
-        return 0
-    room = shutil.disk_usage(SHARED_MEMORY).free // (world.node_size * SHARED_BYTES_PER_WORKER)
-    return min(cores_per_rank(world.node_size) - 1, MOST_WORKERS, room)
+    """On a GPU, the rank's spare cores. A CPU has none to spare."""
+    return 0 if world.device.type == "cpu" else min(cores_per_rank(world.node_size) - 1, MOST_WORKERS)
 
 
 def prefetch(prepare: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result]:
@@ -114,18 +111,39 @@ class _Batches(Dataset, Generic[Item]):
     def __init__(self, prepare: Callable[[Item], MicroBatch]) -> None:
         self._prepare = prepare
 
-    def __getitem__(self, item: Item) -> tuple[Item, MicroBatch] | ArcringError:
+    def __getitem__(self, item: Item) -> "_Handover | ArcringError":
         try:
-            micro = self._prepare(item)
+            return _Handover((item, self._prepare(item)))
         except ArcringError as error:  # Raised here, it would come back with a traceback in its message.
             return error
-        try:  # DataLoader would do this later, in a thread whose failure leaves the rank waiting for ever.
-            return item, micro.map(torch.Tensor.share_memory_)
-        except RuntimeError as error:
-            return UserError(
-                f"{SHARED_MEMORY} has no room for the data workers' batches ({error}). "
-                "Enlarge it, as with docker's --shm-size 8g, or lower --data-workers."
-            )
+
+
+class _Handover:
+    """A worker's result in an anonymous file, which turns back into the result when the rank receives it.
+
+    DataLoader would pass the tensors through /dev/shm, which Docker limits to 64 MB by default.
+    """
+
+    def __init__(self, result: object) -> None:
+        with os.fdopen(os.memfd_create("batch"), "wb") if sys.platform == "linux" else tempfile.TemporaryFile() as file:
+            _TensorPickler(file, protocol=5).dump(result)
+            self._file = DupFd(file.fileno())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive, (self._file,)
+
+
+class _TensorPickler(pickle.Pickler):
+    """Tensors go as arrays, which are read straight into their memory while other threads run."""
+
+    def reducer_override(self, value: object) -> Any:
+        return (torch.from_numpy, (value.numpy(),)) if isinstance(value, torch.Tensor) else NotImplemented
+
+
+def _receive(handle: DupFd) -> object:
+    with os.fdopen(handle.detach(), "rb") as file:
+        file.seek(0)
+        return pickle.load(file)
 
 
 def _start_worker(_number: int) -> None:

@@ -1,0 +1,22 @@
+import shutil
+from types import SimpleNamespace
+
+import torch
+
+from arcring.data import loader
+from arcring.runtime.world import World
+
+
+def test_a_gpu_has_workers_whose_batches_need_no_room_in_dev_shm(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=64 << 20, free=64 << 20))
+    monkeypatch.setattr(loader, "cores_per_rank", lambda node_size: 4)
+    assert loader.default_workers(World(torch.device("cuda"))) == 3
+
+    def prepare(item):
+        return {"tokens": torch.arange(item * 10_000, dtype=torch.int16).reshape(item * 5_000, 2).T}
+
+    with loader.load_batches(prepare, range(4), 2, torch.device("cpu")) as batches:
+        received = list(batches)
+    assert [item for item, _ in received] == [0, 1, 2, 3]
+    for item, batch in received:
+        assert torch.equal(batch["tokens"], prepare(item)["tokens"]) and not batch["tokens"].is_shared()
