@@ -1,15 +1,10 @@
 """Checks before step 1, which refuse a job that could not run or could not keep its work."""
 
 import errno
-import importlib.util
 import logging
 import os
 import re
-import shutil
 import socket
-import subprocess
-import sys
-import sysconfig
 import time
 import uuid
 from contextlib import suppress
@@ -95,33 +90,19 @@ def require_shared(run_dir: Path, world: World) -> None:
 
 
 def require_compiler(device: torch.device) -> None:
-    """torch.compile builds C++ for a CPU. For a GPU, Triton builds its launchers in C."""
-    if "1" in (os.environ.get("TORCHDYNAMO_DISABLE"), os.environ.get("TORCH_COMPILE_DISABLE")):
+    """Try torch.compile on one addition. On a GPU that Inductor does not support, turn it off instead."""
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 7:
+        logger.warning("torch.compile needs a GPU of compute capability 7.0 or more, so this run is not compiled")
+        torch.compiler.set_stance("force_eager")
         return
-    if device.type == "cuda":
-        language, variable, default = "C", "CC", "gcc" if shutil.which("gcc") or not shutil.which("clang") else "clang"
-        if importlib.util.find_spec("triton") is None:
-            raise UserError("--compile needs Triton on a GPU. Install it, or use --no-compile.")
-    else:
-        language, variable, default = "C++", "CXX", "clang++" if sys.platform == "darwin" else "g++"
-    compiler, headers = os.environ.get(variable, default), sysconfig.get_path("include")
-
-    def accepts(source: str) -> bool:
-        command = [compiler, "-fsyntax-only", "-I", headers, "-x", language.lower(), "-"]
-        with suppress(OSError):
-            return subprocess.run(command, input=source, text=True, capture_output=True).returncode == 0
-        return False
-
-    if not accepts("#include <stdlib.h>"):
+    try:
+        torch.compile(lambda tensor: tensor + 1)(torch.zeros(2, device=device))
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0]
         raise UserError(
-            f"--compile needs a {language} compiler, but {compiler} is missing or does not work. "
-            f"Install one (build-essential on Debian), name one in {variable}, or use --no-compile."
-        )
-    if not accepts("#include <Python.h>"):
-        raise UserError(
-            f"--compile needs Python's headers, but there is no Python.h in {headers}. "
-            "Install them (python3-dev on Debian), or use --no-compile."
-        )
+            f"--compile does not work here ({cause}). It needs a C++ compiler and Python's headers (build-essential "
+            "and python3-dev on Debian), and Triton on a GPU. Install them, or use --no-compile."
+        ) from None
 
 
 def _probe_path(folder: Path) -> Path:

@@ -2,8 +2,6 @@
 
 import errno
 import os
-import shutil
-import sysconfig
 import threading
 from functools import partial
 from pathlib import Path
@@ -15,8 +13,6 @@ from arcring.errors import UserError
 from arcring.files import user_path
 from arcring.training import preflight
 from tests.runs.jobs import ending, launch, refused
-
-CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("url", ["gs://bucket/run", "s3://b", "git+ssh://host/x", "simplecache::s3://b", "FILE:///x"])
@@ -90,28 +86,22 @@ def test_ranks_must_see_one_run_folder_if_only_after_a_while(tiny, tmp_path):
     assert ending(folders[0] / "run") == ("finished", 1)
 
 
+def name_no_compiler(_rank):
+    """The ranks are forked after torch has read $CXX."""
+    torch._inductor.config.cpp.cxx = ("no-such-compiler",)
+
+
 @pytest.mark.parametrize("more", [[], ["--dry-run"]])
 def test_compiling_without_a_compiler_is_refused(tiny, run, more):
-    message = refused(*tiny, "--out-dir", run, "--compile", *more, env={"CXX": "no-such-compiler"})
+    message = refused(*tiny, "--out-dir", run, "--compile", "--steps", 1, *more, hooks=[name_no_compiler])
     assert "C++ compiler" in message and "no-such-compiler" in message and not (run / "status.json").exists()
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="g++ is absent")
-def test_compiling_needs_pythons_headers(monkeypatch, tmp_path):
-    monkeypatch.delenv("CXX", raising=False)
-    monkeypatch.setattr(sysconfig, "get_path", lambda name: str(tmp_path))
-    with pytest.raises(UserError, match=r"no Python\.h"):
-        preflight.require_compiler(CPU)
-    (tmp_path / "Python.h").touch()
-    preflight.require_compiler(CPU)
-
-
-def test_a_gpu_needs_triton_and_a_c_compiler(monkeypatch):
-    monkeypatch.setenv("CC", "false")
-    for found, named in [(None, "needs Triton"), (object(), "needs a C compiler, but false")]:
-        monkeypatch.setattr(preflight.importlib.util, "find_spec", lambda name, found=found: found)
-        with pytest.raises(UserError, match=named):
-            preflight.require_compiler(torch.device("cuda"))
+def test_a_gpu_that_inductor_refuses_runs_uncompiled(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (6, 0))
+    with torch.compiler.set_stance("default"):  # Leaving the block undoes the change.
+        preflight.require_compiler(torch.device("cuda"))
+        assert not torch.compile(lambda _: torch.compiler.is_compiling(), backend="eager")(torch.zeros(1))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
