@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import math
+import mmap
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -24,8 +25,6 @@ STATUS_FILE = "status.json"
 AXES = ("step", "tokens", "elapsed_s")  # Every line of metrics.jsonl has these.
 
 Record = dict[str, Any]
-
-_BLOCK_BYTES = 1 << 16
 
 
 class MetricsLog:
@@ -93,35 +92,20 @@ def last_record(run_dir: Path, step: int) -> Record:
 
 
 def _find_step(file: BinaryIO, step: int) -> tuple[int, list[Record]]:
-    """Where the lines up to `step` end, and those of the last such step. Reads from the end, and no further."""
-    end, found = 0, list[Record]()
-    for line_end, line in _lines_backwards(file):
-        record = _decode(line)
-        if record is None or not isinstance(record.get("step"), int) or record["step"] > step:
-            continue
-        if found and record["step"] != found[0]["step"]:
-            break
-        end, found = end or line_end, [record, *found]
+    """Where the lines up to `step` end, and those of the last such step. Only the end of the log is read."""
+    if not file.seek(0, os.SEEK_END):
+        return 0, []
+    with mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as log:
+        end, found, start = 0, list[Record](), log.rfind(b"\n") + 1
+        while stop := start:
+            start = log.rfind(b"\n", 0, stop - 1) + 1
+            record = _decode(log[start:stop])
+            if record is None or not isinstance(record.get("step"), int) or record["step"] > step:
+                continue
+            if found and record["step"] != found[0]["step"]:
+                break
+            end, found = end or stop, [record, *found]
     return end, found
-
-
-def _lines_backwards(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
-    """Each line that has its newline, last first, with the offset after it."""
-    size = position = end = file.seek(0, os.SEEK_END)
-    pieces: list[bytes] = []  # Of the line that ends at `end`, last first.
-    end += 1  # What follows the last newline is no line.
-    while position:
-        start = file.seek(max(0, position - _BLOCK_BYTES))
-        first, *others = file.read(position - start).split(b"\n")
-        for piece in reversed(others):
-            line, pieces = b"".join([piece, *reversed(pieces)]), []
-            if end <= size:
-                yield end, line
-            end -= len(line) + 1
-        pieces.append(first)
-        position = start
-    if end <= size:
-        yield end, b"".join(reversed(pieces))
 
 
 def iterate_records(path: Path) -> Iterator[Record]:

@@ -43,9 +43,7 @@ def test_a_resume_reads_only_the_end_of_the_log_and_keeps_the_file(tmp_path, mon
     assert len(decoded) == 7 and path.stat().st_ino == inode
 
 
-@pytest.mark.parametrize("block", [1, 7, 50])
-def test_lines_that_are_cut_off_can_be_kept(tmp_path, monkeypatch, block):
-    monkeypatch.setattr(records, "_BLOCK_BYTES", block)
+def test_lines_that_are_cut_off_can_be_kept(tmp_path):
     path = write_steps(tmp_path, [2, 4, 6])
     whole = path.read_bytes() + b"\0\0\n\0"
     for step in range(8):
