@@ -16,8 +16,7 @@ import tyro
 from arcring.bench.launch import refuse_flags_of_runs, restore_signals
 from arcring.bench.parity import Tensors, compare_dumps, compare_steps, differences, tolerance_for, write_dump
 from arcring.bench.workload import new_setup
-from arcring.config.reading import PRESETS
-from arcring.config.request import Request
+from arcring.config.request import PRESETS, Request
 from arcring.config.settings import require
 from arcring.errors import ArcringError, UserError
 from arcring.files import user_path

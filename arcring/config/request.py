@@ -1,26 +1,37 @@
-"""What a command asks for, and how that combines with the defaults or with a saved run."""
+"""What a command asks for in flags and settings files, and how that combines with the defaults or a saved run."""
 
 import io
+import json
 import logging
+import os
 import sys
+import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from importlib import resources
 from typing import Any, Self, TypeVar
 
 import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
 
 from arcring.config.plugins import as_given
-from arcring.config.reading import PRESETS, read_config
 from arcring.config.settings import LaunchSettings, Settings, check_limits, flag, require
-from arcring.config.values import Values, build, build_groups, check_values, flatten, without_launch
+from arcring.config.values import Values, build, build_groups, check_values, flatten, typed, without_launch
 from arcring.errors import UserError
+from arcring.files import user_path
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+FORMAT = 1
+MAX_FILE_BYTES = 1 << 20
+PRESETS = {
+    file.name.removesuffix(".toml"): file
+    for file in sorted(resources.files("arcring.presets").iterdir(), key=lambda file: file.name)
+    if file.name.endswith(".toml")
+}
 LENGTHS = ("steps", "train_minutes", "train_tokens", "epochs")  # Each wins over those after it.
 
 _NONE = PrimitiveConstructorSpec(
@@ -42,6 +53,8 @@ class Request:
     flags: Values
     """Only the flags that the command names."""
     config_values: Values
+    origins: Mapping[str, str] = field(default_factory=dict)
+    """The preset or file that gives each of `config_values`: that of --config, or one that it extends."""
 
     @classmethod
     def parse(cls, argv: Sequence[str], quiet: bool = False) -> Self:
@@ -54,7 +67,7 @@ class Request:
 
     @classmethod
     def _with_config(cls, flags: Values) -> Self:
-        return cls(flags, {} if flags.get("config") is None else read_config(flags["config"]))
+        return cls(flags, {}) if flags.get("config") is None else cls(flags, *read_config(flags["config"]))
 
     @property
     def config(self) -> str | None:
@@ -77,12 +90,15 @@ class Request:
     def resumed(self, saved: Settings, saved_config: str | None, saved_config_values: Values) -> Settings:
         """The saved settings, then the file's lines that were edited since the run last read it, then the flags.
 
-        A line that is as it was must not undo the run's earlier flags. A run's own preset never counts as edited,
-        though a later release may have tuned it.
+        A line that is as it was must not undo the run's earlier flags. The lines of a run's own preset, or of one that
+        its file extends, never count as edited, though a later release may have tuned them.
         """
         values, lines = without_launch(flatten(saved)), without_launch(self.config_values)
-        own_preset = self.config == saved_config and self.config in PRESETS
-        old_lines = lines if own_preset or self.config is None else without_launch(saved_config_values)
+        old_lines = {} if self.config is None else without_launch(saved_config_values)
+        if self.config == saved_config:
+            of_presets = {name: value for name, value in lines.items() if self.origins.get(name) in PRESETS}
+            self._point_out_other_preset(of_presets, old_lines)
+            old_lines |= of_presets
         edited = {name: value for name, value in lines.items() if (name, value) not in old_lines.items()}
         launch = {name: value for name, value in self.config_values.items() if name not in lines}
         # An equal value changes nothing, except that the file's name of a plugin may be imported.
@@ -104,6 +120,15 @@ class Request:
                 require(settings.episodes, "min_context_pairs", 0, settings.episodes.most_context_pairs + 1)
         return settings
 
+    def _point_out_other_preset(self, of_presets: Values, old_lines: Values) -> None:
+        changed = [name for name, value in of_presets.items() if (name, value) not in old_lines.items()]
+        if (changed := [name for name in changed if name not in self.flags]) and self.config not in PRESETS:
+            logger.warning(
+                "%s now takes %s from the preset that it extends, but the run keeps its saved values. "
+                "To change them, set them in the file.",
+                *(self.config, ", ".join(changed)),
+            )
+
     def _point_out_idle_edits(self, edited: Values, deleted: Values, values: Values) -> None:
         """Say which edits of the file do not have the effect that their author may expect."""
         for name, value in deleted.items():
@@ -119,8 +144,10 @@ class Request:
         try:
             yield
         except UserError as error:
-            if str(error).startswith(tuple(f"{flag(name)} " for name in self.config_values.keys() - self.flags.keys())):
-                raise UserError(f"{self.config}: {error}") from None
+            for name in self.config_values.keys() - self.flags.keys():
+                if str(error).startswith(f"{flag(name)} "):
+                    origin = self.origins.get(name, self.config)
+                    raise UserError(f"{self.config if origin in PRESETS else origin}: {error}") from None
             raise
 
 
@@ -133,6 +160,54 @@ def _override(lower: Values, higher: Values) -> Values:
     """A length that `higher` gives replaces the one in `lower`, even if that one is of a kind that would win."""
     length = _length(higher)
     return lower | dict.fromkeys(LENGTHS[: LENGTHS.index(length[0])] if length else ()) | higher
+
+
+def read_config(name: str, extended_by: Sequence[str] = ()) -> tuple[Values, dict[str, str]]:
+    """The values of a preset or a TOML file over those of the one that it extends, and the origin of each."""
+    document = _read_toml(name, f"{extended_by[-1]} extends" if extended_by else "--config")
+    found = typed(document.pop("format", FORMAT), int, name, "format")
+    if found != FORMAT:
+        raise UserError(f"{name} has format {found!r}, but this arcring reads format {FORMAT}. Upgrade arcring.")
+    base = typed(document.pop("extends", None), str | None, name, "extends")
+    # Tables only group keys for the reader.
+    items = [
+        item for key, value in document.items() for item in (value.items() if type(value) is dict else [(key, value)])
+    ]
+    if any(key.strip("- ").lower() in ("config", "extends") for key, _ in items):
+        raise UserError(f'{name}: to build on a preset or another file, write extends = "NAME" above the first table.')
+    values = check_values(items, name)
+    if base is None:
+        if not values:
+            logger.warning("%s holds no settings", name)
+        return values, dict.fromkeys(values, name)
+    if base not in PRESETS:
+        base = os.path.realpath(user_path(name).parent / user_path(base))
+    if base in (chain := [*extended_by, name]):
+        raise UserError(f"{' extends '.join([*chain, base])}, which is a circle. Remove one `extends`.")
+    inherited, origins = read_config(base, chain)
+    if _length(values):  # A length of any kind replaces the inherited one.
+        inherited = {key: value for key, value in inherited.items() if key not in LENGTHS}
+    return inherited | values, origins | dict.fromkeys(values, name)
+
+
+def _read_toml(name: str, named_by: str) -> Values:
+    try:
+        with (PRESETS.get(name) or user_path(name)).open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UserError(
+            f"{named_by} {name}: {error.strerror}. Give a TOML file, or one of the presets {', '.join(PRESETS)}."
+        ) from None
+    if len(content) > MAX_FILE_BYTES:
+        raise UserError(f"{name} is over {MAX_FILE_BYTES >> 20} MiB, which no settings file is. Check the path.")
+    try:
+        text = content.decode(json.detect_encoding(content))  # It goes by the first bytes, so it suits any text.
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except UnicodeDecodeError as error:
+        line = 1 + content.count(b"\n", 0, error.start)
+        raise UserError(f"{name}: line {line} is not valid {error.encoding}. Save the file as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{name} is not valid TOML: {error}.") from None
 
 
 def parse_flags(options: type[T], command: str, argv: Sequence[str], quiet: bool = False) -> T:

@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from arcring.config.reading import PRESETS, read_config
-from arcring.config.request import Request
+from arcring.config.request import PRESETS, Request, read_config
 from arcring.config.settings import Settings
 from arcring.config.values import GROUPS, build, check_values, flatten
 from arcring.errors import UserError
@@ -57,9 +56,32 @@ def test_a_resume_takes_what_was_edited_in_its_file(tmp_path):
     assert (settings.optim.lr, settings.training.steps) == (0.25, 8)
 
 
+def test_a_file_extends_a_file_beside_it_which_extends_a_preset(tmp_path):
+    (base := tmp_path / "base.toml").write_text("extends = 'demo'\nlr = 0.5\nsteps = 9\nviews = 3")
+    (path := tmp_path / "a.toml").write_text("extends = 'base.toml'\nepochs = 2\nviews = 5")
+    values = flatten(Request.parse(["--config", str(path)]).fresh())
+    changes = {"config": str(path), "lr": 0.5, "views": 5, "epochs": 2, "train_tokens": None}
+    assert values == flatten(Request.parse(["--config", "demo"]).fresh()) | changes
+    base.write_text("batch_size = 0")
+    with pytest.raises(UserError, match=r"base\.toml: --batch-size is 0"):
+        Request.parse(["--config", str(path)]).fresh()
+
+
+def test_a_resume_takes_edits_of_an_extended_file_but_not_of_an_extended_preset(tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("arcring.config.request.logger.warning", lambda text, *parts: warnings.append(text % parts))
+    (base := tmp_path / "base.toml").write_text("extends = 'cpu'\nlr = 0.5")
+    (path := tmp_path / "a.toml").write_text("extends = 'base.toml'")
+    first = Request.parse(["--config", str(path)])
+    base.write_text("extends = 'demo'\nlr = 0.25")
+    settings = Request.parse(["--config", str(path)]).resumed(first.fresh(), first.config, first.config_values)
+    assert flatten(settings) == flatten(first.fresh()) | {"lr": 0.25}
+    assert len(warnings) == 1 and "views" in warnings[0] and "keeps its saved values" in warnings[0]
+
+
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_is_valid(name):
-    assert build(read_config(name)) != Settings()
+    assert build(read_config(name)[0]) != Settings()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
@@ -67,7 +89,8 @@ def test_every_preset_is_valid(name):
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, encoding, newline):
     text = "# größer\nformat = 1\n\nBatch-Size = 3.0\nLR = 1\nlr_schedule = 'Cosine'\nsteps = 'none'\n"
     (tmp_path / "a.toml").write_bytes(text.replace("\n", newline).encode(encoding))
-    assert read_config(str(tmp_path / "a.toml")) == {"batch_size": 3, "lr": 1.0, "lr_schedule": "cosine", "steps": None}
+    values, _ = read_config(str(tmp_path / "a.toml"))
+    assert values == {"batch_size": 3, "lr": 1.0, "lr_schedule": "cosine", "steps": None}
 
 
 @pytest.mark.parametrize(
@@ -92,6 +115,11 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, encoding, new
         ("lr = 1" + "0" * 400, "must be a number"),
         ("seed = 1" + "0" * 5000, "4300 digits"),
         ("format = 2", "has format 2"),
+        ("extends = 'a.toml'", "which is a circle"),
+        ("extends = 'cpuu'", "extends .*cpuu: No such file.*cpu-full"),
+        ("extends = ['cpu']", "must be text"),
+        ("config = 'cpu'", "write extends"),
+        ("[model]\nextends = 'cpu'", "above the first table"),
         ("a = " + "[" * 5000, "recursion depth"),
         ("#" * (2 << 20), "over 1 MiB"),
     ],
@@ -105,9 +133,9 @@ def test_a_bad_file_is_refused_with_its_name_and_the_cause(tmp_path, text, messa
 
 def test_an_empty_file_is_pointed_out(tmp_path, monkeypatch):
     warnings = []
-    monkeypatch.setattr("arcring.config.reading.logger.warning", lambda text, *parts: warnings.append(text % parts))
+    monkeypatch.setattr("arcring.config.request.logger.warning", lambda text, *parts: warnings.append(text % parts))
     (path := tmp_path / "a.toml").touch()
-    assert read_config(str(path)) == {} and warnings == [f"{path} holds no settings"]
+    assert read_config(str(path)) == ({}, {}) and warnings == [f"{path} holds no settings"]
 
 
 def test_an_unknown_preset_lists_the_presets():
