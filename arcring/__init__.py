@@ -11,8 +11,8 @@ _MODULES = {
     "ArcringError": "arcring.errors",
     "UserError": "arcring.errors",
     "Solver": "arcring.inference.solver",
-    "Tokenizer": "arcring.data.tokenizer",
-    "Transformer": "arcring.model.transformer",
+    "Tokenizer": "arcring.models.grid.tokenizer",
+    "Transformer": "arcring.models.grid.transformer",
     "fit": "arcring.training.fit",
 }
 

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from arcring.data.tokenizer import Tokenizer
-from arcring.model.transformer import Transformer
+from arcring.models.grid.tokenizer import Tokenizer
+from arcring.models.grid.transformer import Transformer
 
 
 class Mixture(nn.Module):
@@ -43,6 +43,37 @@ class Everything(Transformer):
             block.feed_forward = Mixture(block.feed_forward, self.settings.width)
         self.never_used = nn.Linear(3, 1)
         nn.init.constant_(self.never_used.weight, 0.5)
+
+    def fsdp_units(self):
+        return [*self.encoder, *self.decoder]
+
+
+class Looped(Transformer):
+    """It writes all cells at once, and has an output after each loop. The first loop has no gradient."""
+
+    one_shot = True
+
+    def __init__(self, settings, task_rows, dropout, loops=2):
+        super().__init__(settings, task_rows, dropout)
+        self.loops = loops
+
+    def fsdp_units(self):
+        return self.decoder
+
+    def forward(self, encoder_tokens, decoder_tokens, attention):
+        memory = self.encode(encoder_tokens, attention.encoder)
+        inputs, positions = self.embed(decoder_tokens)
+
+        def loop(x):
+            for block in self.decoder:
+                x = block(x + inputs, positions, attention.decoder, *memory, attention.cross)
+            return x
+
+        with torch.no_grad():
+            states = [loop(inputs)]
+        for _ in range(self.loops):
+            states.append(loop(states[-1]))
+        return [self.logits(x, decoder_tokens) for x in states[1:]]
 
 
 class ForwardOnly(nn.Module):
@@ -92,6 +123,12 @@ class MixesEpisodes(ForwardOnly):
 def with_z_loss(logits, targets, tokens):
     assert len(tokens) == len(targets) and (targets >= 0).all()
     return {"cross_entropy": F.cross_entropy(logits, targets, reduction="none"), "z": 0.1 * logits.logsumexp(1) ** 2}
+
+
+def by_symbol(logits, targets, tokens):
+    """Its terms differ between ranks and between micro-batches."""
+    losses = F.cross_entropy(logits, targets, reduction="none")
+    return {f"symbol{symbol}": losses * (targets == symbol) for symbol in targets.unique().tolist()}
 
 
 def border(rng):

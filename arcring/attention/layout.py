@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
-from itertools import accumulate, islice
+from itertools import accumulate, islice, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch import Tensor
 import arcring.attention  # Its `sharding` imports this module.
 from arcring.attention.balance import TOKEN_WORK, choose_ranks
 from arcring.attention.exchange import digest
-from arcring.attention.spans import Holding, Span, expand
+from arcring.attention.spans import Holding, Span, expand, intersect
 
 KINDS = ("contiguous", "zigzag", "balanced")
 
@@ -79,6 +79,21 @@ class Layout:
         Backward adds up the gradients of all ranks, so the job's loss is the sum of the ranks' losses.
         """
         return arcring.attention.sharding.gather(self, x, group)
+
+    def _split(self, parts: Sequence[Sequence[int]]) -> "Layout":
+        """For planning: the same tokens on the same ranks, with each sequence cut into ones of the lengths `parts`."""
+        finer = Layout([length for lengths in parts for length in lengths], self.ring_size, self.kind)
+        firsts = list(accumulate(map(len, parts), initial=0))
+        for rank in range(self.ring_size):
+            finer._holdings[rank] = {
+                number: [(first - start, last - start) for first, last in held]
+                for sequence, spans in self._holding(rank).items()
+                for number, (start, stop) in enumerate(
+                    pairwise(accumulate(parts[sequence], initial=0)), firsts[sequence]
+                )
+                if (held := intersect(spans, [(start, stop)]))
+            }
+        return finer
 
     def _place(self, holders: Iterable[Sequence[int]] | None) -> None:
         """Fix the ranks that share each sequence, unless the kind decides, and encode the layout as a tensor.

@@ -177,10 +177,7 @@ def _compare_on_link(
 
 
 def _count_plans(workload: Workload, ring_size: int, count: int) -> Iterator[Measurement]:
-    lengths = [
-        sorted(episode.lengths(workload.settings.model) for episode in episodes)
-        for episodes in workload.batches(count, PLAN_BATCH_SIZE)
-    ]
+    lengths = [sorted(workload.lengths(episodes)) for episodes in workload.batches(count, PLAN_BATCH_SIZE)]
     ours = [
         [
             ring_cost(*plan_layouts([pair[0] for pair in pairs], [pair[1] for pair in pairs], ring_size, kind))

@@ -41,7 +41,7 @@ Implement = Callable[[Workload, Problem], Implementation]
 
 
 def batch_problems(workload: Workload, episodes: list[Episode], kind: str | None = None) -> list[Problem]:
-    lengths = zip(*sorted(episode.lengths(workload.settings.model) for episode in episodes), strict=True)
+    lengths = zip(*sorted(workload.lengths(episodes)), strict=True)
     encoder, decoder = plan_layouts(next(lengths), next(lengths), workload.world.size, kind or workload.topology.layout)
     problems = [Problem(encoder, encoder, False), Problem(decoder, decoder, True), Problem(decoder, encoder, False)]
     return [problem for problem in problems if sum(problem.keys.lengths)]

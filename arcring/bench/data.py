@@ -10,7 +10,6 @@ from arcring.bench.results import Measurement
 from arcring.bench.workload import CommonOptions, Workload
 from arcring.data.batches import micro_batch
 from arcring.data.sampler import Sampler
-from arcring.data.tokenizer import Tokenizer
 from arcring.runtime.world import Topology
 
 BATCHES = 30
@@ -37,7 +36,7 @@ def _tokens_per_second(workload: Workload) -> float:
     sampler = Sampler(
         setup.sampler.corpus, settings.model, settings.episodes, settings.training.seed, setup.record.task_rows
     )
-    tokenizer = Tokenizer(settings.model)
+    tokenizer = workload.family.tokenizer
     for span in islice(setup.schedule.spans(0, 0), BATCHES):
         micro = micro_batch(sampler.episodes(span.start, span.stop), tokenizer, Topology(), settings.speed.token_budget)
         tokens += sum(len(batch.encoder) + len(batch.decoder) for batch in micro.passes)

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from arcring.bench.parity import TOLERANCES, tolerance_for
 from arcring.bench.results import Measurement, agreement, mean, ratio
@@ -18,17 +18,20 @@ from arcring.bench.workload import CommonOptions, Workload
 from arcring.config.settings import require
 from arcring.config.values import Values
 from arcring.data.augmentation import View
-from arcring.data.batches import Attention
-from arcring.data.episodes import SIZE_TOKENS, Episode
-from arcring.data.tokenizer import Column, Role, size_symbol
+from arcring.data.batches import Attention, to_device
+from arcring.data.episodes import Episode
 from arcring.errors import ArcringError, UserError
-from arcring.inference.batching import Row, batches, buckets_for, default_tokens, uses_buckets
-from arcring.inference.buckets import Buckets
-from arcring.inference.decoding import Generated, GreedyDecoder
-from arcring.inference.graphs import StepGraphs
-from arcring.model.blocks import Positions
-from arcring.model.building import supports_cache
-from arcring.model.transformer import Transformer
+from arcring.inference.journal import Job
+from arcring.inference.loading import LoadedModel
+from arcring.inference.plan import Row, batches, buckets_for, expected_lengths
+from arcring.models.buckets import Buckets, StepGraphs
+from arcring.models.cache import Forward, Prompts
+from arcring.models.family import Generated
+from arcring.models.grid.decoding import GreedyDecoder
+from arcring.models.grid.family import GridFamily
+from arcring.models.grid.layers import Positions
+from arcring.models.grid.tokenizer import SIZE_TOKENS, Column, Role, size_symbol
+from arcring.models.grid.transformer import Transformer
 
 UNCACHED, EAGER = "no cache", "no CUDA graphs"
 TIE = 1e-4  # Rounding may decide between colours whose log-probabilities are this close.
@@ -55,44 +58,48 @@ class Options(CommonOptions):
 
 
 def measure(options: Options, workload: Workload) -> Iterator[Measurement]:
-    model, settings = workload.plain_model(workload.dtype).eval(), workload.settings.model
-    tokens = workload.settings.inference.generate_tokens or default_tokens(model, settings)
+    model, family = workload.plain_model(workload.dtype).eval(), workload.family
+    if not (isinstance(family, GridFamily) and family.tokenizer.causal):
+        raise UserError("this benchmark compares ways to write cell by cell, which this model does not do.")
+    loaded = LoadedModel(workload.settings, {}, {}, workload.world.device)
+    vars(loaded)["model"] = model
     [many] = workload.batches(1, 1000)
-    side = round(float(np.mean([each.target_tokens - SIZE_TOKENS for each in many])) ** 0.5)
-    if workload.setup.parent is None and supports_cache(model):
+    side = round(float(np.mean([each.answer.size for each in many if each.answer is not None])) ** 0.5)
+    if workload.setup.parent is None and isinstance(model, Transformer):
         _always_answer_with(side, model)
 
     def as_row(number: int, episode: Episode) -> Row:
-        read, prompt = episode.lengths(settings)
-        return Row(str(number), episode, read, prompt + SIZE_TOKENS + side**2)
+        return Row(Job("answer", "", view=number), episode, *expected_lengths(family.tokenizer, episode, side**2))
 
     views, rounds = range(workload.settings.inference.views), []
     for queries in workload.batches(options.repeats, options.sample):
         episodes = [each._replace(answer=None, view=View(view % 8)) for view in views for each in queries]
         rounds.append([as_row(*numbered) for numbered in enumerate(episodes)])
-    buckets = buckets_for(list(chain(*rounds)), settings, tokens) if uses_buckets(model) else Buckets(tokens)
+    buckets, forward = buckets_for(loaded, list(chain(*rounds))), partial(family.logits, model)
 
     def batched(decoder: GreedyDecoder, rows: list[Row]) -> list[Generated]:
         """In batches of similar length, as in an evaluation."""
         work = list(batches(rows, buckets))
         answers = chain(*decoder.generate([row.episode for row in batch] for batch in work))
-        by_key = {row.key: answer for row, answer in zip(chain(*work), answers, strict=True)}
-        return [by_key[row.key] for row in rows]
+        by_job = {row.job: answer for row, answer in zip(chain(*work), answers, strict=True)}
+        return [by_job[row.job] for row in rows]
 
     def one_at_a_time(rows: list[Row]) -> list[Generated]:
         answers = []
         for row in rows[: options.sample]:
-            baseline = EncodesOnce(model) if supports_cache(model) else model
-            answers += next(GreedyDecoder(baseline, settings, Buckets(tokens)).generate([[row.episode]]))
+            baseline = EncodesOnce(model) if type(model) is Transformer else forward
+            uncached = UncachedDecoder(baseline, family.tokenizer, loaded.device, Buckets(buckets.tokens))
+            answers += next(uncached.generate([[row.episode]]))
         return answers
 
-    decoder = GreedyDecoder(model, settings, buckets)
+    decoder, eager = (GreedyDecoder(forward, family.tokenizer, loaded.device, buckets) for _ in range(2))
     methods: dict[str, Callable[[list[Row]], list[Generated]]] = {
         OURS: partial(batched, decoder),
         UNCACHED: one_at_a_time,
     }
     if buckets.shapes:
-        methods[EAGER] = partial(batched, GreedyDecoder(model, settings, buckets, capture=False))
+        eager.graphs = StepGraphs(loaded.device, capture=False)
+        methods[EAGER] = partial(batched, eager)
     variants = {name: _variant(method) for name, method in methods.items()}
     timings = time_variants(workload.world, variants, [min(rounds[0], key=lambda row: row.tokens)], rounds)
     if StepGraphs.capture_failed:
@@ -111,27 +118,48 @@ def measure(options: Options, workload: Workload) -> Iterator[Measurement]:
         yield from _compare_answers(workload, name, timings[OURS].results, timings[name].results)
 
 
-class EncodesOnce(nn.Module):
-    """The baseline's model, for one episode: the encoder runs once, and the decoder on the whole prefix each step."""
+class Prefix:
+    """In the place of a `Cache`, for one episode: every step runs the model on all tokens so far."""
+
+    def __init__(self, forward: Forward, encoder: Tensor, decoder: Tensor) -> None:
+        self._forward, self._encoder, self._decoder = forward, encoder, decoder
+
+    def select(self, *_room: object) -> "Prefix":
+        return self
+
+    def step(self, tokens: Tensor, *_place: object) -> Tensor:
+        self._decoder = torch.cat([self._decoder, tokens])
+        attention = Attention(_attend, partial(_attend, causal=True), _attend)
+        return self._forward(self._encoder, self._decoder, attention)[-1][-1:]
+
+
+class UncachedDecoder(GreedyDecoder):
+    def _prefill(self, prompts: Prompts) -> tuple[Any, Tensor]:
+        encoder, decoder = (to_device(stream, self._device).int() for stream in (prompts.encoder, prompts.decoder))
+        prefix = Prefix(self._forward, encoder, decoder[:0])
+        return prefix, prefix.step(decoder)
+
+
+class EncodesOnce:
+    """The baseline's stock model, for one episode: the encoder runs once, and only the last token gets logits."""
 
     def __init__(self, model: Transformer) -> None:
-        super().__init__()
         self.model = model
         self._memory: tuple[Tensor, Positions] | None = None
 
-    def forward(self, encoder_tokens: Tensor, decoder_tokens: Tensor, _attention: Attention) -> Tensor:
+    def __call__(self, encoder_tokens: Tensor, decoder_tokens: Tensor, _attention: Attention) -> list[Tensor]:
         self._memory = self._memory or self.model.encode(encoder_tokens, _attend)
         x, positions = self.model.embed(decoder_tokens)
         for block in self.model.decoder:
             x = block(x, positions, partial(_attend, causal=True), *self._memory, _attend)
-        return self.model.logits(x[-1:], decoder_tokens[-1:]).expand(len(x), -1)  # Only the last row is read.
+        return [self.model.logits(x[-1:], decoder_tokens[-1:])]
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
     if not len(k):
         return torch.zeros_like(q)
     q, k, v = (part.transpose(0, 1)[None] for part in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, is_causal=causal)[0].transpose(0, 1)
+    return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)[0].transpose(0, 1)
 
 
 @torch.no_grad()

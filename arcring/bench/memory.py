@@ -85,7 +85,9 @@ def _by_length(workload: Workload, sides: list[int], repeats: int) -> Iterator[M
     model = workload.plain_model(workload.dtype)
     with _empty_kernel(workload):
         peaks = {side: _episode_peak(workload, model, side, Topology(), repeats) for side in sides}
-    per_token = {side: peak / sum(_long_episode(side).lengths(workload.settings.model)) for side, peak in peaks.items()}
+    per_token = {
+        side: peak / sum(workload.family.tokenizer.lengths(_long_episode(side))) for side, peak in peaks.items()
+    }
     for side in sides:
         title = f"one layer, {_title(workload, side)}"
         yield Measurement(f"{title}: MiB on one rank", peaks[side] / MIB)
@@ -104,15 +106,15 @@ def _episode_peak(workload: Workload, model: nn.Module, side: int, ring: Topolog
         parameter.grad = torch.zeros_like(parameter)  # Not activations, so they must exist before the count.
 
     def count() -> int:
-        [loss] = packed_passes(replace(ring, rings=1), workload, model, [_long_episode(side)])
-        return peak_bytes(lambda: loss().backward(), workload.world.device)
+        losses = packed_passes(replace(ring, rings=1), workload, model, [_long_episode(side)])
+        return peak_bytes(lambda: next(losses()).backward(), workload.world.device)
 
     ours = max(count() for _ in range(repeats)) if workload.world.rank < ring.ring_size else 0
     return max(workload.world.gather(ours))
 
 
 def _title(workload: Workload, side: int) -> str:
-    return "{:,} + {:,} tokens".format(*_long_episode(side).lengths(workload.settings.model))
+    return "{:,} + {:,} tokens".format(*workload.family.tokenizer.lengths(_long_episode(side)))
 
 
 def _long_episode(side: int) -> Episode:

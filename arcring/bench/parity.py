@@ -7,24 +7,25 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
 from arcring.attention.check import check_kernels
-from arcring.bench.causality import look_ahead
 from arcring.bench.reference import Outcome, reference_outcome
 from arcring.config.settings import Settings
 from arcring.config.values import build, flatten
+from arcring.data.batches import local_batch
 from arcring.data.episodes import Episode
 from arcring.errors import UserError
-from arcring.model.building import build_model, load_model
+from arcring.models.family import Family
+from arcring.optim.metrics import Metrics
 from arcring.optim.optimizer import Optimizer
 from arcring.outputs import write_outputs
 from arcring.runtime.device import compute_dtype, configure_arithmetic
 from arcring.runtime.world import Topology, World, gather
-from arcring.training.metrics import Metrics
 from arcring.training.setup import Setup
 from arcring.training.trainer import Trainer
 
@@ -34,6 +35,7 @@ FORMAT = 1
 TOLERANCES = {"float32": 1e-4, "tf32": 1e-2, "bfloat16": 1e-1}
 SMALLEST_SCALE = 1e-3  # As a share of the largest value in any tensor.
 MOST_MICRO_BATCHES = 2  # Enough to test accumulation. A step of a whole epoch would take the reference hours.
+CUTS = 4
 
 Tensors = dict[str, Tensor]  # `STEP/loss` and `STEP/PARAMETER`.
 
@@ -91,9 +93,10 @@ def compare_steps(setup: Setup, world: World, topology: Topology, steps: int) ->
     check_kernels(world.device, compute_dtype(settings.speed.precision, world.device), settings.model.head_dim)
     weights = dict(setup.parent_weights()) if setup.parent else None
     trainer = Trainer(settings, world, topology, task_rows, None if weights is None else weights.items())
+    family = trainer.family
     _turn_dropout_off(trainer.model)
     if world.is_main:
-        model = build_model(settings, task_rows) if weights is None else load_model(settings, task_rows, weights)
+        model = family.build(task_rows) if weights is None else family.load(task_rows, weights)
         _turn_dropout_off(model)
         optimizer = Optimizer(model, settings.optim, World(torch.device("cpu")))
     for step, micro_batches in enumerate(islice(_steps(setup), steps), 1):
@@ -104,13 +107,42 @@ def compare_steps(setup: Setup, world: World, topology: Topology, steps: int) ->
             episodes = [episode for episodes in micro_batches for episode in episodes]
             for name, buffer in model.named_buffers():  # The reference makes another number of passes.
                 buffer.data = buffers[name]
-            plain = reference_outcome(model, settings, episodes)
+            plain = reference_outcome(family, model, episodes)
             logger.info("step %d: loss %.6f, and %.6f in the reference", step, ours.loss, plain.loss)
             for name, gradient in ours.gradients.items():
                 model.get_parameter(name).grad = gradient.view_as(model.get_parameter(name)).clone()
             optimizer.step(settings.optim.lr)
-            yield Comparison(_tensors(step, ours), _tensors(step, plain), look_ahead(model, settings, episodes))
+            yield Comparison(_tensors(step, ours), _tensors(step, plain), look_ahead(family, model, episodes))
         world.gather(None)  # The others wait for the reference on the host, and not inside a GPU's collective.
+
+
+@torch.no_grad()
+def look_ahead(family: Family, model: nn.Module, episodes: Sequence[Episode]) -> float:
+    """How far logits move when later decoder tokens are replaced, as a share of the largest logit.
+
+    A causal decoder that sees the future learns to read its answers, and cannot generate them.
+    `model` is plain and on the CPU. Its own random draws and its buffers are the same in every pass.
+    """
+    if not family.tokenizer.causal:  # Its tokens hold nothing of the answer.
+        return 0.0
+    episode = sorted(episodes, key=lambda each: family.tokenizer.lengths(each)[1])[len(episodes) // 2]
+    batch = local_batch([episode], family.tokenizer, torch.device("cpu"))
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+
+    def logits(decoder: Tensor) -> Tensor:
+        with torch.random.fork_rng(devices=[]):
+            result = family.logits(model, batch.encoder, decoder, batch.attention())[-1]
+        for name, buffer in model.named_buffers():
+            buffer.copy_(buffers[name])
+        return result
+
+    plain, first, largest = logits(batch.decoder), int(batch.target_rows[0]), 0.0
+    for cut in np.unique(np.linspace(first + 1, len(plain) - 1, CUTS).astype(int)).tolist():
+        changed = batch.decoder.clone()
+        changed[cut:] = batch.decoder[first]  # The token that asks for the height differs from every later one.
+        moved = (logits(changed) - plain)[:cut].abs().max() / plain.abs().max().clamp(min=1e-12)
+        largest = max(largest, float(moved))
+    return largest
 
 
 def _turn_dropout_off(model: nn.Module) -> None:

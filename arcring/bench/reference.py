@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from arcring.config.plugins import load_plugin
 from arcring.config.settings import Settings
-from arcring.data.batches import Attention
+from arcring.data.batches import NO_TARGET, Attend, Attention, EpisodeTokenizer
 from arcring.data.episodes import Episode
-from arcring.data.tokenizer import NO_TARGET, Tokenizer
+from arcring.models.family import Family
 
 GROUP_TOKENS = 16384
 
@@ -37,18 +37,25 @@ class PaddedBatch(NamedTuple):
     decoder: Tensor
     targets: Tensor  # (episodes, places)
     encoder_mask: Tensor  # (episodes, places): true at real tokens
-    decoder_mask: Tensor
+    decoder_parts: Tensor  # (episodes, places): the number of each token's sequence from 1, and 0 at padding
 
     def to(self, device: torch.device) -> "PaddedBatch":
         return PaddedBatch(*(each.to(device) for each in self))
 
-    def logits(self, model: nn.Module, attention: Attention | None = None) -> Tensor:
-        """(episodes, places, symbols). The default attention is masked SDPA."""
-        padded = partial(masked_attention, mask=self.encoder_mask)
-        attention = attention or Attention(padded, partial(_causal_attention, episodes=len(self.targets)), padded)
-        return model(self.encoder.flatten(0, 1), self.decoder.flatten(0, 1), attention).unflatten(0, self.targets.shape)
+    def logits(self, family: Family, model: nn.Module, attention: Attention | None = None) -> list[Tensor]:
+        """Each output is (episodes, places, symbols). The default attention is masked SDPA."""
+        padded = partial(masked_attention, mask=self.encoder_mask[:, None])
+        decoder: Attend = partial(_causal_attention, episodes=len(self.targets))
+        if not family.tokenizer.causal:
+            decoder = partial(masked_attention, mask=self.decoder_parts[:, :, None] == self.decoder_parts[:, None])
+        attention = attention or Attention(padded, decoder, padded)
+        outputs = family.logits(model, self.encoder.flatten(0, 1), self.decoder.flatten(0, 1), attention)
+        return [each.unflatten(0, self.targets.shape) for each in outputs]
 
-    def summed_loss(self, logits: Tensor, settings: Settings) -> Tensor:
+    def summed_loss(self, outputs: Sequence[Tensor], settings: Settings) -> Tensor:
+        return torch.stack([self._summed_loss(logits, settings) for logits in outputs]).mean()
+
+    def _summed_loss(self, logits: Tensor, settings: Settings) -> Tensor:
         if settings.training.loss is None:
             return F.cross_entropy(
                 logits.flatten(0, 1), self.targets.flatten(), ignore_index=NO_TARGET, reduction="sum"
@@ -69,14 +76,14 @@ class PaddedBatch(NamedTuple):
         }
 
 
-def pad_episodes(episodes: Sequence[Episode], tokenizer: Tokenizer, multiple: int = 1) -> PaddedBatch:
-    encoder, decoder, targets = (
-        [torch.from_numpy(stream) for stream in streams] for streams in zip(*tokenizer.batch(episodes), strict=True)
-    )
-    masks = (
-        pad([torch.ones(len(each), dtype=torch.bool) for each in streams], multiple) for streams in (encoder, decoder)
-    )
-    return PaddedBatch(pad(encoder, multiple), pad(decoder, multiple), pad(targets, multiple, NO_TARGET).long(), *masks)
+def pad_episodes(episodes: Sequence[Episode], tokenizer: EpisodeTokenizer, multiple: int = 1) -> PaddedBatch:
+    rows = []
+    for episode in episodes:
+        encoder, decoder, targets = (torch.from_numpy(stream).int() for stream in tokenizer.packed([episode]))
+        parts = 1 + torch.repeat_interleave(torch.tensor(tokenizer.decoder_sequences(episode)))
+        rows.append((encoder, decoder, targets.long(), torch.ones(len(encoder), dtype=torch.bool), parts))
+    columns = zip(zip(*rows, strict=True), (0, 0, NO_TARGET, 0, 0), strict=True)
+    return PaddedBatch(*(pad(column, multiple, value) for column, value in columns))
 
 
 def pad(rows: Sequence[Tensor], multiple: int = 1, value: int = 0) -> Tensor:
@@ -97,9 +104,9 @@ def tokens_first(x: Tensor) -> Tensor:
 
 
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-    """SDPA gives zeros to an episode that has no keys."""
+    """`mask` is (episodes, queries or 1, keys). SDPA gives zeros to an episode that has no keys."""
     q, k, v = (heads_first(x, len(mask)) for x in (q, k, v))
-    return tokens_first(F.scaled_dot_product_attention(q, k, v, mask[:, None, None]))
+    return tokens_first(F.scaled_dot_product_attention(q, k, v, mask[:, None]))
 
 
 def _causal_attention(q: Tensor, k: Tensor, v: Tensor, episodes: int) -> Tensor:
@@ -108,19 +115,19 @@ def _causal_attention(q: Tensor, k: Tensor, v: Tensor, episodes: int) -> Tensor:
     return tokens_first(F.scaled_dot_product_attention(q, k, v, is_causal=True))
 
 
-def reference_outcome(model: nn.Module, settings: Settings, episodes: Sequence[Episode]) -> Outcome:
+def reference_outcome(family: Family, model: nn.Module, episodes: Sequence[Episode]) -> Outcome:
     """One step's outcome for a plain model on the CPU, whose own gradients are cleared before and after."""
     model.zero_grad()
-    targets = sum(episode.target_tokens for episode in episodes)
+    targets = int((family.tokenizer.packed(episodes).targets != NO_TARGET).sum())
     loss = 0.0
     counts: Counter[str] = Counter()
-    for group in _groups(episodes, settings):
-        batch = pad_episodes(group, Tokenizer(settings.model))
-        logits = batch.logits(model)
-        share = batch.summed_loss(logits, settings) / targets
+    for group in _groups(episodes, family.tokenizer):
+        batch = pad_episodes(group, family.tokenizer)
+        outputs = batch.logits(family, model)
+        share = batch.summed_loss(outputs, family.settings) / targets
         share.backward()
         loss += share.item()
-        counts.update(batch.counts(logits))
+        counts.update(batch.counts(outputs[-1]))
     gradients = {
         name: torch.atleast_1d(torch.zeros_like(each) if each.grad is None else each.grad)  # As FSDP stores a scalar.
         for name, each in model.named_parameters()
@@ -130,10 +137,10 @@ def reference_outcome(model: nn.Module, settings: Settings, episodes: Sequence[E
     return Outcome(loss, dict(counts), gradients)
 
 
-def _groups(episodes: Sequence[Episode], settings: Settings) -> Iterator[list[Episode]]:
+def _groups(episodes: Sequence[Episode], tokenizer: EpisodeTokenizer) -> Iterator[list[Episode]]:
     """A batch whose padded form is large is cut by length, which bounds the memory."""
-    rest = sorted(episodes, key=lambda episode: -sum(episode.lengths(settings.model)))
+    rest = sorted(episodes, key=lambda episode: -sum(tokenizer.lengths(episode)))
     while rest:
-        count = max(1, GROUP_TOKENS // sum(rest[0].lengths(settings.model)))
+        count = max(1, GROUP_TOKENS // sum(tokenizer.lengths(rest[0])))
         yield rest[:count]
         rest = rest[count:]

@@ -13,7 +13,6 @@ from arcring.bench.timing import OURS, Variant, time_variants
 from arcring.bench.workload import CommonOptions, Workload, option_changes
 from arcring.config.values import Values
 from arcring.data.episodes import Episode
-from arcring.model.cost import training_flops
 from arcring.runtime.world import Topology
 from arcring.telemetry.machine import matmul_peak
 from arcring.training.trainer import Trainer
@@ -38,7 +37,7 @@ class Options(CommonOptions):
 
 
 def measure(options: Options, workload: Workload) -> Iterator[Measurement]:
-    world, model, batches = workload.world, workload.settings.model, workload.batches(options.repeats)
+    world, batches = workload.world, workload.batches(options.repeats)
     peak = _peak(workload)
     changes = option_changes(workload.settings) if "options" in options.against else {}
     if "compile" in options.against:
@@ -49,7 +48,7 @@ def measure(options: Options, workload: Workload) -> Iterator[Measurement]:
     peak = max(peak, _peak(workload))
 
     ours, on_cpu = timings[OURS].seconds, world.device.type == "cpu"
-    lengths = [[episode.lengths(model) for episode in episodes] for episodes in batches]
+    lengths = [workload.lengths(episodes) for episodes in batches]
     yield mean("seconds a step", ours)
     yield ratio("tokens a second", [sum(map(sum, each)) for each in lengths], ours)
     # Near 1 or above, one core cannot keep up with training, which then needs --data-workers.
@@ -57,7 +56,7 @@ def measure(options: Options, workload: Workload) -> Iterator[Measurement]:
     yield ratio("preparing a batch as a share of a step", preparing, ours)
     yield Measurement("final loss", timings[OURS].results[-1][0])
     yield Measurement("matrix-product peak of all ranks, GFLOP/s", peak / 1e9)
-    flops = [training_flops(model, each) for each in lengths]
+    flops = [workload.family.flops(each) for each in lengths]
     yield ratio("share of the peak", flops, ours, 1 / peak, at_least=0.5 if on_cpu else 0.4)
     for name, title, target in (
         ("padded", "speed against padded masked SDPA", 4),

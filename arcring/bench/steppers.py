@@ -10,17 +10,17 @@ from torch import Tensor, nn
 from arcring.bench import peers
 from arcring.bench.reference import GROUP_TOKENS, PaddedBatch, heads_first, pad_episodes, tokens_first
 from arcring.bench.workload import Workload
-from arcring.data.batches import Attend, Attention, Batch, micro_batch
+from arcring.data.batches import NO_TARGET, Attend, Attention, micro_batch
 from arcring.data.episodes import Episode
-from arcring.model.building import run_model
+from arcring.errors import UserError
 from arcring.optim.optimizer import Optimizer
+from arcring.optim.step import Learner
 from arcring.runtime.world import Topology, World
-from arcring.training.metrics import MetricsAccumulator
 from arcring.training.trainer import Trainer
 
 Step = Callable[[], tuple[float, float]]
-Loss = Callable[[], Tensor]  # The summed loss of one forward pass.
-Passes = Callable[[Workload, nn.Module, Sequence[Episode]], list[Loss]]
+Losses = Callable[[], Iterator[Tensor]]  # The summed loss of each forward pass.
+Passes = Callable[[Workload, nn.Module, Sequence[Episode]], Losses]
 
 GPU_GROUP_TOKENS = 4 * GROUP_TOKENS
 
@@ -47,17 +47,17 @@ class PlainStepper:
         )
 
     def __call__(self, episodes: Sequence[Episode]) -> Step:
-        targets = sum(episode.target_tokens for episode in episodes)
+        targets = int((self.workload.family.tokenizer.packed(episodes).targets != NO_TARGET).sum())
         return partial(self._step, self.passes(self.workload, self.model, episodes), targets)
 
-    def _step(self, passes: list[Loss], targets: int) -> tuple[float, float]:
+    def _step(self, losses: Losses, targets: int) -> tuple[float, float]:
         device, dtype = self.workload.world.device, self.workload.dtype
         total = torch.zeros(1, device=device)
-        for forward in passes:
-            with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-                loss = forward()
-            loss.backward()
-            total += loss.detach()
+        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            for loss in losses():
+                with torch.autocast(device.type, enabled=False):
+                    loss.backward()
+                total += loss.detach()
         if self.together:
             parts = [each.view(-1) for each in (total, *self.optimizer.gradients())]
             flat = torch.cat(parts)
@@ -66,41 +66,30 @@ class PlainStepper:
         return total.item() / targets, self.optimizer.step(self.workload.settings.optim.lr, 1 / targets)
 
 
-def packed_passes(topology: Topology, workload: Workload, model: nn.Module, episodes: Sequence[Episode]) -> list[Loss]:
-    micro = micro_batch(episodes, workload.tokenizer, topology, workload.settings.speed.token_budget)
-    metrics = MetricsAccumulator(World(workload.world.device), workload.settings)
-    metrics.begin(micro)
-
-    def loss(batch: Batch) -> Tensor:
-        batch = batch.to(workload.world.device)
-        return metrics.summed_loss(run_model(model, batch.encoder, batch.decoder, batch.attention()), batch)
-
-    return [partial(loss, batch) for batch in micro.passes]
+def packed_passes(topology: Topology, workload: Workload, model: nn.Module, episodes: Sequence[Episode]) -> Losses:
+    micro = micro_batch(episodes, workload.family.tokenizer, topology, workload.settings.speed.token_budget)
+    return partial(Learner(workload.family, model, World(workload.world.device)).losses, micro)
 
 
-def padded_passes(workload: Workload, model: nn.Module, episodes: Sequence[Episode]) -> list[Loss]:
-    def loss(batch: PaddedBatch) -> Tensor:
-        return batch.summed_loss(batch.logits(model), workload.settings)
-
-    return [partial(loss, rows) for rows in _row_groups(pad_episodes(episodes, workload.tokenizer), workload)]
+def padded_passes(workload: Workload, model: nn.Module, episodes: Sequence[Episode]) -> Losses:
+    groups = list(_row_groups(pad_episodes(episodes, workload.family.tokenizer), workload))
+    return lambda: (rows.summed_loss(rows.logits(workload.family, model), workload.settings) for rows in groups)
 
 
-def dense_ring_passes(workload: Workload, model: nn.Module, episodes: Sequence[Episode]) -> list[Loss]:
+def dense_ring_passes(workload: Workload, model: nn.Module, episodes: Sequence[Episode]) -> Losses:
     """Each rank holds one contiguous part of every padded row."""
-    ring = peers.whole_world("contiguous")
+    ring, family = peers.whole_world("contiguous"), workload.family
+    if not family.tokenizer.causal:
+        raise UserError("the dense ring runs only causal models. Leave it out of --against.")
 
     def loss(batch: PaddedBatch) -> Tensor:
         ours = PaddedBatch(*(each.chunk(ring.ring_size, 1)[ring.ring_rank] for each in batch))
-        encoder, decoder = batch.encoder_mask, batch.decoder_mask
+        encoder, decoder = batch.encoder_mask, batch.decoder_parts > 0
         kinds = (encoder, encoder, False), (decoder, decoder, True), (decoder, encoder, False)
-        return ours.summed_loss(
-            ours.logits(model, Attention(*(_dense_ring(ring, *kind) for kind in kinds))), workload.settings
-        )
+        attention = Attention(*(_dense_ring(ring, *kind) for kind in kinds))
+        return ours.summed_loss(ours.logits(family, model, attention), workload.settings)
 
-    return [
-        partial(loss, rows)
-        for rows in _row_groups(pad_episodes(episodes, workload.tokenizer, ring.ring_size), workload)
-    ]
+    return partial(map, loss, list(_row_groups(pad_episodes(episodes, family.tokenizer, ring.ring_size), workload)))
 
 
 def _dense_ring(ring: Topology, queries: Tensor, keys: Tensor, causal: bool) -> Attend:

@@ -11,8 +11,7 @@ from arcring.config.request import Request
 from arcring.config.settings import Settings, require
 from arcring.config.values import Values, build, flatten
 from arcring.data.episodes import Episode
-from arcring.data.tokenizer import Tokenizer
-from arcring.model.building import build_model, load_model
+from arcring.models.family import Family, family_of
 from arcring.runtime.device import compute_dtype
 from arcring.runtime.world import Topology, World
 from arcring.training.setup import Setup, find_parent, prepare
@@ -64,8 +63,11 @@ class Workload:
         return changed
 
     @cached_property
-    def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.settings.model)
+    def family(self) -> Family:
+        return family_of(self.settings)
+
+    def lengths(self, episodes: list[Episode]) -> list[tuple[int, int]]:
+        return [self.family.tokenizer.lengths(episode) for episode in episodes]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -78,7 +80,7 @@ class Workload:
 
     def shorter_half(self, episodes: list[Episode]) -> list[Episode]:
         """A batch to warm up on, which costs little of the time."""
-        return sorted(episodes, key=lambda each: sum(each.lengths(self.settings.model)))[: -(-len(episodes) // 2)]
+        return sorted(episodes, key=lambda each: sum(self.family.tokenizer.lengths(each)))[: -(-len(episodes) // 2)]
 
     def trainer(self, **changes: Any) -> Trainer:
         weights = self.setup.parent_weights() if self.setup.parent else None
@@ -88,8 +90,8 @@ class Workload:
         """Unsharded, with the weights that `trainer` starts from."""
         settings = self.settings
         if self.setup.parent is not None and settings.model == self.setup.record.settings.model:
-            return load_model(settings, self._task_rows, dict(self.setup.parent_weights()), self.world.device, dtype)
-        model = build_model(settings, self._task_rows)
+            return self.family.load(self._task_rows, dict(self.setup.parent_weights()), self.world.device, dtype)
+        model = self.family.build(self._task_rows)
         for parameter in model.parameters():
             parameter.data = parameter.data.to(dtype)
         return model.to(self.world.device)

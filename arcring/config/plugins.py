@@ -16,7 +16,7 @@ from arcring.config.settings import Settings, flag
 from arcring.errors import UserError
 
 PLUGIN_GROUPS = {"model_class": "model", "loss": "training", "augment": "episodes"}
-STOCK_MODEL_NAMES = ("arcring:Transformer", "arcring.model.transformer:Transformer")
+STOCK_MODEL_NAMES = ("arcring:Transformer", "arcring.models.grid.transformer:Transformer")
 IMPORTABLE = re.compile(r"(?!\d)\w+(\.(?!\d)\w+)*:(?!\d)\w+(\.(?!\d)\w+)*")
 
 

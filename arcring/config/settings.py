@@ -1,7 +1,9 @@
 """Every setting, with its default and its help text. A field's name is its flag and its key in a settings file."""
 
+import json
 import math
 import re
+import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -33,6 +35,14 @@ def require(group: object, names: str, low: float, high: float = math.inf, *, ab
         if isinstance(value, int | float) and not ((low < value if above else low <= value) and value < high):
             bounds = f"{'above' if above else 'at least'} {low}" + (f" and below {high}" if high < math.inf else "")
             raise UserError(f"{flag(name)} is {value}, but must be {bounds}.")
+
+
+def as_toml(value: object) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{as_toml(key)}={as_toml(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(as_toml, value)) + "]"
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, bool | str) else str(value)
 
 
 def check_limits(values: Mapping[str, Any]) -> None:
@@ -85,8 +95,13 @@ class ModelSettings:
     """Start cross-attention able to copy the colour that it looks at, which speeds up learning from context."""
     model_class: str | None = None
     """Your own model, as MODULE:NAME. See docs/extending.md."""
+    model_args: tuple[str, ...] = ()
+    """Keyword arguments for --model-class, each KEY=VALUE with a TOML value, such as loops=4."""
 
     def __post_init__(self) -> None:
+        # One spelling, so that equal arguments are equal settings. Of two with one key the later wins.
+        keywords = sorted(self.keywords.items())
+        object.__setattr__(self, "model_args", tuple(f"{key}={as_toml(value)}" for key, value in keywords))
         require(self, "encoder_layers", 0)
         require(self, "decoder_layers width heads feed_forward_width", 1)
         require(self, "max_side", 1, 1025)
@@ -94,6 +109,20 @@ class ModelSettings:
         require(self, "upright_share", 0, 1)
         if self.head_dim % 2:
             raise UserError(f"--head-dim is {self.head_dim}, but rotary positions need an even number.")
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """Those of --model-args."""
+        keywords: dict[str, Any] = {}
+        for text in self.model_args:
+            try:
+                keywords |= tomllib.loads(text)
+            except tomllib.TOMLDecodeError:
+                raise UserError(
+                    f"--model-args {text} is not KEY=VALUE with a TOML value. Write loops=4, gated=true or, with "
+                    "quotes that the shell leaves in place, 'name=\"gelu\"'."
+                ) from None
+        return keywords
 
     @property
     def task_copies(self) -> int:

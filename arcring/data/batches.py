@@ -3,22 +3,51 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from arcring.attention import plan_layouts
+from arcring.attention import Layout, plan_layouts
 from arcring.attention.balance import episode_cost, spread
 from arcring.attention.plan import Plan, plan_attention
 from arcring.attention.ring import planned_attention
 from arcring.data.episodes import Episode
-from arcring.data.tokenizer import NO_TARGET, EpisodeTokens, Tokenizer
 from arcring.runtime.world import Topology
 
 Lengths = Sequence[tuple[int, int]]  # Each episode's encoder and decoder tokens.
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+Stream = NDArray[np.integer]  # A row for each token.
+Attend = Callable[..., Tensor]  # Of q, k and v.
+CancelCheck = Callable[[], None]
+"""Called between small pieces of work. It raises when the work must be given up."""
+
+NO_TARGET = -100
+
+
+class EpisodeTokens(NamedTuple):
+    """The tokens of one episode, or of several end to end."""
+
+    encoder: Stream
+    decoder: Stream
+    targets: NDArray[np.int32]
+    """For each decoder token, the symbol to predict, or NO_TARGET."""
+
+
+class EpisodeTokenizer(Protocol):
+    """All that batching needs of a model family. A model without an encoder leaves that stream empty."""
+
+    causal: bool
+    """Whether a decoder token attends only to those before it."""
+
+    def lengths(self, episode: Episode) -> tuple[int, int]:
+        """Tokens in the encoder and in the decoder."""
+
+    def decoder_sequences(self, episode: Episode) -> tuple[int, ...]:
+        """The lengths of the parts of the decoder's stream, each of which attends only to itself and to the encoder."""
+
+    def packed(self, episodes: Sequence[Episode]) -> EpisodeTokens: ...
 
 
 class Attention(NamedTuple):
@@ -64,6 +93,7 @@ class Batch:
 class MicroBatch:
     lengths: Lengths
     """Of all its episodes, over the whole job."""
+    sources: Sequence[str]
     passes: list[Batch]
     task_rows: Sequence[int] = ()
     """Under --sparse-task-updates, the tasks for which the tokens' task rows 0, 1 and so on stand."""
@@ -77,14 +107,15 @@ class MicroBatch:
 
 
 def micro_batch(
-    episodes: Sequence[Episode], tokenizer: Tokenizer, topology: Topology, token_budget: int | None = None
+    episodes: Sequence[Episode], tokenizer: EpisodeTokenizer, topology: Topology, token_budget: int | None = None
 ) -> MicroBatch:
-    lengths = [episode.lengths(tokenizer.model) for episode in episodes]
+    lengths = [tokenizer.lengths(episode) for episode in episodes]
     shares = share_out(lengths, topology, token_budget)[topology.ring :: topology.rings]
-    return MicroBatch(lengths, [_pack(episodes, lengths, places, tokenizer, topology) for places in shares])
+    passes = [_pack(episodes, lengths, places, tokenizer, topology) for places in shares]
+    return MicroBatch(lengths, [episode.source for episode in episodes], passes)
 
 
-def local_batch(episodes: Sequence[Episode], tokenizer: Tokenizer, device: torch.device) -> Batch:
+def local_batch(episodes: Sequence[Episode], tokenizer: EpisodeTokenizer, device: torch.device) -> Batch:
     """All of `episodes` on one device."""
     return micro_batch(episodes, tokenizer, Topology()).passes[0].to(device)
 
@@ -104,7 +135,11 @@ def share_out(lengths: Lengths, topology: Topology, token_budget: int | None = N
 
 
 def _pack(
-    episodes: Sequence[Episode], lengths: Lengths, places: Sequence[int], tokenizer: Tokenizer, topology: Topology
+    episodes: Sequence[Episode],
+    lengths: Lengths,
+    places: Sequence[int],
+    tokenizer: EpisodeTokenizer,
+    topology: Topology,
 ) -> Batch:
     """This rank's part of its ring's episodes, which are those at `places`."""
     order = np.array(sorted(places, key=lengths.__getitem__), np.int64)
@@ -120,9 +155,10 @@ def _pack(
         encoder_rows = (held.repeat(read).cumsum() - 1)[encoder_rows]
         decoder_rows = (held.repeat(written).cumsum() - 1)[decoder_rows]
         tokens = EpisodeTokens(whole.encoder[encoder_rows], whole.decoder[decoder_rows], whole.targets[decoder_rows])
+    parts = decoder if tokenizer.causal else decoder._split([tokenizer.decoder_sequences(episodes[n]) for n in order])
     plans = (
         plan_attention(encoder, encoder, causal=False, rank=rank),
-        plan_attention(decoder, decoder, causal=True, rank=rank),
+        plan_attention(parts, parts, causal=tokenizer.causal, rank=rank),
         plan_attention(decoder, encoder, causal=False, rank=rank),
     )
     return Batch(
@@ -134,3 +170,32 @@ def _pack(
         plans=plans,
         topology=topology,
     )
+
+
+def never_cancel() -> None:
+    """The `CancelCheck` of work that nothing stops."""
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """A copy that the host does not wait for."""
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def local_attention(
+    encoder: Sequence[int], decoder: Sequence[Sequence[int]], causal: bool, check_cancel: CancelCheck
+) -> Attention:
+    """Attention on one rank, for encoder sequences of these lengths and the decoder sequences that read each."""
+
+    def between(queries: Sequence[int], keys: Sequence[int], causal: bool = False) -> Attend:
+        layouts = (Layout(lengths, ring_size=1, kind="contiguous") for lengths in (queries, keys))
+        plan = plan_attention(*layouts, causal=causal, rank=0)
+
+        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            check_cancel()
+            return planned_attention(q, k, v, plan, None)
+
+        return attend
+
+    parts, readers = [length for group in decoder for length in group], [sum(group) for group in decoder]
+    return Attention(between(encoder, encoder), between(parts, parts, causal), between(readers, encoder))

@@ -9,7 +9,6 @@ from arcring.tasks.draws import Draws
 from arcring.tasks.task import Grid, Pair, Task
 
 NULL_TASK_ROW = 0
-SIZE_TOKENS = 2
 PLAIN = View()
 
 
@@ -27,6 +26,8 @@ class Episode(NamedTuple):
     """Use the task's second set of weights, which never sees it rotated or reflected."""
     view_kind: int = 0
     """The kind of the view that `viewed` has applied."""
+    source: str = ""
+    """Where its task came from, in a run that has several sources."""
 
     def viewed(self) -> "Episode":
         """The same episode with the view applied to its grids."""
@@ -50,29 +51,12 @@ class Episode(NamedTuple):
             return self
         return self._replace(view=self.view._replace(transform=transform))
 
-    def fits(self, max_side: int) -> bool:
-        """Whether no grid is too large under the view."""
-        return all(max(grid.shape) <= max_side for grid in self._resized()._grids())
-
     def _grids(self) -> list[Grid]:
         return [grid for pair in (*self.context, (self.query, self.answer)) for grid in pair if grid is not None]
 
-    def _resized(self) -> "Episode":
-        """Only the user's transform can change the size of a grid."""
+    def resized(self) -> "Episode":
+        """An episode whose grids have as many cells as under the view. Only the user's transform changes that."""
         return self if self.view.transform is None else self.viewed()
-
-    @property
-    def target_tokens(self) -> int:
-        answer = self._resized().answer
-        return 0 if answer is None else SIZE_TOKENS + answer.size
-
-    def lengths(self, model: ModelSettings) -> tuple[int, int]:
-        """Tokens in the encoder and in the decoder."""
-        self = self._resized()
-        context = sum(grid.size for pair in self.context for grid in pair if grid is not None)
-        if model.query_in == "encoder":
-            return context + self.query.size, self.target_tokens
-        return context, self.query.size + self.target_tokens
 
 
 def draw_slots(count: int, draws: Draws) -> list[int]:

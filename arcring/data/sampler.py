@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from arcring.config.settings import MAX_CONTEXT_PAIRS, EpisodeSettings, ModelSettings
 from arcring.data.augmentation import DIHEDRAL_COUNTS, IDENTITY, View, draw_colours, free_colours
+from arcring.data.batches import EpisodeTokenizer
 from arcring.data.episodes import NULL_TASK_ROW, Episode, draw_slots
 from arcring.tasks.corpus import Corpus
 from arcring.tasks.draws import Draws, permutation
@@ -56,8 +57,8 @@ class Sampler:
         episode = Episode(context, slots, query.input, query.output, view, task_row, upright)
         return episode.augmented(settings.augment, self.model.max_side, self.seed, number)
 
-    def mean_tokens(self, samples: int = 1000) -> float:
-        return sum(sum(episode.lengths(self.model)) for episode in self.episodes(0, samples)) / samples
+    def mean_tokens(self, tokenizer: EpisodeTokenizer, samples: int = 1000) -> float:
+        return sum(sum(tokenizer.lengths(episode)) for episode in self.episodes(0, samples)) / samples
 
     def _draw_order(self, epoch: int) -> NDArray[np.intp]:
         """An epoch's tasks. Evenly spaced picks give each its share, and with equal weights exactly one episode."""

@@ -1,30 +1,33 @@
-"""Test-time training: a copy of the model learns from a group of tasks' demonstrations, on one rank."""
+"""Test-time training: a copy of the model learns from a group of tasks' demonstrations, on one rank.
+
+It lasts a number of steps, or under `--adapt-steps auto` a share of the time.
+"""
 
 import itertools
 import logging
 import math
-from contextlib import AbstractContextManager, closing, nullcontext
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
+from itertools import accumulate
+from statistics import median
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from arcring.config.settings import Settings
-from arcring.data.batches import Batch, micro_batch
+from arcring.data.batches import CancelCheck, MicroBatch, micro_batch
 from arcring.data.episodes import NULL_TASK_ROW, fits
 from arcring.data.loader import prefetch
 from arcring.data.sampler import Sampler
-from arcring.data.tokenizer import NO_TARGET, Tokenizer
 from arcring.errors import ArcringError, UserError
-from arcring.inference.budget import Length
 from arcring.inference.loading import LoadedModel
 from arcring.inference.options import AdaptationSettings
-from arcring.inference.packed import CancelCheck
-from arcring.model.building import run_model, with_task_rows
-from arcring.model.loss import loss_terms
+from arcring.inference.plan import expected_cells
 from arcring.optim.optimizer import Optimizer
 from arcring.optim.schedule import learning_rate
+from arcring.optim.step import Learner
 from arcring.runtime.world import Topology, World
 from arcring.tasks.corpus import Corpus
 from arcring.tasks.draws import derive_seed
@@ -35,11 +38,89 @@ logger = logging.getLogger(__name__)
 
 SHARE_OF_RUN_LR = 1 / 3
 TASK_TABLE_SPEED_UP = 10
-"""A new task's rows have few steps in which to move away from the null row. A number of steps keeps the run's rate, so
-that a stored model's answers stay the same."""
-EPISODES_PER_PASS = 128
+"""A new task's rows have few steps in which to move away from the null row."""
+EPISODES_PER_MICRO_BATCH = 128
+CPU_PASS_TOKENS = 20_000
 """A larger batch accumulates its gradient, so that neither memory nor the wait for a stop grows with it."""
-SLOW_PASS_TOKENS = 20_000
+FEWEST_STEPS = 10
+"""With less time than these take, it is better to adapt some tasks and leave the others."""
+STEP_OVERHEAD_TOKENS = 1000
+ANSWER_OVERHEAD_CELLS = 20
+SPARE_SECONDS = 1.0
+
+
+class Steps:
+    """A length in optimizer steps."""
+
+    def __init__(self, total: int) -> None:
+        self.total = self.steps = total
+
+    def schedule(self) -> Iterator[int]:
+        """For each optimizer step, its place in a learning-rate schedule from 1 to `total`."""
+        return iter(range(1, self.total + 1))
+
+
+class Seconds:
+    """A length in time. The learning-rate schedule follows the clock, so it ends on time at any pace."""
+
+    total = 1000
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self.steps, self.spent = 0, 0.0
+
+    def schedule(self) -> Iterator[int]:
+        start, share = time.monotonic(), 0.0
+        while share < 1:
+            expected_end = self.spent + self.spent / max(1, self.steps)
+            self.steps += 1
+            share = min(expected_end / self._seconds if expected_end < self._seconds else 1, self.steps / FEWEST_STEPS)
+            yield max(1, math.ceil(share * self.total))
+            self.spent = time.monotonic() - start
+
+
+Length = Steps | Seconds
+
+
+class Cost(NamedTuple):
+    """A group's estimated costs. Only their ratios to those of other groups matter."""
+
+    training: float
+    answering: float
+
+
+def mean_cells(tasks: TaskSet) -> float:
+    """Of a pair."""
+    return tasks.shapes[:, ::2].astype(float).ravel() @ tasks.shapes[:, 1::2].ravel() / len(tasks.shapes)
+
+
+def estimate_cost(group: TaskSet, batch_size: int, context_pairs: int, max_side: int) -> Cost:
+    """That of training is for as many steps as the group has tasks."""
+    pairs = 1 + min(context_pairs, max(0.0, float(group.demo_counts.mean()) - 1))
+    cells = [expected_cells(task, pair.input, max_side) for task in group for pair in task.tests]
+    step = STEP_OVERHEAD_TOKENS + batch_size * pairs * mean_cells(group)
+    return Cost(len(group) * step, sum(cells) + ANSWER_OVERHEAD_CELLS * len(cells))
+
+
+class TimeBudget:
+    """Shares one rank's time among its groups, so that all get about as many steps. Each share is worked out when it
+    is due, so later groups make up for an estimate that was wrong."""
+
+    def __init__(self, costs: Sequence[Cost]) -> None:
+        self._costs = costs
+        self._training_left = list(accumulate(cost.training for cost in reversed(costs)))[::-1]
+        self._answering_left = list(accumulate(cost.answering for cost in reversed(costs)))[::-1]
+        self._paces: list[float] = []
+
+    def note_answering(self, group: int, seconds: float) -> None:
+        """`seconds` is all that the group took apart from its training steps."""
+        self._paces.append(seconds / self._costs[group].answering)
+
+    def training_seconds(self, group: int, seconds_left: float) -> float:
+        # Nothing can make up for the last group, so it gets twice the expected time to answer.
+        answering = median(self._paces[-5:]) * (self._answering_left[group] + self._costs[-1].answering)
+        spare = max(0.0, seconds_left - answering - SPARE_SECONDS)
+        return spare * self._costs[group].training / self._training_left[group]
 
 
 class _Diverged(UserError):
@@ -74,8 +155,7 @@ def adapt(
 def embedding_lr_scale(run: Settings, settings: AdaptationSettings) -> float:
     if settings.adapt_embedding_lr_scale is not None:
         return settings.adapt_embedding_lr_scale
-    is_faster = settings.adapt_steps == "auto" and run.model.task_embedding
-    return run.optim.embedding_lr_scale * (TASK_TABLE_SPEED_UP if is_faster else 1)
+    return run.optim.embedding_lr_scale * (TASK_TABLE_SPEED_UP if run.model.task_embedding else 1)
 
 
 def _with_own_rows(loaded: LoadedModel, tasks: TaskSet) -> LoadedModel:
@@ -84,7 +164,7 @@ def _with_own_rows(loaded: LoadedModel, tasks: TaskSet) -> LoadedModel:
         return replace(loaded)
     keys = list(dict.fromkeys(tasks.keys))
     rows = [NULL_TASK_ROW, *(loaded.task_rows.get(key, NULL_TASK_ROW) for key in keys)]
-    weights = with_task_rows(loaded.settings, loaded.weights, rows)
+    weights = loaded.family.with_task_rows(loaded.weights, rows)
     return replace(loaded, weights=weights, task_rows={key: row for row, key in enumerate(keys, 1)})
 
 
@@ -112,50 +192,27 @@ def _train(
     # Small updates vanish in 16 bits, so the optimizer has weights of its own in float32.
     master = model if loaded.dtype == torch.float32 else loaded.build(torch.float32)
     copies = [] if master is model else list(zip(model.parameters(), master.parameters(), strict=True))
-    optimizer = Optimizer(master, optim, World(device), run.speed.precision)
-    tokenizer = Tokenizer(run.model)
+    learner = Learner(loaded.family, model, World(device))
+    learner.optimizer = Optimizer(master, optim, learner.world, run.speed.precision)
+    starts, budget = range(0, size, EPISODES_PER_MICRO_BATCH), CPU_PASS_TOKENS if device.type == "cpu" else None
 
-    starts = range(0, size, EPISODES_PER_PASS)
-
-    def prepare(number: int) -> Batch:
+    def prepare(number: int) -> MicroBatch:
         step, part = divmod(number, len(starts))
-        first, end = step * size + starts[part], step * size + min(size, starts[part] + EPISODES_PER_PASS)
-        return micro_batch(sampler.episodes(first, end), tokenizer, Topology()).passes[0]
+        first, end = step * size + starts[part], step * size + min(size, starts[part] + EPISODES_PER_MICRO_BATCH)
+        return micro_batch(sampler.episodes(first, end), loaded.family.tokenizer, Topology(), budget)
 
-    with closing(prefetch(prepare, itertools.count())) as batches:
+    with closing(prefetch(prepare, itertools.count())) as prepared:
         for step in length.schedule():
-            targets = []
-            for on_host in itertools.islice(batches, len(starts)):
-                check_cancel()
-                batch = on_host.to(device)
-                targets.append(len(batch.target_rows))
-                with _checking_within_a_pass(batch, check_cancel):
-                    loss = _mean_loss(run, run_model(model, batch.encoder, batch.decoder, batch.attention()), batch)
-                (loss * (targets[-1] / targets[0])).backward()
-                for rounded, weight in copies:  # A frozen or unused parameter has no gradient.
-                    if rounded.grad is not None:
-                        weight.grad = rounded.grad.float() if weight.grad is None else weight.grad + rounded.grad
-                    rounded.grad = None
-            rate = learning_rate(optim, step, length.total, 0)
-            if not math.isfinite(optimizer.step(rate, gradient_scale=targets[0] / sum(targets))):
+            for micro in itertools.islice(prepared, len(starts)):
+                for loss in learner.losses(micro):
+                    check_cancel()
+                    loss.backward()
+                    for rounded, weight in copies:  # A frozen or unused parameter has no gradient.
+                        if rounded.grad is not None:
+                            weight.grad = rounded.grad.float() if weight.grad is None else weight.grad + rounded.grad
+                        rounded.grad = None
+            if not math.isfinite(learner.update(learning_rate(optim, step, length.total, 0))[1]):
                 raise _Diverged(f"adaptation to {some(list(tasks.ids))} diverged. Set --adapt-lr below {optim.lr:g}.")
             for rounded, weight in copies:
                 rounded.detach().copy_(weight.detach())
     model.eval()
-
-
-def _checking_within_a_pass(batch: Batch, check_cancel: CancelCheck) -> AbstractContextManager[object]:
-    """A long pass takes a CPU many seconds. Check whenever it saves a tensor, and whenever its backward reads one."""
-
-    def check(tensor: Tensor) -> Tensor:
-        check_cancel()
-        return tensor.detach()
-
-    is_slow = batch.decoder.is_cpu and len(batch.encoder) + len(batch.decoder) > SLOW_PASS_TOKENS
-    return torch.autograd.graph.saved_tensors_hooks(check, check) if is_slow else nullcontext()
-
-
-def _mean_loss(settings: Settings, logits: Tensor, batch: Batch) -> Tensor:
-    if settings.training.loss is None:  # `loss_terms` rounds differently, which would change a stored model's answers.
-        return F.cross_entropy(logits, batch.targets, ignore_index=NO_TARGET)
-    return torch.stack(list(loss_terms(settings, logits, batch).values())).sum() / len(batch.target_rows)

@@ -114,7 +114,6 @@ def _run_with_drafts(runner: Runner, writer: "Writer", world: World, stop_signal
 
     world.on_main(lambda: writer.write_draft(runner.answers()))
     try:
-        runner.prepare()
         if runner.done:
             logger.info("Resuming after %s of %s episodes.", f"{runner.done:,}", f"{runner.total:,}")
         runner.run(report)

@@ -1,6 +1,6 @@
 """Finished work on disk, so that a stopped evaluation goes on where it was.
 
-Each rank of each launch appends to a file of its own. A line is `{"format": 1, "results": {key: value}}`.
+Each rank of each launch appends to a file of its own. A line is `{"format": 2, "results": [[job, result], ...]}`.
 """
 
 import contextlib
@@ -8,14 +8,29 @@ import hashlib
 import json
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from arcring.errors import UserError
 
-FORMAT = 1
+FORMAT = 2
 SUFFIX = ".journal"
 
-Results = dict[str, Any]
+Kind = Literal["answer", "rescore", "draft", "networks", "adaptation"]
+"""A draft is the unadapted model's answer, which stands in until the adapted model has one."""
+
+
+class Job(NamedTuple):
+    """The smallest piece of work, which has one result. Networks and adaptation have one job for a whole task."""
+
+    kind: Kind
+    task: str
+    test: int = 0
+    upright: bool = False
+    member: int = 0
+    view: int = 0
+
+
+Results = dict[Job, Any]
 
 
 def digest(value: object) -> str:
@@ -41,7 +56,7 @@ class Journal:
         self._folder.mkdir(parents=True, exist_ok=True)
         try:
             with self._own.open("a") as file:
-                file.write(json.dumps({"format": FORMAT, "results": results}, separators=(",", ":")) + "\n")
+                file.write(json.dumps({"format": FORMAT, "results": [*results.items()]}, separators=(",", ":")) + "\n")
         except OSError as error:
             error.filename = str(self._own)  # A failed write names no file.
             raise
@@ -59,7 +74,8 @@ class Journal:
 def _parse(line: bytes, path: Path) -> Results:
     try:
         record = json.loads(line)
-        version, results = int(record["format"]), dict(record["results"])
+        version = int(record["format"])
+        results = {Job(*job): result for job, result in record["results"]} if version == FORMAT else {}
     except (ValueError, KeyError, TypeError):
         return {}  # Torn by a kill or a full disk. That work is done again.
     if version > FORMAT:

@@ -16,7 +16,7 @@ from arcring.config.plugins import PLUGIN_GROUPS, require_plugins
 from arcring.config.settings import Settings, flag
 from arcring.config.values import Values, build, flatten
 from arcring.errors import UserError
-from arcring.model.building import load_model
+from arcring.models.family import Family, family_of
 from arcring.runtime.device import compute_dtype
 from arcring.runtime.interruption import on_all_interruptibly
 from arcring.runtime.stopping import StopSignal
@@ -42,12 +42,16 @@ class LoadedModel:
         return compute_dtype(self.settings.speed.precision, self.device)
 
     @cached_property
+    def family(self) -> Family:
+        return family_of(self.settings)
+
+    @cached_property
     def model(self) -> nn.Module:
         return self.build(self.dtype)
 
     def build(self, dtype: torch.dtype) -> nn.Module:
         """An unsharded model in evaluation mode, with its own copy of the weights."""
-        return load_model(self.settings, 1 + len(self.task_rows), self.weights, self.device, dtype).eval()
+        return self.family.load(1 + len(self.task_rows), self.weights, self.device, dtype).eval()
 
 
 def read_checkpoint(

@@ -1,214 +1,263 @@
-"""One model's work on the test inputs of a set of tasks, in batches. Nothing here knows of ranks."""
+"""The jobs of one model or several on a set of tasks, in batches, and the ranking of their results.
+
+Nothing here runs a model or knows of ranks. The batches depend on the device's kind and size, never on the ranks.
+"""
 
 import bisect
 import math
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from itertools import islice, pairwise
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from arcring.config.settings import InferenceSettings
-from arcring.data.episodes import NULL_TASK_ROW, SIZE_TOKENS, Episode, draw_query_episodes
-from arcring.data.tokenizer import Tokenizer
-from arcring.errors import ArcringError
-from arcring.inference.batching import Row, batches, buckets_for, default_tokens, expected_cells, uses_buckets
-from arcring.inference.buckets import Buckets
-from arcring.inference.decoding import Generated, GreedyDecoder
-from arcring.inference.journal import Results
+from arcring.data.batches import CancelCheck, EpisodeTokenizer
+from arcring.data.episodes import NULL_TASK_ROW, Episode, draw_query_episodes
+from arcring.inference.journal import Job, Kind, Results
 from arcring.inference.loading import LoadedModel
-from arcring.inference.packed import CancelCheck, never_cancel
-from arcring.inference.rescoring import log_probabilities
-from arcring.inference.voting import Vote, as_grid, as_text
+from arcring.inference.voting import Candidate, Vote, as_grid, count_votes, ranked_candidates
 from arcring.inference.work_queue import WorkItem
-from arcring.tasks.task import Task, TaskSet
+from arcring.models.buckets import Buckets
+from arcring.tasks.task import Grid, Task, TaskSet
+
+Candidates = dict[str, list[list[Candidate]]]
+"""For each task and test input, the distinct grids, best first."""
 
 ROUNDS = (1, 8)
 """Every test input gets this many views before any gets more, so that work cut short is spread evenly."""
 EPISODES_PER_PART = 65_536
 """More than these are planned in parts, each when it is due, so that planning does not grow with the views."""
+CPU_BATCH_BYTES = 256 << 20
+GPU_BATCH_SHARE = 1 / 8
 
 
-class Question(NamedTuple):
-    """A test input, put to the augmented or the upright copy of its task. The votes on each are counted apart."""
+class Row(NamedTuple):
+    """An episode in a batch, with the tokens that it is expected to have."""
 
-    task: str
-    test: int
-    upright: bool
+    job: Job
+    episode: Episode
+    encoder: int
+    decoder: int
+    grids: Sequence[str] = ()
+    """The candidates to rescore."""
 
-
-class ViewSeries:
-    """Distinct episodes, drawn when they are needed. The key of each one's result is `prefix` and its number."""
-
-    def __init__(self, prefix: str, draws: Iterator[Episode | None], count: int) -> None:
-        self.prefix, self.count = prefix, count
-        """`count` falls as draws turn out to repeat earlier ones."""
-        self._draws, self._drawn, self._distinct = draws, 0, 0
-        self._waiting: deque[tuple[int, Episode]] = deque()
-
-    def draw(self, end: int, check_cancel: CancelCheck) -> None:
-        """`end` counts repeats too: some tasks have very few distinct views, and would use up all their draws."""
-        while self._drawn < end and self._distinct < self.count:
-            check_cancel()
-            self._drawn += 1
-            if (episode := next(self._draws)) is None:
-                self.count -= 1
-            else:
-                self._waiting.append((self._distinct, episode))
-                self._distinct += 1
-        if self._distinct == self.count:
-            self._draws = iter(())  # Free what it remembers.
-
-    def take(self, end: int, check_cancel: CancelCheck) -> Iterator[tuple[int, str, Episode]]:
-        """Draw up to `end`, and give the number, key and episode of each view that has not been taken yet."""
-        self.draw(end, check_cancel)
-        while self._waiting:
-            check_cancel()
-            number, episode = self._waiting.popleft()
-            yield number, f"{self.prefix}{number}", episode
+    @property
+    def tokens(self) -> int:
+        return self.encoder + self.decoder
 
 
-class Views(NamedTuple):
-    generation: ViewSeries
-    rescoring: ViewSeries
+class JobBatch(NamedTuple):
+    """Jobs of one kind for one model. Without a model they have nothing to decide, and their result is None."""
+
+    loaded: LoadedModel | None
+    buckets: Buckets
+    jobs: list[Job]
+    rows: list[Row]
+
+
+Stage = Callable[[CancelCheck], list[WorkItem[JobBatch]]]
+"""Plans the next part of the work, once all before it is done."""
+
+
+class Series(NamedTuple):
+    """The views of one test input, for one copy of its task in one model. They are drawn when they are due."""
+
+    views: int
+    draws: Iterator[tuple[int, Episode | None]]
     expected_cells: int
 
 
-class GenerationPlan:
-    def __init__(self, loaded: LoadedModel, tasks: TaskSet, settings: InferenceSettings, name: str = "") -> None:
-        """`name` keeps apart the results of two plans for the same tasks."""
-        self._loaded, self.settings = loaded, settings
-        self._tokens = settings.generate_tokens or default_tokens(loaded.model, loaded.settings.model)
-        self._bucketed = uses_buckets(loaded.model)
-        self.views: dict[Question, Views] = {}
-        """A test input over the model's largest side has none."""
+class Plan:
+    """The views of several `members` vote and rescore together. `kind` is that of the jobs that generate answers."""
+
+    def __init__(self, members: Sequence[LoadedModel], tasks: TaskSet, kind: Kind = "answer") -> None:
+        self._members, self._kind = members, kind
+        self._tests = dict(zip(tasks.ids, tasks.test_counts.tolist(), strict=True))
+        self._series: dict[Job, Series] = {}
         for task, key in zip(tasks, tasks.keys, strict=True):
-            for test, pair in enumerate(task.tests):
-                if max(pair.input.shape) <= loaded.settings.model.max_side:
-                    self._add_views(task, test, loaded.task_rows.get(key, NULL_TASK_ROW), name)
-        self.buckets = Buckets(self._tokens)
-        """Those of the part that was planned last."""
-        self.captures = 0
-        """CUDA graphs that this rank has captured."""
+            for member, loaded in enumerate(members):
+                for test, pair in enumerate(task.tests):
+                    if max(pair.input.shape) <= loaded.settings.model.max_side:
+                        self._add_series(Job(kind, task.id, test, member=member), task, key)
+        self.questions = {(job.task, job.test) for job in self._series}
+        """The test inputs that are not over the largest side of every member."""
+        self.total = sum(series.views for series in self._series.values())
 
-    def _add_views(self, task: Task, test: int, row: int, name: str) -> None:
-        model, episodes, query = self._loaded.settings.model, self._loaded.settings.episodes, task.tests[test].input
+    def _add_series(self, job: Job, task: Task, key: str) -> None:
+        loaded, query = self._members[job.member], task.tests[job.test].input
+        model, inference = loaded.settings.model, loaded.settings.inference
+        row, cells = loaded.task_rows.get(key, NULL_TASK_ROW), expected_cells(task, query, model.max_side)
 
-        def series(kind: str, views: int, upright: bool) -> ViewSeries:
+        def share(views: int, upright: bool) -> int:
             upright_views = min(math.ceil(views * model.upright_share), max(0, views - 1))
-            count = upright_views if upright else views - upright_views
-            draws = draw_query_episodes(task, query, count, row, model, episodes, upright)
-            return ViewSeries(f"{task.id}/{test}/{name}{'u' * upright}{kind}", draws, count)
+            return upright_views if upright else views - upright_views
 
-        cells = expected_cells(task, query, model.max_side) if self._bucketed else query.size
+        views: dict[Kind, int] = {"draft": 1}
+        if job.kind == "answer":
+            views = {"answer": inference.views, "rescore": inference.rescore_views}
         for upright in (False, True):
-            if (generation := series("g", self.settings.views, upright)).count:
-                rescoring = series("r", self.settings.rescore_views, upright)
-                self.views[Question(task.id, test, upright)] = Views(generation, rescoring, cells)
+            for kind in views if share(views[job.kind], upright) else ():
+                count = share(views[kind], upright)
+                draws = draw_query_episodes(task, query, count, row, model, loaded.settings.episodes, upright)
+                self._series[job._replace(kind=kind, upright=upright)] = Series(count, enumerate(draws), cells)
 
-    @property
-    def total(self) -> int:
-        """The number of results when all is done. Until every view is drawn, it is an upper bound."""
-        return sum(views.generation.count + views.rescoring.count for views in self.views.values())
+    def stages(self, results: Results) -> Iterator[Stage]:
+        """The caller adds to `results` those of each stage before it asks for the next."""
+        for views in self._parts(self._kind):
+            yield partial(self._generation, views)
+        if parts := self._parts("rescore"):
+            most = max(loaded.settings.inference.rescore_candidates for loaded in self._members)
+            leaders = {copy: list(count_votes(votes))[:most] for copy, votes in self._votes(results).items()}
+            yield from (partial(self._rescoring, leaders, views) for views in parts)
 
-    def draw_if_few(self, check_cancel: CancelCheck) -> None:
-        """Make `total` exact, if that is quick."""
-        if self.total <= EPISODES_PER_PART:
-            for views in self.views.values():
-                views.generation.draw(EPISODES_PER_PART, check_cancel)
-                views.rescoring.draw(EPISODES_PER_PART, check_cancel)
+    def _parts(self, kind: Kind) -> list[int]:
+        """How many views of each series each part has. Of several parts the first is small, so answers come soon."""
+        most = max((series.views for job, series in self._series.items() if job.kind == kind), default=0)
+        size = max(ROUNDS[-1], EPISODES_PER_PART // max(1, len(self.questions)))
+        starts = [0] * bool(most) if most <= size else [0, *range(ROUNDS[-1], most, size)]
+        return [stop - start for start, stop in pairwise([*starts, most])]
 
-    def _end_of(self, part: int, views: int) -> int:
-        """The number of draws up to the end of this part."""
-        size = max(ROUNDS[-1], EPISODES_PER_PART // max(1, len({question[:2] for question in self.views})))
-        return size * (part + 1) if views <= size else ROUNDS[-1] + size * part
+    def _draw(self, kind: Kind, views: int, check_cancel: CancelCheck) -> Iterator[tuple[Job, Episode | None, int]]:
+        """The next views of each series, with the expected cells. One that repeats an earlier view has no episode."""
+        for job, series in self._series.items():
+            for view, episode in islice(series.draws, views if job.kind == kind else 0):
+                check_cancel()
+                yield job._replace(view=view), episode, series.expected_cells
 
-    def parts(self, views: int) -> int:
-        """In how many parts so many views are planned."""
-        first = self._end_of(0, views)
-        return views and 1 + math.ceil(max(0, views - first) / (self._end_of(1, views) - first))
+    def _generation(self, views: int, check_cancel: CancelCheck) -> list[WorkItem[JobBatch]]:
+        rows: list[list[Row]] = [[] for _ in self._members]
+        repeats = []
+        items: list[WorkItem[JobBatch]] = []
+        for job, episode, cells in self._draw(self._kind, views, check_cancel):
+            if episode is None:
+                repeats.append(job)
+            else:
+                tokenizer = self._members[job.member].family.tokenizer
+                rows[job.member].append(Row(job, episode, *expected_lengths(tokenizer, episode, cells)))
+        buckets = [buckets_for(loaded, own) for loaded, own in zip(self._members, rows, strict=True)]
+        for round_ in range(len(ROUNDS) + 1):
+            for member, own in enumerate(rows):
+                due = [row for row in own if bisect.bisect(ROUNDS, row.job.view) == round_]
+                items += self._work_items(member, due, buckets[member])
+        return _settled(repeats) + items
 
-    def generation_work(
-        self, part: int = 0, check_cancel: CancelCheck = never_cancel
-    ) -> list[list[WorkItem[list[Row]]]]:
-        """The batches of each round. Ask for each part once, in order."""
-        model, end = self._loaded.settings.model, self._end_of(part, self.settings.views)
-        rounds: list[list[Row]] = [[] for _ in range(len(ROUNDS) + 1)]
-        for views in self.views.values():
-            for number, key, episode in views.generation.take(end, check_cancel):
-                read, prompt = episode.lengths(model)
-                written = prompt + SIZE_TOKENS + _viewed_cells(episode, views.expected_cells)
-                rounds[bisect.bisect(ROUNDS, number)].append(Row(key, episode, read, written))
-        if self._bucketed and any(rounds):
-            self.buckets = buckets_for([row for rows in rounds for row in rows], model, self._tokens)
-        return [[self._work_item(batch) for batch in batches(rows, self.buckets)] for rows in rounds]
+    def _rescoring(
+        self, leaders: dict[Job, list[str]], views: int, check_cancel: CancelCheck
+    ) -> list[WorkItem[JobBatch]]:
+        rows: list[list[Row]] = [[] for _ in self._members]
+        settled = []
+        items: list[WorkItem[JobBatch]] = []
+        for job, episode, _ in self._draw("rescore", views, check_cancel):
+            loaded, grids = self._members[job.member], leaders.get(_copy_of(job), [])
+            if (
+                episode
+                and len(grids) > 1
+                and all(_fits(episode, each, loaded.settings.model.max_side) for each in grids)
+            ):
+                read, written = zip(
+                    *(expected_lengths(loaded.family.tokenizer, episode, len(grid)) for grid in grids), strict=True
+                )
+                rows[job.member].append(Row(job, episode, read[0], sum(written), grids))
+            else:
+                settled.append(job)
+        for member, own in enumerate(rows):
+            items += self._work_items(member, own, Buckets(batch_tokens(self._members[member])))
+        return _settled(settled) + items
 
-    def rescoring_work(
-        self, leaders: Mapping[Question, list[str]], part: int, check_cancel: CancelCheck
-    ) -> list[WorkItem[list[Row]]]:
-        """The first item is the views with nothing to decide, and costs nothing. Ask for each part once, in order."""
-        model, rows, settled = self._loaded.settings.model, [], []
-        end = self._end_of(part, self.settings.rescore_views)
-        for question, views in self.views.items():
-            grids = leaders[question]
-            for _, key, episode in views.rescoring.take(end, check_cancel):
-                if len(grids) > 1 and all(_fits(episode, grid, model.max_side) for grid in grids):
-                    read, prompt = episode.lengths(model)
-                    written = sum(prompt + _viewed_cells(episode, len(grid)) for grid in grids)
-                    rows.append(Row(key, episode, read, written, grids))
-                else:
-                    settled.append(Row(key, episode, 0, 0))
-        return [self._work_item(batch) for batch in (settled, *batches(rows, Buckets(self._tokens))) if batch]
+    def _work_items(self, member: int, rows: Sequence[Row], buckets: Buckets) -> Iterator[WorkItem[JobBatch]]:
+        loaded = self._members[member]
+        for batch in batches(rows, buckets):
+            jobs, cost = [row.job for row in batch], loaded.family.flops([(row.encoder, row.decoder) for row in batch])
+            yield WorkItem(jobs, cost, JobBatch(loaded, buckets, jobs, batch))
 
-    def _work_item(self, batch: list[Row]) -> WorkItem[list[Row]]:
-        width = self._loaded.settings.model.width
-        cost = sum(row.tokens * (row.tokens + 4 * width) for row in batch)  # Attention, and the matrices.
-        return WorkItem([row.key for row in batch], cost, batch)
+    def _votes(self, results: Results) -> dict[Job, list[Vote]]:
+        return {copy: [Vote(*each) for each in found] for copy, found in _by_copy(results, self._kind).items()}
 
-    def generate(self, work: Sequence[list[Row]], check_cancel: CancelCheck) -> Iterator[Results]:
-        settings = self._loaded.settings.model
-        decoder, captured = GreedyDecoder(self._loaded.model, settings, self.buckets), self.captures
-        episodes = ([row.episode for row in batch] for batch in work)
-        with self._explaining_out_of_memory():
-            for batch, answers in zip(work, decoder.generate(episodes, check_cancel), strict=True):
-                self.captures = captured + decoder.graphs.captures
-                yield {row.key: _as_vote(each, settings.max_side) for row, each in zip(batch, answers, strict=True)}
+    def candidates(self, results: Results) -> Candidates:
+        votes, scores = self._votes(results), _by_copy(results, "rescore") if self._kind == "answer" else {}
 
-    def rescore(self, work: Sequence[list[Row]], check_cancel: CancelCheck) -> Iterator[Results]:
-        model, tokenizer = self._loaded.model, Tokenizer(self._loaded.settings.model)
-        queries = ([(row.episode, [as_grid(text) for text in row.grids]) for row in batch] for batch in work)
-        with self._explaining_out_of_memory():
-            for batch, scores in zip(work, log_probabilities(model, tokenizer, queries, check_cancel), strict=True):
-                yield {
-                    row.key: dict(zip(row.grids, each, strict=True)) for row, each in zip(batch, scores, strict=True)
-                }
+        def of_test(task: str, test: int) -> list[Candidate]:
+            copies = [Job("answer", task, test, upright) for upright in (False, True)]
+            return ranked_candidates([(votes.get(copy, []), scores.get(copy, [])) for copy in copies])
 
-    @contextmanager
-    def _explaining_out_of_memory(self) -> Iterator[None]:
-        try:
-            yield
-        except torch.OutOfMemoryError:
-            raise ArcringError(f"generation ran out of memory. Set --generate-tokens below {self._tokens}.") from None
+        return {task: [of_test(task, test) for test in range(tests)] for task, tests in self._tests.items()}
 
 
-def _as_vote(answer: Generated, max_side: int) -> Vote | None:
-    """Undoing --augment may fail, or give a grid that is too large. That view then casts no vote."""
-    grid, runner_up = (
-        None if each is None or max(each.shape) > max_side else as_text(each)
-        for each in (answer.grid, answer.runner_up)
-    )
-    return None if grid is None else Vote(grid, answer.log_probability, runner_up or grid, answer.margin)
+def _settled(jobs: list[Job]) -> list[WorkItem[JobBatch]]:
+    return [WorkItem(jobs, 0, JobBatch(None, Buckets(0), jobs, []))] if jobs else []
 
 
-def _viewed_cells(episode: Episode, cells: int) -> int:
-    """About how many they are under the view. Only --augment changes that."""
-    if episode.view.transform is None:
-        return cells
-    return cells * episode.view.apply(episode.query).size // episode.query.size
+def _copy_of(job: Job) -> Job:
+    """A test input, put to the augmented or the upright copy of its task. The votes on each are counted apart."""
+    return Job("answer", job.task, job.test, job.upright)
+
+
+def _by_copy(results: Results, kind: Kind) -> dict[Job, list[Any]]:
+    """The results of this kind that are not None, in the order of the members and their views."""
+    found = defaultdict(list)
+    for job in sorted(job for job, result in results.items() if job.kind == kind and result):
+        found[_copy_of(job)].append(results[job])
+    return found
 
 
 def _fits(episode: Episode, answer: str, max_side: int) -> bool:
     """--augment may enlarge a grid, and another member of an ensemble may write larger ones."""
     grid = as_grid(answer)
     return max((grid if episode.view.transform is None else episode.view.apply(grid)).shape) <= max_side
+
+
+def expected_cells(task: Task, query: Grid, max_side: int) -> int:
+    """A guess at the answer's size, from the demonstrations. It decides only which episodes share a batch."""
+    sizes = [(pair.input.size, pair.output.size) for pair in task.demos if pair.output is not None]
+    if len({output for _, output in sizes}) == 1 and any(given != output for given, output in sizes):
+        return min(sizes[0][1], max_side**2)
+    return min(round(query.size * max((output / given for given, output in sizes), default=1)), max_side**2)
+
+
+def expected_lengths(tokenizer: EpisodeTokenizer, episode: Episode, cells: int) -> tuple[int, int]:
+    """With an answer that has so many cells before --augment resizes it."""
+    resized = episode.resized()
+    answer = np.empty((1, cells * resized.query.size // episode.query.size), np.uint8)
+    return tokenizer.lengths(resized._replace(answer=answer))
+
+
+def batch_bytes(device: torch.device) -> int:
+    """On a GPU, a share of all its memory: what is free varies, and the batches must not."""
+    if device.type == "cuda":
+        return int(GPU_BATCH_SHARE * torch.cuda.get_device_properties(device).total_memory)
+    return CPU_BATCH_BYTES
+
+
+def batch_tokens(loaded: LoadedModel) -> int:
+    if tokens := loaded.settings.inference.generate_tokens:
+        return tokens
+    sizes = loaded.family.activations(loaded.model)
+    return int(batch_bytes(loaded.device) // ((sizes.cached + sizes.passing) * loaded.dtype.itemsize))
+
+
+def uses_graphs(loaded: LoadedModel) -> bool:
+    return loaded.device.type == "cuda" and loaded.family.tokenizer.causal
+
+
+def buckets_for(loaded: LoadedModel, rows: Sequence[Row]) -> Buckets:
+    if not (rows and uses_graphs(loaded)):
+        return Buckets(batch_tokens(loaded))
+    largest = np.empty((loaded.settings.model.max_side,) * 2, np.uint8)
+    longest = max(loaded.family.tokenizer.lengths(row.episode.resized()._replace(answer=largest))[1] for row in rows)
+    return Buckets.for_lengths(batch_tokens(loaded), [(row.encoder, row.decoder) for row in rows], longest)
+
+
+def batches(rows: Sequence[Row], buckets: Buckets) -> Iterator[list[Row]]:
+    """Longest first, and as many in each as a cache holds when they are padded to the first."""
+    capacity: Callable[[int, int], int] = cache(buckets.capacity)
+
+    def order(row: Row) -> tuple[int, ...]:
+        # A bucket's rows all take as many steps as its longest answer.
+        return (capacity(row.encoder, row.decoder), -row.decoder, -row.encoder) if buckets.shapes else (-row.tokens,)
+
+    rest = iter(sorted(rows, key=order))
+    for first in rest:
+        yield [first, *islice(rest, capacity(first.encoder, first.decoder) - 1)]

@@ -4,8 +4,8 @@ import heapq
 from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from arcring.inference.journal import Journal, Results
-from arcring.inference.packed import CancelCheck
+from arcring.data.batches import CancelCheck
+from arcring.inference.journal import Job, Journal, Results
 from arcring.runtime.heartbeat import Heartbeat
 from arcring.runtime.stopping import Stopped, StopSignal
 from arcring.runtime.world import World
@@ -14,8 +14,7 @@ T = TypeVar("T")
 
 
 class WorkItem(NamedTuple, Generic[T]):
-    keys: Sequence[str]
-    """The names of its results."""
+    jobs: Sequence[Job]
     cost: float
     data: T
 
@@ -55,7 +54,7 @@ class WorkQueue:
         `compute` gets the data of all this rank's items, so that it can work ahead, and yields each item's results.
         `report` is told now and then how many results the ranks have in all.
         """
-        items = [item for item in items if not all(key in self.results for key in item.keys)]
+        items = [item for item in items if not all(job in self.results for job in item.jobs)]
         owners = assign([item.cost for item in items], self._world.size)
         own = [item.data for item, owner in zip(items, owners, strict=True) if owner == self._world.rank]
         before, fresh = len(self.results), {}
@@ -65,7 +64,7 @@ class WorkQueue:
             if own:
                 heartbeat.check_cancel()
             for number, computed in enumerate(compute(own, heartbeat.check_cancel), 1):
-                results = {key: value for key, value in computed.items() if key not in self.results}
+                results = {job: result for job, result in computed.items() if job not in self.results}
                 if self._journal is not None:
                     self._journal.append(results)
                 fresh.update(results)

@@ -92,7 +92,6 @@ class Evaluator:
     def _run(self, loaded: LoadedModel, eval_set: EvalSet, journal: Path) -> Runner:
         weights_id = self.world.on_main(partial(_weights_id, loaded))
         runner = Runner([loaded], eval_set.tasks, self.world, None, self.stop_signal, journal, weights_id)
-        runner.prepare()
         runner.run(name=f"evaluate {eval_set.name}", unit="answer")
         return runner
 

@@ -1,7 +1,6 @@
-"""Turning a plain model into one that trains on all ranks: FSDP2, and torch.compile."""
+"""Turning a plain model into one that trains on all ranks, with FSDP2."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,22 +9,18 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 
-from arcring.attention.layout import split_ranges
-from arcring.config.settings import Settings
-from arcring.errors import UserError
-from arcring.model.blocks import Block, Projection
-from arcring.model.building import keeps_methods
-from arcring.model.transformer import Transformer
+from arcring.models.family import Family
 from arcring.runtime.device import compute_dtype
 from arcring.runtime.world import World
 
 
-def parallelize(model: nn.Module, settings: Settings, world: World) -> None:
+def parallelize(model: nn.Module, family: Family, world: World) -> None:
     """Shard `model` in place. Every rank must have built the same one."""
-    speed, on_gpu = settings.speed, world.device.type == "cuda"
+    settings, speed, on_gpu = family.settings, family.settings.speed, world.device.type == "cuda"
     _give_scalars_a_dimension(model)
-    units = _units(model, speed.fsdp_unit_size)
+    units = family.fsdp_units(model)
     if settings.model.model_class is not None:
         _give_every_parameter_a_gradient(model, [block for unit in units for block in unit])
     options: dict[str, Any] = {
@@ -45,33 +40,7 @@ def parallelize(model: nn.Module, settings: Settings, world: World) -> None:
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
     if speed.compile:
-        _compile(model)
-
-
-def _units(model: nn.Module, unit_size: int) -> list[list[nn.Module]]:
-    """Runs of blocks of about `unit_size` parameters, since each unit costs collectives however small it is.
-
-    A unit's weights exist only while it runs. So there are units only where each block is known to run once, in order,
-    on weights of its own. Any other model is one unit.
-    """
-    is_stock = keeps_methods(model, Transformer, "forward", "encode", "embed", "logits")
-    if not (isinstance(model, Transformer) and is_stock) or _size([model]) <= unit_size:
-        return []
-    blocks = [*model.encoder, *model.decoder]
-    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    if any(uses[id(parameter)] > 1 for block in blocks for parameter in block.parameters()):
-        return []
-    return [unit for stack in (model.encoder, model.decoder) for unit in _split(list(stack), unit_size)]
-
-
-def _split(blocks: list[nn.Module], unit_size: int) -> Iterator[list[nn.Module]]:
-    count = min(len(blocks), -(-_size(blocks) // unit_size))
-    for part in split_ranges(len(blocks), count) if count else ():
-        yield blocks[part.start : part.stop]
-
-
-def _size(modules: Iterable[nn.Module]) -> int:
-    return sum(parameter.numel() for module in modules for parameter in module.parameters())
+        family.compile(model)
 
 
 def _give_scalars_a_dimension(model: nn.Module) -> None:
@@ -97,11 +66,10 @@ def _as_scalar(name: str, module: nn.Module) -> Tensor | None:
 def _give_every_parameter_a_gradient(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
     """FSDP adds up the gradients that exist, by position. If ranks used different parameters it would mix them up."""
 
-    def attach(names: list[tuple[nn.Module, str]], module: nn.Module, inputs: tuple[Any, ...], output: Any) -> Tensor:
-        if not isinstance(output, Tensor):
-            raise UserError(f"{type(module).__name__}.forward must return one tensor, not a {type(output).__name__}.")
+    def attach(names: list[tuple[nn.Module, str]], module: nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
         sources = [*(owner._parameters[name] for owner, name in names), *inputs]  # Now these are the whole weights.
-        return _DependOn.apply(output, *(each for each in sources if isinstance(each, Tensor) and each.requires_grad))
+        sources = [each for each in sources if isinstance(each, Tensor) and each.requires_grad]
+        return tree_map_only(Tensor, lambda each: _DependOn.apply(each, *sources), output)
 
     in_blocks = {module for block in blocks for module in block.modules()}
     for module in (*blocks, model):
@@ -121,13 +89,3 @@ class _DependOn(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
         return grad, *(torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in ctx.sources)
-
-
-def _compile(model: nn.Module) -> None:
-    """Compile the work between attention calls, once for every number of tokens."""
-    parts: list[nn.Module] = [module for module in model.modules() if isinstance(module, Projection)]
-    parts += [module.feed_forward for module in model.modules() if isinstance(module, Block)]
-    for module in parts:
-        module.compile(dynamic=True)
-    if not parts:  # The graph breaks at each attention call.
-        model.forward = torch.compile(model.forward, dynamic=True)

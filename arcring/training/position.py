@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from arcring.optim.metrics import Metrics
 from arcring.training.cadence import TimedLength
-from arcring.training.metrics import Metrics
 
 
 @dataclass

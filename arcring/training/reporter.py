@@ -18,7 +18,7 @@ from arcring.checkpoint import Lease
 from arcring.config.values import flatten
 from arcring.data.batches import MicroBatch
 from arcring.files import write_json
-from arcring.model.cost import training_flops
+from arcring.optim.metrics import Metrics
 from arcring.runtime.device import compute_dtype
 from arcring.telemetry.console import Progress, activity, describe_duration
 from arcring.telemetry.machine import MachineMonitor, matmul_peak
@@ -26,7 +26,6 @@ from arcring.telemetry.records import MetricsLog, Record
 from arcring.telemetry.trackers import Trackers
 from arcring.training.best import method
 from arcring.training.cadence import UNKNOWN_STEPS, Timetable, Timing
-from arcring.training.metrics import Metrics
 from arcring.training.setup import Setup
 from arcring.training.trainer import Trainer
 
@@ -121,7 +120,7 @@ class Reporter:
         self._write_config()
 
     def count_work(self, micro: MicroBatch) -> None:
-        self._flops += training_flops(self._settings.model, micro.lengths)
+        self._flops += self._trainer.family.flops(micro.lengths)
         self._tokens += sum(map(sum, micro.lengths))
 
     def _logs_this_step(self) -> bool:

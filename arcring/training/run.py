@@ -13,6 +13,7 @@ from arcring.checkpoint import Lease, Saver
 from arcring.data.batches import MicroBatch
 from arcring.errors import ArcringError
 from arcring.files import user_path
+from arcring.optim.metrics import Metrics
 from arcring.optim.schedule import learning_rate
 from arcring.runtime.device import compute_dtype, configure_arithmetic
 from arcring.runtime.interruption import on_all_interruptibly
@@ -24,7 +25,6 @@ from arcring.training.best import judge
 from arcring.training.cadence import PaceMeter, Timetable
 from arcring.training.divergence import Divergence
 from arcring.training.evaluation import Evaluator
-from arcring.training.metrics import Metrics
 from arcring.training.reporter import Reporter, introduce
 from arcring.training.schedule import EpisodeRange
 from arcring.training.setup import Setup

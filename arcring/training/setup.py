@@ -13,13 +13,13 @@ from arcring.checkpoint import Checkpoint, open_checkpoint
 from arcring.checkpoint.record import RunRecord
 from arcring.config.plugins import require_plugins
 from arcring.config.request import Request
-from arcring.config.settings import LaunchSettings, Settings, TrainingSettings, flag
+from arcring.config.settings import LaunchSettings, Settings, flag
 from arcring.config.values import GROUP_OF, Values, flatten, without_launch
 from arcring.data.episodes import NULL_TASK_ROW
 from arcring.data.sampler import Sampler
 from arcring.errors import UserError
 from arcring.files import user_path
-from arcring.model.building import with_task_rows
+from arcring.models.family import family_of
 from arcring.optim.schedule import learning_rate
 from arcring.tasks.splits import EvalSet, Splits, describe_corpus, with_absolute_sources
 from arcring.telemetry.trackers import require_trackers
@@ -53,7 +53,7 @@ class Setup:
         rows = RunRecord.from_checkpoint(self.parent).task_rows
         taken = [NULL_TASK_ROW, *(rows.get(key, NULL_TASK_ROW) for key in self.record.task_keys)]
         settings = self.record.settings
-        yield from with_task_rows(settings, self.parent.weights(settings.inference.use_ema), taken).items()
+        yield from family_of(settings).with_task_rows(self.parent.weights(settings.inference.use_ema), taken).items()
 
 
 def run_folder(launch: LaunchSettings) -> Path:
@@ -114,7 +114,7 @@ def prepare(request: Request, checkpoint: Path | None, init_from: Path | None, a
         position.best_on = eval_sets[0].tasks.fingerprint if is_same else "unknown"
     sampler = Sampler(corpus, settings.model, settings.episodes, settings.training.seed, record.task_rows)
     schedule = BatchSchedule(settings.training, len(corpus))
-    total_steps = _settle_length(settings.training, position, schedule, sampler)
+    total_steps = _settle_length(settings, position, schedule, sampler)
     if saved is not None:
         _warn_of_lifted_rate(saved.settings, settings, position, total_steps)
     return Setup(record, position, sampler, eval_sets, schedule, total_steps, resumed, parent)
@@ -137,13 +137,13 @@ def _has_same_first_set(saved: RunRecord, settings: Settings, whole_sets: list[E
     return before.eval_data[:1] == now.eval_data[:1] and inputs[0] <= set(saved.excluded)
 
 
-def _settle_length(settings: TrainingSettings, position: Position, schedule: BatchSchedule, sampler: Sampler) -> int:
+def _settle_length(run: Settings, position: Position, schedule: BatchSchedule, sampler: Sampler) -> int:
     """The run's number of steps. A length in minutes is also noted in `position`."""
-    saved, position.timed_length = position.timed_length, None
+    settings, saved, position.timed_length = run.training, position.timed_length, None
     if settings.steps is None and settings.train_minutes is not None:
         position.timed_length = timed_length(settings.train_minutes, saved, position.step, position.elapsed_s)
         return position.timed_length.steps
-    tokens = sampler.mean_tokens() if settings.train_tokens else 0
+    tokens = sampler.mean_tokens(family_of(run).tokenizer) if settings.train_tokens else 0
     return schedule.total_steps(position.step, position.step_start, tokens)
 
 

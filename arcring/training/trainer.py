@@ -17,25 +17,17 @@ from arcring.data.batches import MicroBatch, micro_batch
 from arcring.data.episodes import Episode
 from arcring.data.loader import default_workers, load_batches
 from arcring.data.sampler import Sampler
-from arcring.data.tokenizer import Tokenizer
 from arcring.errors import UserError
-from arcring.model.building import (
-    build_model,
-    load_model,
-    require_same_tensors,
-    rows_per_task,
-    run_model,
-    saved_buffers,
-    with_task_rows,
-)
-from arcring.optim.optimizer import Optimizer, gradient_factor, squared_norm
+from arcring.models.family import family_of, parameters_in, saved_buffers
+from arcring.optim.optimizer import Optimizer, gradient_factor
+from arcring.optim.step import Learner
 from arcring.runtime.device import compute_dtype
 from arcring.runtime.interruption import on_all_interruptibly
 from arcring.runtime.stopping import StopSignal
 from arcring.runtime.world import Topology, World, gather
 from arcring.tasks.draws import derive_seed
 from arcring.telemetry.machine import PhaseTimer
-from arcring.training.metrics import Metrics, MetricsAccumulator
+from arcring.training.capacity import require_room
 from arcring.training.parallelize import parallelize
 from arcring.training.schedule import EpisodeRange
 from arcring.training.task_tables import TaskTables
@@ -43,9 +35,7 @@ from arcring.training.task_tables import TaskTables
 T = TypeVar("T")
 
 
-class Trainer:
-    """Gradients are those of the summed loss until `update` divides them by the step's number of target tokens."""
-
+class Trainer(Learner):
     def __init__(
         self,
         settings: Settings,
@@ -55,43 +45,44 @@ class Trainer:
         weights: Iterable[tuple[str, Tensor]] | None = None,
         stop_signal: StopSignal | None = None,
     ) -> None:
-        self.settings, self.world, self.topology = settings, world, topology
-
         def interruptibly(action: Callable[[], T]) -> T:
             return action() if stop_signal is None else on_all_interruptibly(world, stop_signal, action)
 
-        self.tokenizer = Tokenizer(settings.model)
-        make = build_model if weights is None else partial(load_model, weights=dict(weights))
-        self.model = interruptibly(lambda: make(settings, task_rows))
-        self.parameter_count = sum(parameter.numel() for parameter in self.model.parameters())
+        family = family_of(settings)
+        world.on_all(lambda: require_room(family, task_rows, world))
+        make = family.build if weights is None else partial(family.load, weights=dict(weights))
+        dtype = compute_dtype(settings.speed.precision, world.device)
+        super().__init__(family, interruptibly(lambda: make(task_rows)), world, dtype)
+        self.topology = topology
+        self.timer = self._timed = PhaseTimer(world.device)
+        self.parameter_count = parameters_in([self.model])
         tables = self._take_task_tables(task_rows) if settings.optim.sparse_task_updates else {}
-        interruptibly(lambda: parallelize(self.model, settings, world))
+        interruptibly(lambda: parallelize(self.model, family, world))
         slots = {name: self.model.get_parameter(name) for name in tables}
         self._tables = TaskTables(tables, slots, task_rows, world) if tables else None
-        self._dtype = compute_dtype(settings.speed.precision, world.device)
         self._buffer_names = list(saved_buffers(self.model))
         self._share_buffers()
         self.optimizer = interruptibly(
             lambda: Optimizer(self.model, settings.optim, world, settings.speed.precision, ignored=tables)
         )
-        self.metrics = MetricsAccumulator(world, settings)
-        self.timer = PhaseTimer(world.device)
 
     def _take_task_tables(self, task_rows: int) -> dict[str, Tensor]:
         """Replace the model by one that has rows only for the tasks of a micro-batch, and return the whole tables."""
         weights = dict(self.model.named_parameters()) | saved_buffers(self.model)
-        tables = {name: weights[name] for name in rows_per_task(self.settings) if name in weights}
+        tables = {name: weights[name] for name in self.family.rows_per_task() if name in weights}
         if fixed := [name for name, table in tables.items() if not table.requires_grad]:
             raise UserError(f"--sparse-task-updates needs every per-task tensor to be trained, and {fixed[0]} is not.")
         slots = min(task_rows, self.settings.training.batch_size)
-        self.model = load_model(self.settings, slots, with_task_rows(self.settings, weights, range(slots)))
+        self.model = self.family.load(slots, self.family.with_task_rows(weights, range(slots)))
         return tables
 
     def prepare(self, episodes: Sequence[Episode], topology: Topology | None = None) -> MicroBatch:
         rows = sorted({episode.task_row for episode in episodes}) if self._tables else []
         if slots := {row: slot for slot, row in enumerate(rows)}:
             episodes = [episode._replace(task_row=slots[episode.task_row]) for episode in episodes]
-        micro = micro_batch(episodes, self.tokenizer, topology or self.topology, self.settings.speed.token_budget)
+        micro = micro_batch(
+            episodes, self.family.tokenizer, topology or self.topology, self.settings.speed.token_budget
+        )
         return replace(micro, task_rows=rows)
 
     @contextmanager
@@ -116,16 +107,9 @@ class Trainer:
         """Add a micro-batch's gradients. `number`, that of its first episode, decides the dropout masks."""
         seed = derive_seed("dropout", self.settings.training.seed, number, self.world.rank)
         (torch.cuda.manual_seed if self.world.device.type == "cuda" else torch.default_generator.manual_seed)(seed)
-        self.metrics.begin(micro)
         if self._tables:
             self._tables.fill_slots(micro.task_rows)
-        for batch in micro.passes:
-            with self.timer("forward"):
-                batch = batch.to(self.world.device)
-                logits = run_model(self.model, batch.encoder, batch.decoder, batch.attention(), self._dtype)
-                loss = self.metrics.summed_loss(logits, batch)
-            with self.timer("backward"):
-                loss.backward()
+        self.backward(micro)
         if self._tables:
             self._tables.collect_gradients(micro.task_rows)
         self._share_buffers()
@@ -144,21 +128,15 @@ class Trainer:
             dist.broadcast(shared.view(-1).view(torch.uint8), src=0)
             buffer.detach().copy_(shared)
 
-    def update(self, lr: float, earlier: Metrics = Metrics()) -> tuple[Metrics, float]:
-        """End a step. Returns its metrics and the mean loss's gradient norm. If that is not finite, nothing changes.
+    def _squared_norm(self) -> Tensor:
+        return super()._squared_norm() + (self._tables.squared_norm() if self._tables else 0)
 
-        `earlier` are metrics taken in the middle of the step. Only here does the host wait for the device.
-        """
-        with self.timer("optimizer"):
-            squares = squared_norm(self.optimizer.gradients()) + (self._tables.squared_norm() if self._tables else 0)
-            metrics, summed_squares = self.metrics.take_with(squares)
-            metrics = earlier + metrics
-            scale = 1 / metrics.target_tokens
-            norm = self.optimizer.step(lr, scale, math.sqrt(summed_squares))
-            if self._tables:
-                factor = gradient_factor(self.settings.optim, scale, norm) if math.isfinite(norm) else None
-                self._tables.update(self.settings.optim, lr, factor, self.optimizer.updates)
-            return metrics, norm
+    def _apply(self, lr: float, scale: float, unscaled_norm: float) -> float:
+        norm = super()._apply(lr, scale, unscaled_norm)
+        if self._tables:
+            factor = gradient_factor(self.settings.optim, scale, norm) if math.isfinite(norm) else None
+            self._tables.update(self.settings.optim, lr, factor, self.optimizer.updates)
+        return norm
 
     def load(self, checkpoint: Checkpoint, with_gradients: bool) -> None:
         """Take the weights and the optimizer's state, and the gradients of a step that was under way."""
@@ -166,7 +144,7 @@ class Trainer:
         saved = {
             name.removeprefix("model."): shape for name, shape in checkpoint.shapes.items() if name.startswith("model.")
         }
-        require_same_tensors(self.settings, ours, saved)
+        self.family.require_same_tensors(ours, saved)
         if with_gradients:
             self.optimizer.gradients()  # This makes room for them.
         tensors = self.tensors()

@@ -9,13 +9,13 @@ from arcring.config.settings import Settings
 from arcring.data.batches import MicroBatch, micro_batch
 from arcring.data.episodes import NULL_TASK_ROW, Episode, fits, query_episodes
 from arcring.data.loader import prefetch
-from arcring.data.tokenizer import Tokenizer
 from arcring.inference.loading import LoadedModel
-from arcring.model.building import run_model
+from arcring.optim.metrics import Metrics
+from arcring.optim.step import Learner
 from arcring.runtime.stopping import StopSignal
 from arcring.runtime.world import Topology, World
 from arcring.tasks.task import TaskSet
-from arcring.training.metrics import Metrics, MetricsAccumulator
+from arcring.telemetry.console import Progress
 
 
 def validation_episodes(tasks: TaskSet, settings: Settings, task_rows: Mapping[str, int]) -> list[Episode]:
@@ -40,17 +40,16 @@ def validate(
     stop_signal: StopSignal,
 ) -> Metrics:
     """Collective. Every rank has the whole model, so only the ring communicates."""
-    settings, tokenizer = loaded.settings, Tokenizer(loaded.settings.model)
-    metrics, size = MetricsAccumulator(world, settings), settings.training.batch_size
+    learner, size = Learner(loaded.family, loaded.model, world), loaded.settings.training.batch_size
 
     def prepare(start: int) -> MicroBatch:
-        return micro_batch(episodes[start : start + size], tokenizer, topology, settings.speed.token_budget)
+        budget = loaded.settings.speed.token_budget
+        return micro_batch(episodes[start : start + size], loaded.family.tokenizer, topology, budget)
 
-    with closing(prefetch(prepare, range(0, len(episodes), size))) as micro_batches:
-        for micro in micro_batches:
-            world.stop_if_asked(stop_signal)
-            metrics.begin(micro)
-            for batch in micro.passes:
-                batch = batch.to(world.device)
-                metrics.summed_loss(run_model(loaded.model, batch.encoder, batch.decoder, batch.attention()), batch)
-    return metrics.take()
+    starts = range(0, len(episodes), size)
+    with closing(prefetch(prepare, starts)) as prepared, Progress(len(episodes), 0, "validate", "example") as progress:
+        for start, micro in zip(starts, prepared, strict=True):
+            for _ in learner.losses(micro):
+                world.stop_if_asked(stop_signal)
+            progress.update(start + len(micro.lengths))
+    return learner.metrics.take()

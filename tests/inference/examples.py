@@ -5,7 +5,7 @@ import torch
 
 from arcring.config.values import build, check_values
 from arcring.inference.loading import LoadedModel
-from arcring.model.building import build_model, saved_buffers
+from arcring.models.family import family_of, saved_buffers
 from arcring.tasks.task import Pair, Task, TaskSet
 
 
@@ -34,7 +34,7 @@ def model_settings(**options):
 def random_model(device="cpu", task_rows=None, **options):
     """A `LoadedModel` for three rows of tasks. Its weights are large, so that every feature changes the answer."""
     settings, generator = model_settings(**options), torch.Generator().manual_seed(0)
-    model = build_model(settings, 3)
+    model = family_of(settings).build(3)
     weights = {name: 0.4 * torch.randn(weight.shape, generator=generator) for name, weight in model.named_parameters()}
     return LoadedModel(
         settings, weights | saved_buffers(model), task_rows or {"one": 1, "two": 2}, torch.device(device)

@@ -1,6 +1,6 @@
-"""Work that release 0.1.0 was stopped in goes on from its journal. Never regenerate the fixture.
+"""Work that release 0.1.0 was stopped in ends with that release's answers. Never regenerate the fixture.
 
-It has the journals of a solve and of an --eval-only, each with 8 of 24 results, and that release's finished submission.
+It has the journals of a solve and of an --eval-only, whose work is done again, and that release's finished submission.
 """
 
 import shutil
@@ -33,11 +33,10 @@ def test_a_released_solve_goes_on(stopped):
         "--submission",
         stopped / "submission.json",
     ]
-    assert "Resuming after 8 of 24" in subprocess.run(argv, capture_output=True, text=True, timeout=120).stdout
+    subprocess.run(argv, check=True, timeout=120)
     assert read_json(stopped / "submission.json") == read_json(stopped / "expected.json")
 
 
 def test_a_released_evaluation_goes_on(stopped):
-    out = launch("--eval-only", *FLAGS, "--eval-data", TASKS, "--out-dir", stopped).out
-    assert "answer 8/24" in out and "answer 0/24" not in out
+    launch("--eval-only", *FLAGS, "--eval-data", TASKS, "--out-dir", stopped)
     assert read_json(stopped / "results/eval/submission.json") == read_json(stopped / "expected.json")

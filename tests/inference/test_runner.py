@@ -13,13 +13,12 @@ import torch
 import torch.nn.functional as F
 
 from arcring.config.settings import InferenceSettings
+from arcring.data.batches import never_cancel
 from arcring.errors import ArcringError, UserError
 from arcring.inference import adaptation, plan
-from arcring.inference.budget import FEWEST_STEPS, Cost, Seconds, Steps, TimeBudget
-from arcring.inference.ensemble import Ensemble
-from arcring.inference.journal import Journal
+from arcring.inference.adaptation import FEWEST_STEPS, Cost, Seconds, Steps, TimeBudget
+from arcring.inference.journal import Job, Journal
 from arcring.inference.options import AdaptationSettings
-from arcring.inference.packed import never_cancel
 from arcring.inference.runner import Runner
 from arcring.inference.voting import as_grid, as_text
 from arcring.runtime import heartbeat
@@ -43,7 +42,6 @@ def loaded_from(settings=SETTINGS, **options):
 
 def answer(world=ALONE, tasks=None, stop_signal=None, journal=None, identity="weights", progress=None, **model):
     runner = Runner([loaded_from(**model)], tasks or random_tasks(), world, None, stop_signal, journal, identity)
-    runner.prepare()
     runner.run(lambda done: progress and progress(done, runner.total))
     return runner.answers()
 
@@ -128,8 +126,8 @@ def test_a_journal_serves_only_the_same_work_and_survives_a_torn_line(expected, 
     assert done > 0 and plain(resumed) == expected
     for change in ({"identity": "other"}, {"tasks": random_tasks(2)}, {"settings": replace(SETTINGS, views=2)}):
         assert first_progress(journal=journal, **change)[0] == 0
-    file.write_text('{"format": 2, "results": {}}\n')
-    with pytest.raises(UserError, match="format 2"):
+    file.write_text('{"format": 3, "results": {}}\n')
+    with pytest.raises(UserError, match="format 3"):
         answer(journal=journal)
 
 
@@ -137,7 +135,7 @@ def test_finished_work_forgets_only_its_own_journal_and_a_run_also_those_of_weig
     works = [("a", "new"), ("b", "new"), ("c", "old")]
     journals = [Journal(tmp_path / "journal", work * 16, weights) for work, weights in works]
     for journal in journals:
-        journal.append({"key": 1})
+        journal.append({Job("answer", "task"): 1})
     journals[0].forget()
     assert [bool(journal.read()) for journal in journals] == [False, True, True]
     journals[0].forget(also_other_weights=True)
@@ -149,7 +147,7 @@ def test_finished_work_forgets_only_its_own_journal_and_a_run_also_those_of_weig
 def test_every_test_input_gets_two_attempts_and_too_large_ones_are_counted():
     large = Task("large", [], [Pair(np.ones((6, 2), np.uint8), None), Pair(np.ones((2, 2), np.uint8), None)])
     tasks = TaskSet.from_tasks([*random_tasks(2), large, Task("no tests", random_tasks(2)[1].demos, [])])
-    assert Ensemble([loaded_from()], tasks).too_large == 1
+    assert ("large", 0) not in plan.Plan([loaded_from()], tasks).questions
     answers = answer(tasks=tasks, settings=InferenceSettings(views=1))
     assert answers.candidates["large"][0] == []
     assert {task: len(entries) for task, entries in answers.submission.items()} == {
@@ -171,49 +169,57 @@ def test_a_task_uses_its_row_and_an_unknown_one_the_null_row(monkeypatch):
     assert len(warnings) == 1 and "2 tasks" in warnings[0]
 
 
+def first_batches(loaded, tasks):
+    return [item.data for item in next(plan.Plan([loaded], tasks).stages({}))(never_cancel) if item.data.rows]
+
+
+def journal_of(folder):
+    lines = next(folder.iterdir()).read_text().splitlines()
+    return {Job(*job): result for line in lines for job, result in json.loads(line)["results"]}
+
+
 def test_every_test_input_gets_one_view_before_any_gets_two():
-    work = plan.GenerationPlan(loaded_from(), random_tasks(), SETTINGS).generation_work()
-    keys = [key for items in work for item in items for key in item.keys]
-    assert [key.endswith("/g0") for key in keys] == [True] * 7 + [False] * 63
+    views = [job.view for batch in first_batches(loaded_from(), random_tasks()) for job in batch.jobs]
+    assert [view == 0 for view in views] == [True] * 7 + [False] * 63
 
 
 @pytest.mark.parametrize(("views", "upright"), [(1, 0), (2, 1), (12, 3)])
 def test_the_upright_copy_gets_its_share_of_the_views(views, upright):
     options = {"task_embedding": True, "upright_share": 0.25, "settings": replace(SETTINGS, views=views)}
     tasks = random_tasks(3).select([2])
-    work = plan.GenerationPlan(loaded_from(**options), tasks, options["settings"]).generation_work()
-    seen = [row.episode for items in work for item in items for row in item.data]
+    seen = [row.episode for batch in first_batches(loaded_from(**options), tasks) for row in batch.rows]
     assert len(seen) == views and [each.view.dihedral for each in seen if each.upright] == [0] * upright
     assert not np.array_equal(*answer(tasks=tasks, **options).submission["t2"][0])
 
 
 def test_the_batches_of_a_gpu_give_the_same_answers(expected, monkeypatch):
-    monkeypatch.setattr(plan, "uses_buckets", lambda model: True)
-    generation = plan.GenerationPlan(loaded_from(), random_tasks(), SETTINGS)
-    assert generation.generation_work() and generation.buckets.shapes
+    monkeypatch.setattr(plan, "uses_graphs", lambda loaded: True)
+    assert first_batches(loaded_from(), random_tasks())[0].buckets.shapes
     assert plain(answer()) == expected
 
 
 def test_a_view_that_cannot_be_undone_casts_no_vote_and_one_that_does_not_fit_rescores_nothing(tmp_path):
     tasks = random_tasks(side=3)
     answers = answer(tasks=tasks, augment=own_code.border, journal=tmp_path)
-    results = {}
-    for line in next(tmp_path.iterdir()).read_text().splitlines():
-        results |= json.loads(line)["results"]
-    votes = {key: vote for key, vote in results.items() if "/g" in key}
-    assert None in votes.values() and any(vote for key, vote in votes.items() if not key.endswith("g0"))
+    results = journal_of(tmp_path)
+    votes = {job: vote for job, vote in results.items() if job.kind == "answer"}
+    assert None in votes.values() and any(vote for job, vote in votes.items() if job.view)
     for task, tests in answers.candidates.items():
         for index, grids in enumerate(tests):
-            voted = {vote[0] for key, vote in votes.items() if vote and key.startswith(f"{task}/{index}/")}
+            voted = {vote[0] for job, vote in votes.items() if vote and (job.task, job.test) == (task, index)}
             assert len(grids) >= 2 and (len(voted) == 1 or set(map(as_text, grids)) == voted)
-    framed = [(scores, results[key[:-1] + "0"]) for key, scores in results.items() if key.endswith("/r1")]
+    framed = [
+        (results[job] or {}, results[job._replace(view=0)] or {})
+        for job in results
+        if job.kind == "rescore" and job.view
+    ]
     for scores, unframed in framed:
         fit = all(max(as_grid(grid).shape) <= 3 for grid in unframed)
         assert scores.keys() == (unframed.keys() if fit else set())
     assert any(unframed and not scores for scores, unframed in framed)
 
 
-@pytest.mark.parametrize("model_class", [None, own_code.Everything, own_code.ForwardOnly])
+@pytest.mark.parametrize("model_class", [None, own_code.Everything, own_code.ForwardOnly, own_code.Looped])
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_any_model_adapts_with_the_runs_own_loss(model_class, precision):
     def pull_to_seven(logits, targets, tokens):
@@ -248,15 +254,13 @@ def test_the_most_views_on_400_tasks_are_planned_only_when_due_and_planning_can_
     loaded = loaded_from(replace(SETTINGS, views=100_000, rescore_views=100_000), max_side=30)
     tasks = load_source("arc1:eval")
     runner = Runner([loaded], tasks, ALONE, AdaptationSettings(), stop_signal)
-    runner.prepare()
     assert not drawn and runner.total == 200_000 * tasks.test_counts.sum()
     with pytest.raises(Stopped):
         runner.run()
     assert len(drawn) == 100 and len(runner.answers().submission) == 400
     drawn.clear()
     only_one_view = loaded_from(loaded.settings.inference, context_pairs=0, symmetries="none", recolour_rate=0)
-    first_part = Ensemble([only_one_view], random_tasks()).plans[0].generation_work()
-    assert sum(len(item.keys) for items in first_part for item in items) == 7 and len(drawn) == 7 * 8
+    assert sum(len(batch.jobs) for batch in first_batches(only_one_view, random_tasks())) == 7 and len(drawn) == 7 * 8
 
 
 def test_only_the_grids_with_most_votes_are_rescored():
@@ -274,7 +278,7 @@ def test_only_the_grids_with_most_votes_are_rescored():
         assert {grid for grid in grids if grids[grid]} == set(list(counted)[: SETTINGS.rescore_candidates])
 
 
-def test_members_of_different_shapes_vote_and_rescore_together():
+def test_members_of_different_shapes_vote_and_rescore_together(tmp_path):
     tasks, settings = random_tasks(3), replace(SETTINGS, views=3)
     large = Task("large", tasks[2].demos, [Pair(np.ones((6, 2), np.uint8), None)])
     tasks = TaskSet.from_tasks([*tasks, large])
@@ -290,12 +294,13 @@ def test_members_of_different_shapes_vote_and_rescore_together():
 
     for both, first, second in zip(ranked(members), ranked(members[:1]), ranked(members[1:]), strict=True):
         assert votes(both) == votes(first) + votes(second)
-    ensemble = Ensemble(members, tasks)
-    results = ensemble.answer(never_cancel)
-    shared = 0
-    for each in ensemble.candidates(results)["t2"][0] + ensemble.candidates(results)["t0"][0]:
-        for task in ("t0", "t2"):
-            scores = [results[f"{task}/0/{key}"].get(as_text(each.grid)) for key in ("r0", "r1", "m1r0", "m1r1")]
+    runner = Runner(members, tasks, ALONE, journal_folder=tmp_path)
+    runner.run()
+    results, shared = journal_of(tmp_path), 0
+    for task in ("t0", "t2"):
+        for each in runner.answers().ranked[task][0]:
+            jobs = [Job("rescore", task, member=member, view=view) for member in (0, 1) for view in (0, 1)]
+            scores = [results[job].get(as_text(each.grid)) for job in jobs]
             if None not in scores:
                 shared += each.rescored_log_probability == pytest.approx(np.mean(scores))
     assert shared >= 3
@@ -303,9 +308,9 @@ def test_members_of_different_shapes_vote_and_rescore_together():
 
 @pytest.mark.parametrize(
     ("steps", "given", "task_embedding", "scale"),
-    [(1, None, True, 2), ("auto", None, True, 20), ("auto", None, False, 2), ("auto", 5, True, 5), (1, 0, True, 0)],
+    [(1, None, True, 20), ("auto", None, True, 20), ("auto", None, False, 2), ("auto", 5, True, 5), (1, 0, True, 0)],
 )
-def test_the_tables_adapt_faster_only_under_auto_with_a_task_embedding(steps, given, task_embedding, scale):
+def test_the_tables_adapt_faster_with_a_task_embedding(steps, given, task_embedding, scale):
     loaded = loaded_from(task_embedding=task_embedding, embedding_lr_scale=2.0, weight_decay=0.0, optimizer="adamw")
     settings = AdaptationSettings(steps, 0.01, 2, adapt_embedding_lr_scale=given)
     adapted = adaptation.adapt(loaded, random_tasks(4).select([3]), settings, Steps(1), never_cancel)
@@ -329,10 +334,10 @@ def test_a_large_batch_of_adaptation_is_split_and_learns_the_same(monkeypatch):
 
     whole = weights()
     assert len(checks) == 2 and (whole - torch.nn.utils.parameters_to_vector(loaded.model.parameters())).norm() > 0.01
-    monkeypatch.setattr(adaptation, "EPISODES_PER_PASS", 3)
-    monkeypatch.setattr(adaptation, "SLOW_PASS_TOKENS", 0)
+    monkeypatch.setattr(adaptation, "EPISODES_PER_MICRO_BATCH", 3)
+    monkeypatch.setattr(adaptation, "CPU_PASS_TOKENS", 1)
     torch.testing.assert_close(weights(), whole)
-    assert len(checks) > 100
+    assert len(checks) == 2 + 2 * 7
 
 
 @pytest.mark.parametrize("slowdown", [0.5, 1, 1.8])
@@ -340,7 +345,7 @@ def test_a_time_limit_is_used_up_and_gives_tasks_of_different_costs_as_many_step
     """On a simulated clock, where answering takes `slowdown` times as long as it did when it was timed."""
     costs, now, steps = [Cost(size, 2 * size) for size in range(1, 21)], 0.0, []
     budget = TimeBudget(costs)
-    monkeypatch.setattr("arcring.inference.budget.time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr("arcring.inference.adaptation.time", SimpleNamespace(monotonic=lambda: now))
     budget.note_answering(0, 0.1 * costs[0].answering)
     for number, cost in enumerate(costs):
         length, places = Seconds(budget.training_seconds(number, 300 - now)), []

@@ -16,8 +16,6 @@ from arcring.checkpoint import open_checkpoint, write_export
 from arcring.config.settings import InferenceSettings
 from arcring.inference import adaptation
 from arcring.inference.loading import read_checkpoint
-from arcring.inference.packed import never_cancel
-from arcring.inference.plan import GenerationPlan
 from arcring.inference.runner import Runner
 from arcring.runtime.device import configure_arithmetic, preserved_process
 from arcring.runtime.world import World
@@ -45,10 +43,10 @@ def test_known_tasks_are_solved_whatever_their_id(run, settings):
 
 def test_views_are_undone(run):
     *_, loaded = read_checkpoint(run, World(torch.device("cpu")), lambda saved, _: saved.settings)
-    plan = GenerationPlan(loaded, parse_tasks({"one": KNOWN["renamed"]}, "tasks"), InferenceSettings(views=8))
-    batches = plan.generate([item.data for items in plan.generation_work() for item in items], never_cancel)
-    votes = [vote for batch in batches for vote in batch.values()]
-    assert len(votes) == 16 and len({vote.grid for vote in votes}) == 2
+    loaded = replace(loaded, settings=replace(loaded.settings, inference=InferenceSettings(views=8)))
+    runner = Runner([loaded], parse_tasks({"one": KNOWN["renamed"]}, "tasks"), World(torch.device("cpu")))
+    runner.run()
+    assert [ranked[0].votes for ranked in runner.answers().ranked["one"]] == [8, 8]
 
 
 @pytest.mark.parametrize("settings", [{}, {"adapt_tasks": 2, "adapt_steps": 80}])

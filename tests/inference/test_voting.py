@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from arcring.inference.batching import Row, batches
-from arcring.inference.buckets import Buckets
+from arcring.inference.plan import Row, batches
 from arcring.inference.voting import Ranking, Vote, as_grid, as_text, merge, rank, ranked_candidates
 from arcring.inference.work_queue import assign
+from arcring.models.buckets import Buckets
 
 
 def votes(*answers):

@@ -6,7 +6,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from arcring.config.settings import ModelSettings, OptimizerSettings, Settings, TrainingSettings
-from arcring.model.building import build_model
+from arcring.models.family import family_of
 from arcring.optim.muon import orthogonalise
 from arcring.optim.optimizer import Optimizer
 from arcring.runtime.world import World, gather, join_world, local, shard_rows
@@ -20,7 +20,7 @@ ALONE = World(torch.device("cpu"))
 
 
 def plain_model(seed=0, model=MODEL):
-    return build_model(Settings(model=model, training=TrainingSettings(seed=seed)), 1)
+    return family_of(Settings(model=model, training=TrainingSettings(seed=seed))).build(1)
 
 
 @torch.no_grad()
@@ -43,7 +43,7 @@ def train_sharded(cases):
         results = []
         for settings in cases:
             model = plain_model()
-            parallelize(model, Settings(), world)
+            parallelize(model, family_of(Settings()), world)
             assert all(isinstance(each, DTensor) for each in model.parameters())
             results.append(train(model, settings, world))
         return results

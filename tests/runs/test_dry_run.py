@@ -6,7 +6,8 @@ from functools import partial
 import pytest
 
 from arcring.telemetry.records import read_records
-from arcring.training.dry_run import capacity, timing
+from arcring.training.capacity import capacity
+from arcring.training.dry_run import timing
 from tests.runs.jobs import contents, launch, read_json, wrap
 
 MIB = 1 << 20

@@ -263,7 +263,7 @@ def stop_and_go_on_for_ever():
 @pytest.mark.parametrize(
     ("work", "ranks", "flags"),
     [
-        ("arcring.training.trainer:build_model", 2, []),
+        ("arcring.models.grid.family:GridFamily._check", 2, []),
         ("arcring.training.parallelize:fully_shard", 1, []),
         ("arcring.training.trainer:Optimizer", 1, []),
         ("arcring.checkpoint.reading:Sharded._fill", 2, []),

@@ -59,3 +59,9 @@ def test_a_missing_extra_is_refused_before_the_run_is_touched(standard, finished
 
 def test_a_world_size_without_a_launcher_is_refused(tiny):
     assert "MASTER_ADDR is not set" in refused(*tiny, env={"WORLD_SIZE": 2, "MASTER_ADDR": ""})
+
+
+def test_a_model_that_cannot_fit_is_refused_before_it_is_allocated(tiny, run):
+    for own in ([], ["--model-class", "tests.own_code:Looped"]):
+        message = refused(*tiny, "--width", 65536, "--head-dim", 4096, "--decoder-layers", 400, *own, "--out-dir", run)
+        assert "parameters, so each rank needs at least" in message and "--dry-run" in message

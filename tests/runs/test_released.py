@@ -55,7 +55,8 @@ def test_a_released_export_gives_the_same_answers():
 def test_released_weights_give_the_same_answers_with_rescoring_and_adaptation(source):
     solver = Solver(CPU / source, device="cpu")
     for case in read_json(CPU / "expected.json")["export"]["answers"]:
-        assert solver.solve(case["tasks"], **case["settings"]) == case["submission"], case["settings"]
+        settings = case["settings"] | {"adapt_embedding_lr_scale": 3.0}  # The run's, which that release took.
+        assert solver.solve(case["tasks"], **settings) == case["submission"], case["settings"]
 
 
 @pytest.mark.parametrize("command", INTERFACE["flags"])

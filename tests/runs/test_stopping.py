@@ -31,7 +31,7 @@ from tests.runs.jobs import (
 )
 
 DATA = "arcring.tasks.splits:Splits.load"
-GENERATE = "arcring.inference.decoding:GreedyDecoder._decode"
+GENERATE = "arcring.models.grid.decoding:GreedyDecoder._decode"
 
 
 def test_each_signal_to_one_rank_and_the_stop_file_lose_no_step(standard, unbroken_pair, run):

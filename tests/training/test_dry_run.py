@@ -6,8 +6,10 @@ import torch
 
 from arcring.config.request import Request
 from arcring.data.batches import MicroBatch
+from arcring.models.family import family_of
 from arcring.runtime.world import Topology
-from arcring.training.dry_run import activations, capacity, timing
+from arcring.training.capacity import capacity
+from arcring.training.dry_run import activations, timing
 from arcring.training.dry_run.batches import UpcomingBatches, fullest_pass
 from arcring.training.setup import prepare
 
@@ -26,13 +28,14 @@ class PretendTrainer:
 
     def __init__(self, setup, device, cost):
         self.settings, self._cost, self.costs = setup.record.settings, cost, []
+        self.family = family_of(self.settings)
         self.model = SimpleNamespace(zero_grad=lambda: None)
         self.world = SimpleNamespace(device=torch.device(device), size=1, largest=lambda *n: n, gather=lambda x: [x])
 
     def prepare(self, episodes):
-        lengths = [episode.lengths(self.settings.model) for episode in episodes]
+        lengths = [self.family.tokenizer.lengths(episode) for episode in episodes]
         encoder, decoder = map(sum, zip(*lengths, strict=True))
-        return MicroBatch(lengths, [SimpleNamespace(encoder=range(encoder), decoder=range(decoder))])
+        return MicroBatch(lengths, [], [SimpleNamespace(encoder=range(encoder), decoder=range(decoder))])
 
     def accumulate(self, micro, number):
         self.costs.append(self._cost(micro.lengths))
@@ -49,7 +52,7 @@ def test_the_largest_batch_of_a_long_run_is_foreseen_from_its_start(monkeypatch)
     monkeypatch.setattr("arcring.training.dry_run.batches.SAMPLED_EPISODES", 800)
     setup, upcoming = upcoming_of(steps=1200)
     batches = [upcoming.lengths[rows] for rows in upcoming.fullest(1200)]
-    lengths = [episode.lengths(setup.record.settings.model) for episode in setup.sampler.episodes(0, 12000)]
+    lengths = [upcoming.family.tokenizer.lengths(episode) for episode in setup.sampler.episodes(0, 12000)]
     loads = [load(lengths[start : start + 10]) for start in range(0, 12000, 10)]
     assert max(loads) > 1.5 * loads[0]
     assert fullest_pass(batches, setup.record.settings, Topology())[0] == pytest.approx(max(loads), rel=0.15)

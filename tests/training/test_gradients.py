@@ -1,5 +1,7 @@
 """The trainer on every topology against the plain unsharded model on padded batches."""
 
+import pickle
+from collections import Counter
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
@@ -15,13 +17,13 @@ from arcring.bench.parity import TOLERANCES, differences, trainer_outcome
 from arcring.bench.reference import reference_outcome
 from arcring.config.plugins import as_plugin
 from arcring.config.values import build
-from arcring.data.batches import micro_batch
+from arcring.data.batches import local_batch, micro_batch
 from arcring.data.episodes import Episode
-from arcring.data.tokenizer import Tokenizer
-from arcring.model.building import build_model, load_model
+from arcring.models.family import family_of
+from arcring.models.grid.tokenizer import Tokenizer
+from arcring.optim.metrics import Metrics
 from arcring.runtime.world import Topology, join_world
 from arcring.tasks.task import Pair
-from arcring.training.metrics import Metrics
 from arcring.training.trainer import Trainer
 from tests import own_code
 from tests.ranks import run_ranks
@@ -61,17 +63,18 @@ CASES = {  # Settings, and the step's micro-batches.
     "idle ranks": (EXTRAS | UNITS | {"recompute": "block", "optimizer": "muon"}, [ALONE[-1:]]),
     "own blocks": (EXTRAS | UNITS | OWN | {"model_class": as_plugin("model_class", own_code.Everything)}, [MIXED[1:]]),
     "own model": (OWN | {"model_class": as_plugin("model_class", own_code.ForwardOnly)}, [MIXED[1:3], MIXED[4:]]),
+    "one shot": (UNITS | {"model_class": as_plugin("model_class", own_code.Looped), "neighbours": True}, [MIXED[1:]]),
 }
 RECORDED = [("accumulation", "zigzag"), ("token budget", "balanced"), ("idle ranks", "contiguous")]
 
 
 def plain_model(values, weights=None):
-    settings = build(BASE | values)
-    return build_model(settings, TASK_ROWS) if weights is None else load_model(settings, TASK_ROWS, weights)
+    family = family_of(build(BASE | values))
+    return family.build(TASK_ROWS) if weights is None else family.load(TASK_ROWS, weights)
 
 
 def plain_outcome(values, episodes, weights=None):
-    return reference_outcome(plain_model(values, weights), build(BASE | values), episodes)
+    return reference_outcome(family_of(build(BASE | values)), plain_model(values, weights), episodes)
 
 
 @cache
@@ -89,8 +92,8 @@ def topologies(world):
             yield replace(topology, layout=layout)
 
 
-def run_cases(references):
-    results = {}
+def run_cases(pickled):
+    results, references = {}, pickle.loads(pickled)
     with join_world("cpu", threads=1) as world:
         every = list(topologies(world))
         for name, (values, micro_batches) in CASES.items():
@@ -121,7 +124,7 @@ def run_cases(references):
 
 @pytest.fixture(scope="module", params=[1, 2, 3, 4], ids="world of {}".format)
 def ranks(request):
-    return run_ranks(run_cases, request.param, expected(), timeout=400)
+    return run_ranks(run_cases, request.param, pickle.dumps(expected()), timeout=400)
 
 
 def test_loss_counts_and_raw_gradients_equal_the_padded_reference(ranks):
@@ -195,6 +198,29 @@ def test_a_trained_model_has_the_same_gradients_and_solved_count():
     assert 0 < reference.counts["solved"] < reference.counts["examples"]
     assert outcome.counts == reference.counts
     assert max(differences(outcome.gradients, reference.gradients).values()) <= 1e-4
+
+
+def run_with_changing_terms():
+    with join_world("cpu", threads=1) as world:
+        settings = build(BASE | {"loss": as_plugin("loss", own_code.by_symbol)})
+        trainer = Trainer(settings, world, Topology.connect(world, 1, "balanced"), TASK_ROWS)
+        for number, episodes in enumerate([MIXED[1:4], MIXED[4:]]):  # The second leaves one rank without tokens.
+            trainer.accumulate(trainer.prepare([each._replace(source=str(each.task_row)) for each in episodes]), number)
+        return trainer.update(0.0)[0]
+
+
+def test_terms_that_differ_between_ranks_and_micro_batches_and_the_sources_are_summed_by_name():
+    model, terms, sources = plain_model({}), Counter(), Counter()
+    for each in MIXED[1:]:
+        batch = local_batch([each], model.tokenizer, torch.device("cpu"))
+        logits, targets = model(batch.encoder, batch.decoder, batch.attention()), batch.targets
+        own = own_code.by_symbol(logits[batch.target_rows], targets[batch.target_rows], None)
+        terms.update({name: values.sum().item() for name, values in own.items()})
+        sources[str(each.task_row)] += sum(own.values()).sum().item()
+    for metrics in run_ranks(run_with_changing_terms, 2):
+        assert metrics.terms == pytest.approx(dict(terms), rel=1e-5)
+        assert {name: sums["loss"] for name, sums in metrics.sources.items()} == pytest.approx(dict(sources), rel=1e-5)
+        assert [each["share"] for each in metrics.as_logged()["by_source"].values()] == [0.5, 0.5]
 
 
 def run_compiled():

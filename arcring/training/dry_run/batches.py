@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from arcring.config.settings import ModelSettings, Settings
 from arcring.data.batches import Lengths, share_out
 from arcring.data.episodes import Episode
-from arcring.model.cost import training_flops
+from arcring.models.family import family_of
 from arcring.runtime.world import Topology
 from arcring.tasks.task import Grid
 from arcring.training.setup import Setup
@@ -33,6 +33,7 @@ class UpcomingBatches:
 
     def __init__(self, setup: Setup, topology: Topology) -> None:
         self._setup, self._topology, self._model = setup, topology, setup.record.settings.model
+        self.family = family_of(setup.record.settings)
         numbers: list[int] = []
         self.batches: list[Rows] = []
         steps_left = setup.total_steps - setup.position.step
@@ -43,7 +44,7 @@ class UpcomingBatches:
             if steps_left <= 0 or len(numbers) >= SAMPLED_EPISODES:
                 break
         self._numbers, start = np.array(numbers), time.perf_counter()
-        self.lengths = np.array([setup.sampler.episode(number).lengths(self._model) for number in numbers])
+        self.lengths = np.array([self.family.tokenizer.lengths(setup.sampler.episode(number)) for number in numbers])
         self.seconds_to_draw = (time.perf_counter() - start) / len(self.batches)
         self._loads = self.lengths @ layer_counts(self._model)
 
@@ -53,7 +54,7 @@ class UpcomingBatches:
     def flops(self, lengths: Lengths) -> float:
         """Those of the busiest ring."""
         shares = share_out(lengths, self._topology)
-        return max(training_flops(self._model, [lengths[place] for place in share]) for share in shares)
+        return max(self.family.flops([lengths[place] for place in share]) for share in shares)
 
     def typical(self) -> tuple[float, list[Rows]]:
         """The mean FLOPs of a micro-batch, and batches in order of how near they are to that."""

@@ -1,27 +1,25 @@
 """What a run will cost on this machine."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from arcring.attention.check import check_kernels
 from arcring.config.settings import Settings
 from arcring.config.values import Values, build, flatten
 from arcring.data.batches import Lengths
-from arcring.model.building import count_parameters
+from arcring.models.family import family_of
 from arcring.runtime.device import compute_dtype, configure_arithmetic
 from arcring.runtime.stopping import StopSignal
 from arcring.runtime.world import Topology, World
 from arcring.telemetry.machine import MachineMonitor, matmul_peak
 from arcring.training.cadence import Cadence, fewest_steps
+from arcring.training.capacity import Bytes, capacity
 from arcring.training.dry_run.activations import PROBE_TOKENS
 from arcring.training.dry_run.advice import find_flags
 from arcring.training.dry_run.batches import UpcomingBatches
-from arcring.training.dry_run.capacity import Bytes, capacity
 from arcring.training.dry_run.memory import Memory, Phases
 from arcring.training.dry_run.timing import time_steps
 from arcring.training.setup import Setup
@@ -97,10 +95,7 @@ class _Forecaster:
         )
 
     def _count_parameters(self, settings: Settings) -> int:
-        """Without storage if possible, since the model may not fit. A user's constructor may need real values."""
-        with suppress(RuntimeError, TypeError), torch.device("meta"):
-            return count_parameters(settings, self.task_rows)
-        return count_parameters(settings, self.task_rows)
+        return family_of(settings).count_parameters(self.task_rows)
 
     def _peak(self, changes: Values, batches: list[NDArray], phases: Phases) -> Bytes:
         settings = build(flatten(self.settings) | changes)

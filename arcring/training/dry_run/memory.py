@@ -9,15 +9,15 @@ import torch
 from numpy.typing import NDArray
 
 from arcring.config.settings import Settings
-from arcring.data.episodes import SIZE_TOKENS
-from arcring.inference.batching import CPU_BATCH_BYTES, GPU_BATCH_SHARE
-from arcring.model.blocks import Block
+from arcring.inference.plan import batch_bytes
+from arcring.models.grid.tokenizer import SIZE_TOKENS
+from arcring.models.grid.transformer import Block
 from arcring.runtime.device import compute_dtype
 from arcring.runtime.world import Topology, World
 from arcring.tasks.splits import EvalSet
+from arcring.training.capacity import Bytes, resident_and_peak, resident_bytes
 from arcring.training.dry_run.activations import FEWEST_TOKENS, StepBytes, allocations, climbed, one_pass, replayed
 from arcring.training.dry_run.batches import UpcomingBatches, fullest_pass
-from arcring.training.dry_run.capacity import Bytes, resident_and_peak, resident_bytes
 from arcring.training.dry_run.timing import seconds_of
 from arcring.training.trainer import Trainer
 from arcring.training.validation import validation_episodes
@@ -72,7 +72,7 @@ class Memory:
         self._upcoming, self._settings, self._world = upcoming, settings, world
         self._at_start = self._in_use()
         self._tests = [
-            np.array([episode.lengths(settings.model) for episode in episodes]).sum(1)
+            np.array([upcoming.family.tokenizer.lengths(episode) for episode in episodes]).sum(1)
             for each in eval_sets
             if (episodes := validation_episodes(each.tasks, settings, {}))
         ]
@@ -148,14 +148,12 @@ class Memory:
     def _evaluation(self, settings: Settings, sums: Arithmetic, topology: Topology, phases: Phases) -> float:
         if not self._test_inputs or not (phases.validates or phases.evaluates):
             return 0
-        size, device = settings.training.batch_size, self._world.device
+        size = settings.training.batch_size
         batches = [tokens[start : start + size] for tokens in self._tests for start in range(0, len(tokens), size)]
         longest = max((tokens.max() for tokens in batches), default=0)
         validated = max((tokens.sum() for tokens in batches), default=0) / self._world.size
         validated = max(min(validated, settings.speed.token_budget or validated), longest / topology.ring_size)
-        room, per_token = float(CPU_BATCH_BYTES), sums.cached + sums.passing
-        if device.type == "cuda":
-            room = GPU_BATCH_SHARE * torch.cuda.get_device_properties(device).total_memory
+        room, per_token = batch_bytes(self._world.device), sums.cached + sums.passing
         answer = SIZE_TOKENS + settings.model.max_side**2
         asked = self._test_inputs * settings.inference.views * (longest + answer) / self._world.size
         generated = min(asked, settings.inference.generate_tokens or room / per_token)

@@ -10,7 +10,6 @@ from datetime import timedelta
 from arcring.attention import plan_layouts
 from arcring.config.request import Request
 from arcring.data.batches import share_out
-from arcring.model.cost import training_flops
 from arcring.runtime.stopping import StopSignal
 from arcring.runtime.world import Topology, World
 from arcring.training.dry_run.batches import UpcomingBatches
@@ -56,7 +55,7 @@ def _rows(setup: Setup, upcoming: UpcomingBatches, cost: Forecast, topology: Top
         "episodes a step": f"{schedule.step_size:,}",
         "tokens an episode": f"about {encoder:,.0f} encoder and {decoder:,.0f} decoder",
         "tokens in all": f"about {episodes * (encoder + decoder):.3g}",
-        "FLOP in all": f"about {episodes * training_flops(settings.model, lengths.tolist()) / len(lengths):.3g}",
+        "FLOP in all": f"about {episodes * upcoming.family.flops(lengths.tolist()) / len(lengths):.3g}",
         "ranks": f"{topology.rings} x {topology.ring_size} (data x ring), layout {topology.layout}",
     }
     rows |= _shares(lengths[upcoming.batches[0]].tolist(), topology, settings.speed.token_budget)

@@ -42,7 +42,7 @@ def time_steps(
     updates: list[float] = []
 
     def lengths(episodes: list[Episode]) -> Lengths:
-        return [episode.lengths(trainer.settings.model) for episode in episodes]
+        return [trainer.family.tokenizer.lengths(episode) for episode in episodes]
 
     def run(episodes: list[Episode]) -> tuple[float, float]:
         """Their FLOPs and seconds."""

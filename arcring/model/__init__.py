@@ -1,1 +1,0 @@
-"""Plain modules over packed tokens. They are handed their attention functions and know nothing of ranks."""

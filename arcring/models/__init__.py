@@ -1,0 +1,1 @@
+"""The model families. The packages above know a model only through `family.Family`."""

@@ -1,0 +1,155 @@
+"""A model family: all that training, inference, checkpoints and the dry run know of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from arcring.config.settings import Settings
+from arcring.data.batches import Attention, CancelCheck, EpisodeTokenizer, Lengths
+from arcring.data.episodes import Episode
+from arcring.errors import UserError
+from arcring.models.buckets import Buckets
+from arcring.tasks.task import Grid
+
+Weights = Mapping[str, Tensor]
+
+
+class Generated(NamedTuple):
+    """An answer with its view undone. A grid is None if --augment cannot be undone on it."""
+
+    grid: Grid | None
+    log_probability: float
+    runner_up: Grid | None
+    """The same grid with its least certain cell in that cell's second colour."""
+    margin: float
+    """By how much log-probability that second colour lost."""
+
+
+class Decoder(Protocol):
+    @property
+    def captures(self) -> int:
+        """The CUDA graphs that it has captured."""
+
+    def generate(self, batches: Iterable[Sequence[Episode]], check_cancel: CancelCheck) -> Iterator[list[Generated]]:
+        """Each batch's likeliest answers. It gets all batches at once, so that it can work ahead."""
+
+
+class Activations(NamedTuple):
+    """Numbers of values for one token, from which memory is estimated where it cannot be measured."""
+
+    saved: tuple[float, float]
+    """What an encoder token and a decoder token keep for the backward pass."""
+    passing: float
+    """The most that a forward pass without gradients holds."""
+    cached: float
+
+
+class Family(ABC):
+    """It holds settings and no weights, so it is cheap to make and to send to a data worker."""
+
+    settings: Settings
+    tokenizer: EpisodeTokenizer
+    head_dim: int
+    can_recompute: bool
+
+    @abstractmethod
+    def build(self, task_rows: int) -> nn.Module:
+        """A model on the CPU with its initial weights, which depend on the seed alone."""
+
+    @abstractmethod
+    def load(
+        self, task_rows: int, weights: Weights, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+    ) -> nn.Module:
+        """An unsharded model that holds a copy of `weights`. Only its parameters take `dtype`."""
+
+    @abstractmethod
+    def count_parameters(self, task_rows: int) -> int:
+        """Without allocating them."""
+
+    @abstractmethod
+    def rows_per_task(self) -> dict[str, int]:
+        """The tensors that grow with the number of tasks, and how many rows each has for a task."""
+
+    @abstractmethod
+    def fsdp_units(self, model: nn.Module) -> list[list[nn.Module]]:
+        """Groups of modules whose weights need to be whole only while the group runs."""
+
+    @abstractmethod
+    def compile(self, model: nn.Module) -> None: ...
+
+    @abstractmethod
+    def logits(
+        self, model: nn.Module, encoder: Tensor, decoder: Tensor, attention: Attention, dtype: torch.dtype | None = None
+    ) -> list[Tensor]:
+        """The model's outputs, each (decoder tokens, symbols) in float32. All get a loss, and the last one answers.
+
+        `dtype` is that in which the parameters are used, where FSDP makes it differ from the one that they have.
+        """
+
+    @abstractmethod
+    def decoder(self, model: nn.Module, buckets: Buckets) -> Decoder:
+        """`model` is in evaluation mode."""
+
+    @abstractmethod
+    def flops(self, lengths: Lengths) -> float:
+        """The useful arithmetic of forward and backward: no padding, no masked pairs and no recomputation."""
+
+    @abstractmethod
+    def activations(self, model: nn.Module | None = None) -> Activations:
+        """With a `model` in evaluation mode, the size of its cache is measured."""
+
+    def with_task_rows(self, weights: Weights, rows: Sequence[int]) -> dict[str, Tensor]:
+        """The same weights for another list of tasks, each of which takes over one of the present `rows`."""
+        return dict(weights) | {
+            name: weights[name].unflatten(0, (-1, count))[list(rows)].flatten(0, 1)
+            for name, count in self.rows_per_task().items()
+            if name in weights
+        }
+
+    def require_same_tensors(self, tensors: Weights, saved: Mapping[str, Sequence[int]]) -> None:
+        """Refuse a checkpoint whose parameters and buffers, with the shapes `saved`, are not the model's `tensors`."""
+        for name in sorted({*tensors, *saved}):
+            if name not in saved or name not in tensors:
+                problem = f"only the {'checkpoint' if name in saved else 'model'} has {name}"
+            elif (tuple(saved[name]) or (1,)) != (tuple(tensors[name].shape) or (1,)):  # FSDP stores a scalar as (1,).
+                problem = f"{name} has the shape {tuple(saved[name])} there, and {tuple(tensors[name].shape)} here"
+            else:
+                continue
+            raise UserError(
+                f"the checkpoint does not fit {self.settings.model.model_class or 'the model'}: {problem}. "
+                "Use the code and the --model-args that it was trained with, or begin a new run in another --out-dir."
+            )
+
+
+def family_of(settings: Settings) -> Family:
+    from arcring.models.grid.family import GridFamily  # It imports this module.
+
+    return GridFamily(settings)
+
+
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """The buffers that belong in a checkpoint."""
+    buffers = dict(model.named_buffers())
+    return {name: buffers[name] for name in model.state_dict(keep_vars=True) if name in buffers} if buffers else {}
+
+
+def parameters_in(modules: Iterable[nn.Module]) -> int:
+    return sum(parameter.numel() for module in modules for parameter in module.parameters())
+
+
+def autocast_for(model: nn.Module, dtype: torch.dtype | None = None) -> AbstractContextManager[Any]:
+    """Buffers keep their format, so a model that has float32 ones needs autocast to work in bfloat16."""
+    if (dtype or next(model.parameters()).dtype) != torch.bfloat16:
+        return nullcontext()
+    if (buffer := next((buffer for buffer in model.buffers() if buffer.is_floating_point()), None)) is None:
+        return nullcontext()
+    if norm := next((each for each in model.modules() if getattr(each, "track_running_stats", False)), None):
+        raise UserError(
+            f"{type(norm).__name__} cannot keep float32 statistics beside bfloat16 weights. Use --precision float32, "
+            "or a norm of each token alone, such as nn.RMSNorm."
+        )
+    return torch.autocast(buffer.device.type, torch.bfloat16, cache_enabled=False)

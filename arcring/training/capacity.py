@@ -1,0 +1,115 @@
+"""How much memory a rank has and may still take, and whether a model can fit in it at all."""
+
+import ctypes
+import math
+import os
+import platform
+import re
+import resource
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from arcring.config.settings import Settings
+from arcring.errors import UserError
+from arcring.models.family import Family, family_of
+from arcring.runtime.world import World
+from arcring.telemetry.machine import MachineMonitor
+
+CGROUPS = Path("/sys/fs/cgroup")
+USABLE_GPU_SHARE = 0.9
+"""The rest goes to the allocator's split blocks, to NCCL and to kernels."""
+
+
+class Bytes(NamedTuple):
+    """Memory of one rank. Without a GPU the two are the same."""
+
+    device: float
+    host: float
+
+
+def capacity(world: World) -> Bytes:
+    """Collective. The most that a rank can hold in all, on the node that has least."""
+    host = device = resident_bytes() + free_host_bytes(world.node_size)
+    if world.device.type == "cuda":
+        free, _ = torch.cuda.mem_get_info(world.device)
+        device = USABLE_GPU_SHARE * (free + torch.cuda.memory_reserved(world.device))
+    return Bytes(*map(min, zip(*world.gather((device, host)), strict=True)))
+
+
+def state_bytes(settings: Settings, parameters: int, world: World) -> float:
+    """A rank's share of the weights, their average and the optimizer's moments."""
+    optim = settings.optim
+    moments = (2 if optim.optimizer == "adamw" else 1) * getattr(torch, optim.optimizer_dtype).itemsize
+    return parameters * (4 + moments + 4 * bool(optim.ema_decay)) / world.size
+
+
+def require_room(family: Family, task_rows: int, world: World) -> None:
+    """Refuse a model whose weights alone cannot fit, before they are allocated. --dry-run also counts activations."""
+    settings = family.settings
+    on_host = world.device.type == "cpu" or settings.launch.cpu_offload
+
+    def lack(parameters: int) -> str | None:
+        trained = state_bytes(settings, parameters, world) + 4 * parameters / world.size
+        # Each rank builds the whole model on its CPU, and then keeps its shard.
+        needs = [("host", max(4 * parameters, on_host * trained), free_host_bytes(world.node_size))]
+        if not on_host:
+            needs.append(("GPU", trained, torch.cuda.get_device_properties(world.device).total_memory))
+        for place, needed, room in needs:
+            if needed > room:
+                return (
+                    f"the model has {parameters:,} parameters, so each rank needs at least {needed / 2**30:,.1f} GiB "
+                    f"of {place} memory, and has {room / 2**30:,.1f}. Make the model smaller. With --dry-run arcring "
+                    "finds flags that fit."
+                )
+        return None
+
+    # A user's constructor runs without storage only if there is cause, since it may cache what it makes.
+    stock = family_of(replace(settings, model=replace(settings.model, model_class=None, model_args=())))
+    if lack(stock.count_parameters(task_rows)) and (message := lack(family.count_parameters(task_rows))):
+        raise UserError(message)
+
+
+def resident_bytes() -> float:
+    """What this process has in use, without the freed memory that glibc keeps."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+    return resident_and_peak()[0]
+
+
+def resident_and_peak() -> tuple[float, float]:
+    sample = MachineMonitor(torch.device("cpu")).sample()
+    return sample.get("memory_resident", sample["memory_peak"]), sample["memory_peak"]
+
+
+def free_host_bytes(node_size: int) -> float:
+    """A rank's share of what the machine and the job's cgroup have left, within `ulimit -v`."""
+    available = 1024 * _number(Path("/proc/meminfo"), "MemAvailable:", math.inf)
+    machine = min(available, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    mapped = 1024 * _number(Path("/proc/self/status"), "VmSize:", 0)
+    own = math.inf if limit == resource.RLIM_INFINITY else limit - mapped
+    return min(min(machine, _free_in_cgroup()) / node_size, own)
+
+
+def _free_in_cgroup() -> float:
+    """A container's limit is on the root, and Slurm's on a parent of our group. Cached files count as free."""
+    folders = [CGROUPS, CGROUPS / "memory"]
+    with suppress(OSError):
+        for version_1, path in re.findall(r"^\d+:(memory|):/(.*)$", Path("/proc/self/cgroup").read_text(), re.M):
+            folders += [CGROUPS / version_1 / each for each in (Path(path), *Path(path).parents)]
+    return min(
+        _number(folder / limit, "", math.inf) - _number(folder / "memory.stat", used, 0)
+        for folder in folders
+        for limit, used in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss"))
+    )
+
+
+def _number(path: Path, label: str, default: float) -> float:
+    with suppress(OSError):
+        if found := re.search(rf"^{label}\s*(\d+)", path.read_text(errors="replace"), re.M):
+            return int(found[1])
+    return default
