@@ -1,6 +1,5 @@
 """Exact ring attention over packed sequences of any lengths. See docs/ring-attention.md."""
 
-from arcring.attention import sharding as sharding  # Registers its operators.
 from arcring.attention.api import ring_attention
 from arcring.attention.layout import Layout, plan_layouts, split_ranges
 

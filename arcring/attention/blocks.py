@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from arcring.attention.spans import Holding, Span, count_before, first_rows, intersect, total
+from arcring.attention.rows import Holding, Span, count_before, first_rows, intersect, total
 
 Window = tuple[int | None, int | None]  # How many keys before and after its own position a query sees. None is all.
 

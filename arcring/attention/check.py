@@ -12,9 +12,7 @@ from torch import Tensor
 
 from arcring.attention.blocks import MaskBlock, Window
 from arcring.attention.exchange import Wait
-from arcring.attention.kernels import candidates
-from arcring.attention.kernels.plain import PLAIN
-from arcring.attention.kernels.segments import Kernel, Segments
+from arcring.attention.kernels import PLAIN, Kernel, Segments, candidates
 from arcring.attention.layout import Layout, plan_layouts
 from arcring.attention.plan import Plan, plan_attention
 from arcring.attention.ring import ring_backward, ring_forward

@@ -199,8 +199,8 @@ class Agreement:
         store.set(keys[group.rank()], ours.tobytes().hex())
 
         def arrive() -> np.ndarray:
-            start = time.monotonic()
-            while not store.check(keys) and (waited := time.monotonic() - start) < store.timeout.total_seconds():
+            start, timeout = time.monotonic(), store.timeout.total_seconds()  # type: ignore[attr-defined]
+            while not store.check(keys) and (waited := time.monotonic() - start) < timeout:
                 time.sleep(min(waited / 10, 1))
                 if waited > 1:
                     next(watch)
@@ -226,7 +226,8 @@ class Agreement:
 
     def _watch(self, group: dist.ProcessGroup) -> Iterator[None]:
         """Each step reads the notes, and raises if a rank has made this call alone and then nothing for `PATIENCE`."""
-        store, history, first_seen = group.get_group_store(), _histories[group], {}
+        store, history = group.get_group_store(), _histories[group]
+        first_seen: dict[tuple[int, str], float] = {}
         this_call = f"{history.calls - 1} "
         # If this rank has made the call alone too, it was meant.
         meant = history.notes.get(self._note_key(group.rank()), "").startswith(this_call)

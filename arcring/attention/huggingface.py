@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from arcring.attention.api import ring_attention
-from arcring.attention.exchange import Agreement, digest, find_group, place_in
+from arcring.attention.exchange import Agreement, digest, place_in
 from arcring.attention.layout import Layout
 
 try:
@@ -61,9 +61,9 @@ def shard_inputs(
     tokens = [x.tolist() if isinstance(x, Tensor) else None for x in (input_ids, labels)]
     agreement = Agreement(group, layout.ring_size, layouts=layout._digest, options="shard_inputs", tokens=tokens)
     with agreement.checking():
-        wrappers, inner = _unwrap(model)
+        wrappers, config = _unwrap(model)
         _check_batch(input_ids, layout, labels)
-        needs_filler = _check_rotary(inner.config, layout)
+        needs_filler = _check_rotary(config, layout)
     agreement.wait()
     rank = place_in(agreement.group)
     positions = torch.cat([torch.arange(length) for length in layout.lengths]).to(input_ids.device)
@@ -98,33 +98,27 @@ def _check_batch(input_ids: Tensor, layout: Layout, labels: Tensor | None) -> No
             )
 
 
-def _unwrap(wrapped: nn.Module) -> tuple[str, PreTrainedModel]:
-    """The names of the wrappers, and the model inside them. Refuses those that the ring cannot serve."""
+def _unwrap(wrapped: nn.Module) -> tuple[str, PreTrainedConfig]:
+    """The names of the wrappers, and the configuration of the model inside them."""
     modules = dict(wrapped.named_modules()) if isinstance(wrapped, nn.Module) else {}
-    path, model = next(
-        ((path, each) for path, each in modules.items() if isinstance(each, PreTrainedModel)), ("", None)
-    )
-    if model is None:
+    path = next((path for path, each in modules.items() if isinstance(each, PreTrainedModel)), None)
+    if path is None:
         raise ValueError(f"model must be a model of Transformers or hold one, not {type(wrapped).__name__}.")
-    if (
-        model.config.is_encoder_decoder
-        or model.config.get_text_config() is not model.config
-        or not model.can_generate()
-    ):
+    model: Any = modules[path]
+    config = model.config
+    if config.is_encoder_decoder or config.get_text_config() is not config or not model.can_generate():
         raise _refusal(f"{type(model).__name__}, which is not a decoder-only language model for text alone")
     _check_modules(wrapped)
-    names = path.split(".") if path else []
-    return " around ".join(type(modules[".".join(names[:n])]).__name__ for n in range(len(names))), model
+    wrappers = [each for name, each in modules.items() if name != path and (not name or path.startswith(f"{name}."))]
+    return " around ".join(type(each).__name__ for each in wrappers), config
 
 
 def _check_modules(model: nn.Module) -> None:
     """Refuse a model in which tokens meet anywhere but in our attention. It would see one rank's tokens only."""
     for module in model.modules():
-        name = type(module).__name__
+        name, config = type(module).__name__, module.config if isinstance(module, PreTrainedModel) else None
         if isinstance(module, nn.Conv1d):
             raise _refusal(f"the convolutions over tokens in {type(model).__name__}")
-        if hasattr(type(module), "create_position_ids_from_input_ids"):
-            raise _refusal(f"{name}, which counts positions in its own way")
         for adapter in (vars(module).get("peft_config") or vars(module).get("_peft_config") or {}).values():
             if adapter.is_prompt_learning:
                 raise _refusal(f"PEFT's {type(adapter).__name__}, which adds virtual tokens on every rank")
@@ -133,13 +127,14 @@ def _check_modules(model: nn.Module) -> None:
         if isinstance(module, PreTrainedModel):
             if not module.is_backend_compatible():
                 raise _refusal(f"{name}, which does not hand its arguments to a registered attention implementation")
-            if others := set(getattr(module.config, "layer_types", None) or ()) - LAYER_TYPES:
+            if others := set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES:
                 raise _refusal(f"the {' and '.join(sorted(others))} layers of {name}")
-            if getattr(module.config, "attn_temperature_tuning", False):
-                raise _refusal(f"{name}, which counts positions in its own way")
-            if getattr(module.config, "output_router_logits", False):
+            if getattr(config, "output_router_logits", False):
                 raise _refusal(MEANINGS["output_router_logits"])
             _check_implementation(module)
+        own_positions = hasattr(type(module), "create_position_ids_from_input_ids")
+        if own_positions or getattr(config, "attn_temperature_tuning", False):
+            raise _refusal(f"{name}, which counts positions in its own way")
 
 
 def _check_implementation(model: PreTrainedModel) -> None:
@@ -191,7 +186,7 @@ def _call(model: PreTrainedModel, *args: Any, **inputs: Any) -> Any:
         raise ValueError(f"These inputs were made for another model. Call shard_inputs for {type(model).__name__} too.")
     if layout.ring_size == 1 or not model.training:
         return _plain_call(model, *args, **inputs)
-    with _own_random_numbers(given.device, place_in(find_group(inputs["ring_group"], layout.ring_size))):
+    with _own_random_numbers(given.device, dist.get_rank()):
         return _plain_call(model, *args, **inputs)
 
 
@@ -296,4 +291,4 @@ def _refusal(what: str) -> ValueError:
 AttentionInterface.register(NAME, _attention)
 AttentionMaskInterface.register(NAME, _mask)
 # Transformers has no hook for this, and its other attention implementations ignore keywords that they do not know.
-_plain_call, PreTrainedModel.__call__ = PreTrainedModel.__call__, _call
+_plain_call, PreTrainedModel.__call__ = PreTrainedModel.__call__, _call  # type: ignore[method-assign]

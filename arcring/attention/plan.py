@@ -12,10 +12,9 @@ import numpy as np
 import torch
 
 from arcring.attention.blocks import Band, MaskBlock, Window, find_blocks, visible_keys
-from arcring.attention.kernels.calls import Call, backward_calls, cpu_calls, varlen_calls
-from arcring.attention.kernels.rows import Rows
+from arcring.attention.calls import Call, backward_calls, cpu_calls, varlen_calls
 from arcring.attention.layout import Layout
-from arcring.attention.spans import Holding, Span, count_before, first_rows, total
+from arcring.attention.rows import Holding, Rows, Span, count_before, first_rows, total
 
 # With balanced keys, a rank may receive this many in one stage, or as many as the fullest rank holds if that is more.
 STAGE_TOKENS = 16384

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from arcring.attention.exchange import Post, post_batch
-from arcring.attention.kernels.rows import Rows
-from arcring.attention.kernels.segments import Gradients, accumulation_dtype
+from arcring.attention.kernels import Gradients, accumulation_dtype
 from arcring.attention.plan import DeviceStage, Plan
+from arcring.attention.rows import Rows
 
 WaitForGradients = Callable[[], list[tuple[Rows, Tensor]]]  # Gives rows of this rank's keys, with their gradients.
 

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from arcring.attention.kernels import candidates
-from arcring.attention.kernels.segments import Gradients, Kernel, accumulation_dtype
+from arcring.attention.kernels import Gradients, Kernel, accumulation_dtype, candidates
 from arcring.bench.results import Measurement, agreement
 from arcring.bench.steppers import packed_passes, trainer_step
 from arcring.bench.workload import CommonOptions, Workload, option_changes

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from arcring.attention.kernels.rows import upload
+from arcring.attention.rows import upload
 from arcring.config.settings import OptimizerSettings
 from arcring.optim.optimizer import adamw_update, shrink_gates, squared_norm
 from arcring.runtime.world import World, gather, local, shard_rows

@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from arcring.attention import Layout, kernels, operators, ring_attention
+from arcring.attention import Layout, api, kernels, ring_attention
 from arcring.attention.plan import plan_attention
 from arcring.attention.ring import ring_backward, ring_forward
 from tests.attention.reference import assert_exact, dense_attention, random_streams, with_gradients
@@ -90,10 +90,10 @@ def test_backward_can_run_twice():
 
 def test_equal_layouts_are_planned_once():
     q = torch.randn(11, 1, 2)
-    before = operators._cached_plan.cache_info().misses
+    before = api._cached_plan.cache_info().misses
     for _ in range(3):
         ring_attention(q, q, q, Layout([10, 0, 1], 1), Layout([10, 0, 1], 1))
-    assert operators._cached_plan.cache_info().misses == before + 1
+    assert api._cached_plan.cache_info().misses == before + 1
 
 
 class LargestTensor(TorchDispatchMode):
@@ -108,9 +108,9 @@ class LargestTensor(TorchDispatchMode):
 
 @pytest.mark.parametrize("plain", [False, True])
 def test_no_tensor_grows_with_the_square_of_the_length(plain, monkeypatch):
-    monkeypatch.setattr(kernels.plain, "CHUNK_SCORES", 1 << 15)
+    monkeypatch.setattr(kernels, "CHUNK_SCORES", 1 << 15)
     if plain:
-        monkeypatch.setattr(kernels, "candidates", lambda *_: [kernels.plain.PLAIN])
+        monkeypatch.setattr(kernels, "candidates", lambda *_: [kernels.PLAIN])
     layout = Layout([2048], 1)
     streams = random_streams(layout, layout, heads=1)
     with LargestTensor() as largest:
@@ -140,7 +140,7 @@ def test_backward_has_local_work_to_do_during_every_exchange(kind, expected, mon
         events.append("post")
         return lambda: events.append("wait") or [tensor.zero_() for tensor in receives.values()]
 
-    kernel = kernels.plain.PLAIN
+    kernel = kernels.PLAIN
     noting = kernel._replace(backward=lambda *x: events.append("work") or kernel.backward(*x))
     monkeypatch.setattr(kernels, "candidates", lambda *_: [noting])
     layout, q = Layout([1200], 2, kind), torch.randn(600, 1, 4)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
-from arcring.attention import Layout, operators, plan_layouts, ring_attention
+from arcring.attention import Layout, api, plan_layouts, ring_attention
 from tests.attention.reference import assert_exact, dense_attention, random_streams, with_gradients
 from tests.ranks import run_ranks
 
@@ -82,14 +82,14 @@ def test_inductor_keeps_the_exchanges_of_a_rank_without_tokens(monkeypatch):
     """Nothing in such a rank's graph needs the operators' results, but other ranks may need its part."""
     monkeypatch.setattr(torch._inductor.config.cpp, "vec_isa_ok", False)  # Spares compiling a probe for each kind.
     for name in "ring_forward", "ring_backward":
-        monkeypatch.setattr(operators, name, Mock(wraps=getattr(operators, name)))
+        monkeypatch.setattr(api, name, Mock(wraps=getattr(api, name)))
     layout, projection = Layout([0], 1), torch.nn.Linear(4, 24, bias=False)
 
     def layer(x):
         return ring_attention(*projection(x).unflatten(1, (3, 2, 4)).unbind(1), layout, layout) * 2
 
     compiled(layer, "inductor")[0](torch.zeros(0, 4)).sum().backward()
-    assert operators.ring_forward.call_count == operators.ring_backward.call_count == 1
+    assert api.ring_forward.call_count == api.ring_backward.call_count == 1
 
 
 def test_static_shapes_need_only_the_same_number_of_tokens():
@@ -119,7 +119,7 @@ def test_the_operator_keeps_torchs_rules():
     layout = Layout([5, 0, 300], 1)
     inputs = [x.requires_grad_() for x in random_streams(layout, layout, heads=4, key_heads=2)[1:]]
     arguments = *inputs, layout._code, layout._code, None, 0, None, None
-    torch.library.opcheck(operators.attention_operator, arguments, test_utils=("test_schema", "test_faketensor"))
+    torch.library.opcheck(api.attention_operator, arguments, test_utils=("test_schema", "test_faketensor"))
 
 
 def test_a_compiled_call_names_rows_that_do_not_fit():

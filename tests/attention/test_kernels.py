@@ -8,9 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from arcring.attention import Layout, check, kernels, plan_layouts
 from arcring.attention.check import TOLERANCE, check_kernels, plans_error, ring_error
-from arcring.attention.kernels import plain, segments
-from arcring.attention.kernels.fused import CPU_FLASH, CUDA_EFFICIENT, CUDA_FLASH
-from arcring.attention.kernels.plain import PLAIN
+from arcring.attention.kernels import CPU_FLASH, CUDA_EFFICIENT, CUDA_FLASH, PLAIN
 from arcring.attention.layout import KINDS
 from arcring.attention.plan import plan_attention
 from arcring.attention.ring import planned_attention, ring_backward, ring_forward
@@ -93,8 +91,8 @@ def stand_ins():
 @pytest.fixture(params=[CUDA_FLASH, CUDA_EFFICIENT, PLAIN], ids=lambda kernel: kernel.name)
 def kernel(request, monkeypatch, stand_ins):
     monkeypatch.setattr(kernels, "candidates", lambda *_: [request.param])
-    monkeypatch.setattr(plain, "CHUNK_SCORES", 200)
-    monkeypatch.setattr(segments, "SPARE_ROWS", 0)
+    monkeypatch.setattr(kernels, "CHUNK_SCORES", 200)
+    monkeypatch.setattr(kernels, "SPARE_ROWS", 0)
     return request.param
 
 
@@ -157,12 +155,12 @@ def test_the_efficient_kernels_workspace_is_linear_in_the_tokens(lengths, calls,
     with RepairedMeta() as mode:
         ring_backward(out, q, q, q, out, kept, plan, None)
     assert len(mode.workspace_rows) == calls
-    assert max(mode.workspace_rows) <= 2 * len(q) + segments.SPARE_ROWS
+    assert max(mode.workspace_rows) <= 2 * len(q) + kernels.SPARE_ROWS
 
 
 def test_the_efficient_kernel_is_exact_on_groups_of_like_length(stand_ins, monkeypatch):
     monkeypatch.setattr(kernels, "candidates", lambda *_: [CUDA_EFFICIENT])
-    monkeypatch.setattr(segments, "SPARE_ROWS", 0)
+    monkeypatch.setattr(kernels, "SPARE_ROWS", 0)
     queries, keys = Layout([2, 1, 90, 3, 20, 1, 2], 1), Layout([9, 30, 4, 1, 20, 7, 2], 1)
     (stage,) = plan_attention(queries, keys, causal=False, rank=0).packed(CPU, varlen=True).device_stages
     assert len(stage.calls[0].segments.by_length) > 1

@@ -5,9 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from arcring.attention import Layout, plan, plan_layouts
+from arcring.attention import Layout, calls, plan, plan_layouts
 from arcring.attention.check import TOLERANCE, plans_error, ring_error
-from arcring.attention.kernels import calls
 from arcring.attention.layout import KINDS
 from arcring.attention.plan import plan_attention
 from tests.attention.reference import visible_pairs

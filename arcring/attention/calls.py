@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from arcring.attention.blocks import MaskBlock
-from arcring.attention.kernels import kernel_for
-from arcring.attention.kernels.padded import PaddedCall
-from arcring.attention.kernels.rows import Rows
-from arcring.attention.kernels.segments import Gradients, Segments
-from arcring.attention.spans import Span
+from arcring.attention.kernels import Gradients, Segments, kernel_for
+from arcring.attention.padded import PaddedCall
+from arcring.attention.rows import Rows, Span
 
 # These apply to the CPU only.
 SMALL_WIDTH = 256  # A block that holds all its queries' keys is padded if they see at most this many on average...
