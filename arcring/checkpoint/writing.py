@@ -13,6 +13,7 @@ import time
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -239,8 +240,6 @@ class Publisher:
             self.lease.check()
 
     def _prune(self, run_id: str | None, diverged: bool) -> None:
-        if self.keep_last < 0:
-            return
         names = folder.numbered_names(self.run_dir)
         for name in set(names) - self._manifests.keys():
             self._manifests[name] = self._own_manifest(name, run_id)
@@ -248,7 +247,10 @@ class Publisher:
             del self._manifests[name]
         ours = [(name, manifest) for name in names if (manifest := self._manifests[name])]
         linked = [folder.link_target(self.run_dir, name) for name in (BEST, *folder.earlier_best_links(self.run_dir))]
-        for name, manifest in ours[max(self.keep_last, 1) :]:
+        # A step is saved before it is measured, and again if it proves the best. The second save replaces the first.
+        replaced = [old for (_, new), old in pairwise(ours) if new.get("best") and new["step"] == old[1]["step"]]
+        ours = [each for each in ours if each not in replaced]
+        for name, manifest in replaced + (ours[max(self.keep_last, 1) :] if self.keep_last >= 0 else []):
             if not _may_prune(name, manifest, diverged) or (path := self.run_dir / name) in (*linked, self.spared):
                 continue
             if self._own_manifest(name, run_id):  # A user may have put another in its place meanwhile.

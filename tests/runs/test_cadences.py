@@ -124,6 +124,11 @@ def test_the_best_checkpoint_outlives_pruning_and_a_resume(tiny, run):
     assert saved_steps(run) == [best, 7] and (run / "best").readlink().name.endswith("_force")
 
 
+def test_a_best_step_has_one_checkpoint_and_displaces_no_other(tiny, run):
+    launch(*tiny, "--out-dir", run, "--steps", 4, "--save-every-steps", 1, "--eval-freq", "end", "--keep-best", "loss")
+    assert saved_steps(run) == [2, 3, 4] and (run / "best").resolve() == (run / "latest").resolve()
+
+
 def test_training_goes_on_while_a_checkpoint_is_written(tiny, run, tmp_path):
     trained = tmp_path / "trained"
     hooks = [
