@@ -1,5 +1,6 @@
 """A checkpoint's weights as safetensors, with its settings as JSON."""
 
+import base64
 import filecmp
 import shutil
 import uuid
@@ -64,6 +65,7 @@ def _write(checkpoint: Checkpoint, folder: Path, averaged: bool) -> None:
         epoch=checkpoint.epoch,
         averaged=averaged,
         state=state,
+        trained_on=base64.b64encode(checkpoint.trained_on).decode(),
         files={EXPORT_WEIGHTS: write_file(folder / EXPORT_WEIGHTS, save(weights, metadata={"format": "pt"}))},
     )
     sync_path(folder)

@@ -1,5 +1,6 @@
 """Opening a checkpoint or an export: its manifest, the checks of its files, and its tensors."""
 
+import base64
 import errno
 import functools
 import hashlib
@@ -29,6 +30,7 @@ STATE = "arcring_state.json"
 EXPORT_CONFIG = "config.json"
 EXPORT_WEIGHTS = "model.safetensors"
 EXPORT_KIND = "arcring export"
+TRAINED_ON = "trained_on.bin"
 
 Manifest = dict[str, Any]
 Files = dict[str, dict[str, Any]]  # Each file's size and checksum, by name.
@@ -151,6 +153,8 @@ class Checkpoint(ABC):
     is_export: bool
     state: dict[str, Any]
     shapes: dict[str, torch.Size]
+    trained_on: bytes
+    """The keys of the pairs that the weights were trained on. Older weights have none."""
 
     def __init__(self, path: Path, manifest: Manifest, verify: bool) -> None:
         check_sizes(path, manifest)
@@ -228,6 +232,7 @@ class Sharded(Checkpoint):
         check_contents(path, self.manifest, (STATE, METADATA))
         with reading(path):
             state, metadata = (path / STATE).read_bytes(), (path / METADATA).read_bytes()
+            self.trained_on = (path / TRAINED_ON).read_bytes() if TRAINED_ON in self.manifest["files"] else b""
         try:
             self.state = dict(json.loads(state))
             index = _Unpickler(io.BytesIO(metadata)).load()
@@ -324,7 +329,7 @@ class Export(Checkpoint):
         super().__init__(path, read_manifest(path, EXPORT_CONFIG), verify)
         if not isinstance(self.manifest.get("state"), dict) or EXPORT_WEIGHTS not in self.manifest["files"]:
             raise CheckpointDamaged(path, f"{EXPORT_CONFIG} lacks the state or does not list {EXPORT_WEIGHTS}")
-        self.state = self.manifest["state"]
+        self.state, self.trained_on = self.manifest["state"], base64.b64decode(self.manifest.get("trained_on", ""))
         with self._open() as file:
             names = file.keys()
             self.shapes = {f"model.{name}": torch.Size(file.get_slice(name).get_shape()) for name in names}

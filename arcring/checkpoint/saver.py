@@ -32,9 +32,10 @@ class Saver:
         background: bool,
         timeout: timedelta,
         spared: Path | None = None,
+        trained_on: bytes = b"",
     ) -> None:
         self._run_dir = Path(run_dir).resolve()
-        self._publisher = Publisher(self._run_dir, lease, keep_last, keep_every, spared)
+        self._publisher = Publisher(self._run_dir, lease, keep_last, keep_every, spared, trained_on)
         self._background = background
         self._rank = dist.get_rank()
         self._group: Any = dist.new_group(backend="gloo", timeout=timeout)

@@ -32,6 +32,7 @@ from arcring.checkpoint.reading import (
     MANIFEST,
     METADATA,
     STATE,
+    TRAINED_ON,
     Files,
     Manifest,
     bytes_of,
@@ -213,6 +214,7 @@ class Publisher:
     keep_every: int | None
     spared: Path | None = None
     """A checkpoint that is never pruned."""
+    trained_on: bytes = b""
     _manifests: dict[str, Manifest | None] = field(default_factory=dict)
     """By name, so that a save reads no kept checkpoint again. None for a folder that is not ours to prune."""
 
@@ -220,6 +222,8 @@ class Publisher:
         partial = request.partial
         _await_files(partial, files)
         files = files | {STATE: write_file(partial / STATE, request.state)}
+        if self.trained_on:
+            files[TRAINED_ON] = write_file(partial / TRAINED_ON, self.trained_on)
         number = folder.next_number(self.run_dir)
         periodic = bool(self.keep_every and (number + 1) % self.keep_every == 0)
         labels = {"number": number, "periodic": periodic, "best": request.best}

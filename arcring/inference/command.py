@@ -22,7 +22,7 @@ from arcring.inference.journal import digest
 from arcring.inference.loading import read_ensemble
 from arcring.inference.options import Options
 from arcring.inference.runner import Answers, Runner
-from arcring.inference.scores import log_scores, score_answers
+from arcring.inference.scores import leaked_tasks, log_scores, score_answers
 from arcring.outputs import check_output, is_same_path, is_stream, write_outputs
 from arcring.runtime.device import configure_arithmetic
 from arcring.runtime.program import is_main_process
@@ -142,7 +142,7 @@ def _finish(runner: Runner, writer: "Writer", tasks: TaskSet, complete: bool, ad
         span = " to ".join(f"{each:,}" for each in sorted({min(steps), max(steps)})) if steps else ""
         adapted = f"{len(steps):,} of {count(len(tasks), 'task')}"
         logger.info("Adapted %s%s.", adapted, span and f", with {span} steps each")
-    log_scores(score_answers(answers, tasks))
+    log_scores(score_answers(answers, tasks, leaked_tasks(runner.members, tasks)))
 
 
 class Writer:

@@ -36,6 +36,8 @@ class LoadedModel:
     task_rows: Mapping[str, int]
     """Each known `Task.key`'s row of the task embedding."""
     device: torch.device
+    record: RunRecord | None = None
+    """That of the checkpoint which the weights were read from."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -77,7 +79,7 @@ def read_checkpoint(
         averaged = settings.inference.use_ema
         ours = on_all_interruptibly(world, stop_signal, lambda: checkpoint.weights(averaged) if world.is_main else {})
         weights = world.on_main(lambda: ours)
-        return checkpoint, saved, LoadedModel(settings, weights, saved.task_rows, world.device)
+        return checkpoint, saved, LoadedModel(settings, weights, saved.task_rows, world.device, saved)
 
     for _ in range(RETRIES):
         try:

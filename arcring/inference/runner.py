@@ -92,7 +92,7 @@ class Runner:
         Finished work is kept in `journal_folder`, where a later runner with the same `weights_id`, tasks and settings
         finds it, until `forget`.
         """
-        self._members, self._tasks, self._adaptation = members, tasks.without_solutions(), adaptation
+        self.members, self._tasks, self._adaptation = members, tasks.without_solutions(), adaptation
         self._adapts, self._stop_signal = bool(adaptation and adaptation.adapt_steps), stop_signal
         self._max_side = max(loaded.settings.model.max_side for loaded in members)
         self._networks = max(loaded.settings.inference.task_networks for loaded in members)
@@ -156,7 +156,7 @@ class Runner:
                 candidates[task] = [adapted or draft for adapted, draft in zip(candidates[task], drafts, strict=True)]
         if not self._networks:
             return Answers(candidates)
-        weight = max(loaded.settings.inference.model_vote_weight for loaded in self._members)
+        weight = max(loaded.settings.inference.model_vote_weight for loaded in self.members)
         together, alone = {}, {}
         for task, tests in candidates.items():
             found = results.get(Job("networks", task)) or [[] for _ in tests]
@@ -210,7 +210,7 @@ class Runner:
         return items
 
     def _train_networks(self, tasks: Sequence[Task], check_cancel: CancelCheck) -> Iterator[Results]:
-        seed = self._members[0].settings.training.seed
+        seed = self.members[0].settings.training.seed
         for task, tests in answer_tasks(tasks, self._networks, seed, self._max_side, check_cancel):
             votes = [[NetworkVote(as_text(each.grid), *each[1:]) for each in answers] for answers in tests]
             yield {Job("networks", task.id): votes}
@@ -218,7 +218,7 @@ class Runner:
     def _adaptation_work(self, check_cancel: CancelCheck) -> list[WorkItem[Group]]:
         assert self._adaptation is not None
         size, work = self._adaptation.adapt_tasks, []
-        context_pairs = max(loaded.settings.episodes.most_context_pairs for loaded in self._members)
+        context_pairs = max(loaded.settings.episodes.most_context_pairs for loaded in self.members)
         answerable = [index for index, task in enumerate(self._tasks.ids) if task in self._answerable]
         for start in range(0, len(answerable), size):
             check_cancel()
@@ -232,18 +232,18 @@ class Runner:
         assert self._adaptation is not None
         if isinstance(steps := self._adaptation.adapt_steps, int):
             for group in groups:
-                yield self._answer_adapted(group.tasks, [Steps(steps)] * len(self._members), check_cancel)
+                yield self._answer_adapted(group.tasks, [Steps(steps)] * len(self.members), check_cancel)
         elif groups:
             yield from self._share_the_time(groups, check_cancel)
 
     def _share_the_time(self, groups: Sequence[Group], check_cancel: CancelCheck) -> Iterator[Results]:
         stop, budget, start = self._stop_signal, TimeBudget([group.cost for group in groups]), time.monotonic()
         assert stop is not None and stop.time_limit is not None
-        self._answer_alone(self._members, groups[0].tasks, check_cancel)  # Only to time it.
+        self._answer_alone(self.members, groups[0].tasks, check_cancel)  # Only to time it.
         budget.note_answering(0, time.monotonic() - start)
         for number, (tasks, _) in enumerate(groups):
             seconds = budget.training_seconds(number, stop.time_limit - stop.reserve - stop.elapsed)
-            start, lengths = time.monotonic(), [Seconds(seconds / len(self._members)) for _ in self._members]
+            start, lengths = time.monotonic(), [Seconds(seconds / len(self.members)) for _ in self.members]
             results = self._answer_adapted(tasks, lengths, check_cancel)
             budget.note_answering(number, time.monotonic() - start - sum(length.spent for length in lengths))
             yield results
@@ -252,7 +252,7 @@ class Runner:
         assert self._adaptation is not None
         adapted = [
             adapt(loaded, tasks, self._adaptation, length, check_cancel)
-            for loaded, length in zip(self._members, lengths, strict=True)
+            for loaded, length in zip(self.members, lengths, strict=True)
         ]
         steps = round(sum(length.steps for length in lengths) / len(lengths))
         return self._answer_alone(adapted, tasks, check_cancel) | {Job("adaptation", task): steps for task in tasks.ids}
@@ -275,13 +275,13 @@ class Runner:
                 "There is no demonstration within --max-side %d to adapt to in %s: %s.",
                 *(max_side, count(len(idle), "task"), some(idle)),
             )
-        for number, loaded in enumerate(self._members, 1):
+        for number, loaded in enumerate(self.members, 1):
             unknown = [task for task, key in zip(tasks.ids, tasks.keys, strict=True) if key not in loaded.task_rows]
             if unknown and loaded.settings.model.task_embedding and not self._adapts:
                 logger.warning(
                     "%s has no embedding for %s, so it uses the one for unknown tasks: %s. "
                     "`arcring solve --adapt-steps N` learns new tasks from their demonstrations.",
-                    "The model" if len(self._members) == 1 else f"Model {number} of the ensemble",
+                    "The model" if len(self.members) == 1 else f"Model {number} of the ensemble",
                     *(count(len(unknown), "task"), some(unknown)),
                 )
 

@@ -1,15 +1,34 @@
 """The scores of a runner's answers, and their wording. Evaluation and `arcring solve` share both."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from functools import reduce
+from operator import or_
 from typing import Any
 
+from arcring.inference.loading import LoadedModel
 from arcring.inference.runner import Answers
+from arcring.tasks.overlap import TrainedOn
 from arcring.tasks.scoring import candidate_ceiling, describe_by_size, score_submission
 from arcring.tasks.task import TaskSet
 from arcring.tasks.values import count
 
 logger = logging.getLogger(__name__)
+
+CANNOT_TELL = (
+    "these weights come from an older release, and not all of their training data was found. So they cannot tell "
+    "which tasks they were trained on, and the score may count leaked tasks."
+)
+
+
+def leaked_tasks(members: Sequence[LoadedModel], tasks: TaskSet) -> list[str]:
+    """Of tasks with solutions, those with a test pair that any member was trained on. Warns if one cannot tell."""
+    if not tasks.shapes[tasks.test_pairs, 2].any():
+        return []
+    trained_on = reduce(or_, (each.record.find_pairs() for each in members if each.record), TrainedOn())
+    if not trained_on.is_complete:
+        logger.warning("%s", CANNOT_TELL)
+    return trained_on.exposure(tasks).leaked_ids
 
 
 def score_answers(answers: Answers, tasks: TaskSet, leaked: Collection[str] = ()) -> dict[str, Any]:

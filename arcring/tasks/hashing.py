@@ -2,12 +2,14 @@
 
 import hashlib
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 GridPair = tuple[np.ndarray, np.ndarray | None]
 DIGEST_BYTES = 16
+_NOT_BLACK = bytes(range(1, 10))
+_SHAPE = struct.Struct("<HH")
 
 
 def task_key(demos: Iterable[GridPair]) -> str:
@@ -28,19 +30,30 @@ def set_fingerprint(digests: np.ndarray) -> str:
 
 def symmetric_hashes(pair: GridPair) -> tuple[int, int]:
     """64-bit hashes of the input and of the whole pair, each the same under the 8 rotations and reflections."""
-    inputs = _orientations(pair[0])
-    first = min(inputs)
-    answer = _grid_bytes(None)
-    if pair[1] is not None:
-        # For a symmetric input several transforms give the minimum. The output breaks the tie.
-        answer = min(
-            _grid_bytes(_dihedral(pair[1], transform)) for transform, grid in enumerate(inputs) if grid == first
-        )
-    return int.from_bytes(_digest(first)[:8], "little"), int.from_bytes(_digest(first + answer)[:8], "little")
+    return _least_hashes(pair, bytes)
 
 
-def _orientations(grid: np.ndarray) -> list[bytes]:
-    return [_grid_bytes(_dihedral(grid, transform)) for transform in range(8)]
+def recoloured_hashes(pair: GridPair) -> tuple[int, int]:
+    """As `symmetric_hashes`, and also the same under each permutation of the colours that leaves black alone."""
+    return _least_hashes(pair, _in_order_of_appearance)
+
+
+def _least_hashes(pair: GridPair, recolour: Callable[[bytes], bytes]) -> tuple[int, int]:
+    """The hashes of the orientation whose bytes come first, once `recolour` has been applied to its cells."""
+    split = _SHAPE.size
+    given = [_grid_bytes(_dihedral(pair[0], transform)) for transform in range(8)]
+    inputs = [grid[:split] + recolour(grid[split:]) for grid in given]
+    first, answers = min(inputs), []
+    for transform, grid in enumerate(inputs):
+        if grid == first:  # For a symmetric input several transforms give the minimum. The output breaks the tie.
+            output = _grid_bytes(None if pair[1] is None else _dihedral(pair[1], transform))
+            answers.append(output[:split] + recolour(given[transform][split:] + output[split:])[pair[0].size :])
+    return int.from_bytes(_digest(first)[:8], "little"), int.from_bytes(_digest(first + min(answers))[:8], "little")
+
+
+def _in_order_of_appearance(cells: bytes) -> bytes:
+    colours = bytes(sorted(filter(cells.__contains__, _NOT_BLACK), key=cells.find))
+    return cells.translate(bytes.maketrans(colours, _NOT_BLACK[: len(colours)]))
 
 
 def _dihedral(grid: np.ndarray, transform: int) -> np.ndarray:
@@ -53,8 +66,8 @@ def _pair_bytes(pair: GridPair) -> bytes:
 
 def _grid_bytes(grid: np.ndarray | None) -> bytes:
     if grid is None:
-        return bytes(4)
-    return struct.pack("<HH", *grid.shape) + grid.astype(np.uint8, copy=False).tobytes()
+        return _SHAPE.pack(0, 0)
+    return _SHAPE.pack(*grid.shape) + grid.astype(np.uint8, copy=False).tobytes()
 
 
 def _digest(content: bytes) -> bytes:

@@ -2,7 +2,7 @@
 
 MAGIC, format (uint32), CRC-32 of the footer (uint32), start and length of the footer (uint64 each)
 cells: a byte each
-index: the arrays of `columns.ALL_COLUMNS`, each at a multiple of 8
+index: the arrays of `task.ALL_COLUMNS`, each at a multiple of 8
 footer: JSON that places the arrays, with the index's CRC-32 and the fingerprint
 """
 
@@ -18,10 +18,9 @@ import numpy as np
 
 from arcring.errors import UserError
 from arcring.outputs import write_outputs
-from arcring.tasks.columns import ALL_COLUMNS
 from arcring.tasks.documents import reading, starts_with
 from arcring.tasks.hashing import set_fingerprint
-from arcring.tasks.task import Task, TaskSet, index_tasks
+from arcring.tasks.task import ALL_COLUMNS, RECOLOURED, Task, TaskSet, index_tasks
 
 FORMAT = 1
 MAGIC = b"\x89ARCPACK"
@@ -85,8 +84,9 @@ def open_pack(path: Path) -> TaskSet:
             raise _damaged(path, "its index fails the checksum")
         columns = {}
         for name, (dtype, row) in ALL_COLUMNS.items():
-            offset, items = footer["arrays"][name]
-            columns[name] = np.frombuffer(content, dtype, items, offset).reshape(-1, *row)
+            if name != RECOLOURED or name in footer["arrays"]:
+                offset, items = footer["arrays"][name]
+                columns[name] = np.frombuffer(content, dtype, items, offset).reshape(-1, *row)
         cells = np.frombuffer(content, np.uint8, footer["cells"], _HEADER.size)
         return TaskSet(cells, columns, str(path), footer["fingerprint"])
     except (KeyError, TypeError, ValueError):

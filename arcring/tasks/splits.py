@@ -3,7 +3,6 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from arcring.config.settings import DataSettings
 from arcring.errors import UserError
 from arcring.tasks.corpus import Corpus
 from arcring.tasks.draws import derive_seed, permutation
-from arcring.tasks.overlap import describe_leak_by_id, leaks_by_id
+from arcring.tasks.overlap import Exclusion, describe_leak_by_id, leaks_by_id
 from arcring.tasks.sources import absolute_source, load_source, parse_source
 from arcring.tasks.task import TaskSet
 
@@ -53,8 +52,8 @@ class Splits:
             training.append((tasks, _weight(source)))
         return cls(settings, training, _name(sets))
 
-    def corpus(self, max_side: int, excluded: Sequence[int] | None = None) -> Corpus:
-        """What to train on. Pairs whose input is an evaluation test input are left out, unless `excluded` is given."""
+    def corpus(self, max_side: int, excluded: Exclusion | None = None) -> Corpus:
+        """What to train on. Copies of the evaluation tests are left out, unless `excluded` is given."""
         for (tasks, _), source in zip(self.training, self.settings.train_data, strict=True):
             for each in self.eval_sets:
                 if ids := leaks_by_id(each.tasks, tasks):
@@ -68,9 +67,7 @@ class Splits:
         if not sources:
             raise UserError("there is nothing to train on. Give --train-data, such as arc1:train or a folder of tasks.")
         if excluded is None:
-            excluded = sorted(
-                {int(h) for each in self.eval_sets for h in each.tasks.input_hashes[each.tasks.test_pairs]}
-            )
+            excluded = Exclusion.of([each.tasks for each in self.eval_sets], [tasks for tasks, _ in self.training])
         return Corpus(sources, max_side, excluded)
 
 
@@ -87,7 +84,7 @@ def with_absolute_sources(settings: DataSettings) -> DataSettings:
 def describe_corpus(corpus: Corpus, max_side: int) -> None:
     logger.info("training on %d pairs of %d tasks", corpus.pairs, len(corpus))
     if corpus.leaked:
-        logger.info("left out %d training pairs whose input is an evaluation test input", corpus.leaked)
+        logger.info("left out %d training pairs whose input is a copy of an evaluation test input", corpus.leaked)
     if corpus.too_large:
         logger.warning("skipped %d training pairs with a grid over --max-side %d", corpus.too_large, max_side)
     if corpus.idle_tasks:

@@ -14,8 +14,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from arcring.errors import UserError
-from arcring.files import write_atomically
-from arcring.tasks.documents import JSON_SUFFIX, SourceFile, Text, listings, named_file
+from arcring.tasks.documents import (
+    JSON_SUFFIX,
+    SourceFile,
+    Text,
+    listings,
+    named_file,
+)
 from arcring.tasks.formats import holds_pairs
 from arcring.tasks.task import Grid, Task, TaskSet
 from arcring.tasks.values import (
@@ -51,8 +56,8 @@ def as_json(submission: Submission) -> dict[str, list[dict[str, list[list[int]]]
     }
 
 
-def write_submission(path: Path | str, submission: Submission) -> None:
-    write_atomically(Path(path), json.dumps(as_json(submission), separators=(",", ":")) + "\n")
+def submission_text(submission: Submission) -> str:
+    return json.dumps(as_json(submission), separators=(",", ":")) + "\n"
 
 
 def read_submission(path: Path | str) -> Submission:

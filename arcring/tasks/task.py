@@ -2,29 +2,71 @@
 
 import io
 import itertools
+import logging
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import BinaryIO, NamedTuple, TypeAlias, overload
+from typing import Any, BinaryIO, NamedTuple, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from arcring.errors import UserError
 from arcring.tasks import hashing
-from arcring.tasks.columns import (
-    PAIR_COLUMNS,
-    TASK_COLUMNS,
-    TEXT_COLUMNS,
-    Columns,
-    Strings,
-    starts_of,
-    take_tasks,
-    text_columns,
-)
+
+logger = logging.getLogger(__name__)
 
 Grid: TypeAlias = NDArray[np.uint8]  # (height, width), colours 0 to 9
+Columns = dict[str, np.ndarray]
+"""The flat arrays that index a set of tasks. They are the same in memory and in a pack."""
+RECOLOURED = "recoloured_hashes"
+"""The one column that older packs lack."""
+
+# Name: (type, shape of one row).
+PAIR_COLUMNS: dict[str, tuple[str, tuple[int, ...]]] = {
+    "cell_starts": ("<i8", ()),
+    "input_hashes": ("<u8", ()),
+    "pair_hashes": ("<u8", ()),
+    "shapes": ("<i4", (4,)),
+    "checksums": ("<u4", ()),
+    RECOLOURED: ("<u8", (2,)),
+}
+TASK_COLUMNS: dict[str, tuple[str, tuple[int, ...]]] = {
+    "demo_counts": ("<i8", ()),
+    "digests": ("u1", (hashing.DIGEST_BYTES,)),
+}
+TEXT_COLUMNS = ("ids", "families", "keys")
+ALL_COLUMNS: dict[str, tuple[str, tuple[int, ...]]] = {
+    **PAIR_COLUMNS,
+    **TASK_COLUMNS,
+    "pair_starts": ("<i8", ()),
+    **{f"{name}_starts": ("<i8", ()) for name in TEXT_COLUMNS},
+    **{f"{name}_text": ("u1", ()) for name in TEXT_COLUMNS},
+}
+
+
+class Strings(Sequence[str]):
+    """One text column. A string is decoded when it is asked for, so a mapped column costs no private memory."""
+
+    def __init__(self, columns: Columns, name: str) -> None:
+        self._text, self._starts = columns[f"{name}_text"], columns[f"{name}_starts"]
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, index: int) -> str:  # type: ignore[override]
+        row = range(len(self))[index]
+        return self._text[self._starts[row] : self._starts[row + 1]].tobytes().decode(errors="surrogatepass")
+
+    def __iter__(self) -> Iterator[str]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __eq__(self, other: Any) -> bool:
+        return isinstance(other, Strings | list | tuple) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return repr(list(self))
 
 
 class Pair(NamedTuple):
@@ -109,6 +151,22 @@ class TaskSet(Sequence[Task]):
         for index in range(len(self.shapes)):
             self.pair(index)
 
+    @cached_property
+    def recoloured_hashes(self) -> NDArray[np.uint64]:
+        """(pairs, 2): as `input_hashes` and `pair_hashes`, and also the same under recolouring."""
+        if RECOLOURED in self._columns:
+            return self._columns[RECOLOURED]
+        logger.info(
+            "%s is an older pack, so each pair is read to find copies. Packing it again saves that.", self._origin
+        )
+        hashes = (hashing.recoloured_hashes(self.pair(index)) for index in range(len(self.shapes)))
+        return np.fromiter(hashes, np.dtype((np.uint64, 2)), len(self.shapes))
+
+    @property
+    def owners(self) -> np.ndarray:
+        """(pairs,): the task that each pair belongs to."""
+        return np.repeat(np.arange(len(self)), np.diff(self.pair_starts))
+
     @property
     def largest_sides(self) -> np.ndarray:
         """(tasks,): the largest side of any grid of each task."""
@@ -134,7 +192,7 @@ class TaskSet(Sequence[Task]):
     def select(self, task_indices: Iterable[int]) -> "TaskSet":
         """These tasks, still in order of id. Their grids are shared with this set, not copied."""
         rows = np.unique(np.arange(len(self))[np.fromiter(task_indices, np.int64)])
-        return self if len(rows) == len(self) else TaskSet(self._cells, take_tasks(self._columns, rows), self._origin)
+        return self if len(rows) == len(self) else TaskSet(self._cells, _take_tasks(self._columns, rows), self._origin)
 
     def without_solutions(self) -> "TaskSet":
         """The same tasks with no trace of their test outputs."""
@@ -162,10 +220,10 @@ def index_tasks(tasks: Iterable[Task], cells: BinaryIO) -> Columns:
         texts.append((task.id, task.family, task.key))
         pair_counts.append(len(pairs))
     columns = {name: np.frombuffer(buffers[name], dtype).reshape(-1, *row) for name, (dtype, row) in layout.items()}
-    columns["pair_starts"] = starts_of(pair_counts)
+    columns["pair_starts"] = _starts_of(pair_counts)
     for position, name in enumerate(TEXT_COLUMNS):
-        columns |= text_columns(name, (text[position] for text in texts))
-    return take_tasks(columns, _order_by_id([text[0] for text in texts]))
+        columns |= _text_columns(name, (text[position] for text in texts))
+    return _take_tasks(columns, _order_by_id([text[0] for text in texts]))
 
 
 def _write_pair(pair: Pair, cells: BinaryIO, base: int) -> dict[str, object]:
@@ -177,6 +235,7 @@ def _write_pair(pair: Pair, cells: BinaryIO, base: int) -> dict[str, object]:
         "cell_starts": start,
         "input_hashes": input_hash,
         "pair_hashes": pair_hash,
+        RECOLOURED: hashing.recoloured_hashes(pair),
         "shapes": (*pair.input.shape, *((0, 0) if pair.output is None else pair.output.shape)),
         "checksums": zlib.crc32(content),
     }
@@ -188,3 +247,34 @@ def _order_by_id(ids: list[str]) -> np.ndarray:
         if ids[before] == ids[after]:
             raise UserError(f"two tasks have the id {ids[before]!r}. Give each task its own id.")
     return np.array(order, np.int64)
+
+
+def _text_columns(name: str, strings: Iterable[str]) -> Columns:
+    encoded = [string.encode(errors="surrogatepass") for string in strings]
+    return {
+        f"{name}_text": np.frombuffer(b"".join(encoded), np.uint8),
+        f"{name}_starts": _starts_of([len(string) for string in encoded]),
+    }
+
+
+def _starts_of(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
+    """Where each of these consecutive runs starts, and where the last one ends."""
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]).astype("<i8")
+
+
+def _take_tasks(columns: Columns, rows: np.ndarray) -> Columns:
+    """The index of the tasks `rows`, in that order. It points into the same cells."""
+    taken = {name: columns[name][rows] for name in TASK_COLUMNS}
+    taken["pair_starts"], pairs = _take_runs(columns["pair_starts"], rows)
+    taken |= {name: columns[name][pairs] for name in PAIR_COLUMNS if name in columns}
+    for name in TEXT_COLUMNS:
+        taken[f"{name}_starts"], characters = _take_runs(columns[f"{name}_starts"], rows)
+        taken[f"{name}_text"] = columns[f"{name}_text"][characters]
+    return taken
+
+
+def _take_runs(starts: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The new starts of the runs `rows`, and the old positions of their items."""
+    lengths = starts[rows + 1] - starts[rows]
+    new_starts = _starts_of(lengths)
+    return new_starts, np.arange(new_starts[-1]) + np.repeat(starts[rows] - new_starts[:-1], lengths)

@@ -1,6 +1,5 @@
 """The three jobs of `arcring.train`, and a training job's life from taking the run folder to its last status."""
 
-import json
 import logging
 import os
 import threading
@@ -21,15 +20,23 @@ from arcring.runtime.failures import explain
 from arcring.runtime.stopping import SECONDS_TO_EXIT, Reason, Stopped, StopSignal
 from arcring.runtime.world import Topology, World, join_world
 from arcring.telemetry.console import phase
-from arcring.telemetry.records import log_event, read_status, write_status
+from arcring.telemetry.records import log_event, write_status
 from arcring.training import preflight
 from arcring.training.dry_run import print_plan
-from arcring.training.eval_only import evaluate_checkpoint
+from arcring.training.evaluation import evaluate_checkpoint, own_scores
 from arcring.training.loop import train
 from arcring.training.occupants import STOP_FILE, require_vacant, require_vacant_for
 from arcring.training.run import Run
-from arcring.training.setup import Setup, find_parent, prepare, results_folder, run_folder
-from arcring.training.start import Start, find_start, keep_aside
+from arcring.training.setup import (
+    Setup,
+    Start,
+    find_parent,
+    find_start,
+    keep_aside,
+    prepare,
+    results_folder,
+    run_folder,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +52,7 @@ class Result:
     step: int
     run_dir: Path
     scores: dict[str, dict[str, Any]]
-    """Each evaluation set's latest scores.json, by the set's name."""
+    """The job's own latest scores.json of each of its evaluation sets, by the set's name."""
 
 
 def run_job(request: Request, stop_signal: StopSignal) -> Result:
@@ -73,24 +80,19 @@ def run_job(request: Request, stop_signal: StopSignal) -> Result:
                 return Result(stop.reason.state, 0, run_dir, {})
             return Result("planned", 0, run_dir, {})
         if launch.eval_only:
-            reason, step = evaluate_checkpoint(request, world, topology, stop_signal)
+            reason, step, scores = evaluate_checkpoint(request, world, topology, stop_signal)
         else:
-            reason, step = TrainingJob(run_dir, world, topology, stop_signal).run(request)
-        return Result(reason.state, step, run_dir, world.on_main(lambda: _read_scores(results_folder(launch))))
-
-
-def _read_scores(results: Path) -> dict[str, dict[str, Any]]:
-    scores = {}
-    for path in sorted(results.glob("*/scores.json")):
-        with suppress(OSError, ValueError):  # A damaged file of an earlier launch must not fail this one.
-            scores[path.parent.name] = json.loads(path.read_bytes())
-    return scores
+            job = TrainingJob(run_dir, world, topology, stop_signal)
+            reason, step = job.run(request)
+            scores = world.on_main(lambda: {} if job.setup is None else own_scores(job.setup))
+        return Result(reason.state, step, run_dir, scores)
 
 
 class TrainingJob:
     def __init__(self, run_dir: Path, world: World, topology: Topology, stop_signal: StopSignal) -> None:
         self.run_dir, self.world, self.topology, self.stop_signal = run_dir, world, topology, stop_signal
         self.lease = Lease(run_dir) if world.is_main else None
+        self.setup: Setup | None = None
 
     def run(self, request: Request) -> tuple[Reason, int]:
         """Returns what stopped the run, or `Reason.NONE`, and its step."""
@@ -130,7 +132,7 @@ class TrainingJob:
                 )
                 parent = self._on_main_unless_stopped(lambda: find_parent(request, resuming=not start.is_anew))
             with phase("load the data"):
-                setup = self.world.on_all_unless_stopped(
+                self.setup = setup = self.world.on_all_unless_stopped(
                     lambda: prepare(request, start.checkpoint, parent, start.is_anew), self.stop_signal
                 )
             if self.world.on_main(lambda: self._has_finished(setup)):
@@ -175,8 +177,8 @@ class TrainingJob:
             raise
 
     def _has_finished(self, setup: Setup) -> bool:
-        step, status = setup.position.step, read_status(self.run_dir) or {}
-        if step < setup.total_steps or (status.get("state"), status.get("step")) != ("finished", step):
+        step = setup.position.step
+        if not setup.has_finished:
             return False
         logger.info(
             "the run in %s has finished, at step %d. Raise --steps, --epochs or --train-minutes to extend it, "

@@ -12,11 +12,12 @@ from arcring.checkpoint import folder
 from arcring.checkpoint.folder import CONFIG_FILE
 from arcring.checkpoint.reading import METADATA, is_saved
 from arcring.checkpoint.recovery import refuse_single
-from arcring.config.settings import LaunchSettings
+from arcring.config.settings import LaunchSettings, Settings
 from arcring.errors import UserError
 from arcring.files import user_path
 from arcring.outputs import check_output, is_same_path
 from arcring.tasks.sources import parse_source, source_reads
+from arcring.tasks.splits import EvalSet
 from arcring.telemetry.records import EVENTS_FILE, METRICS_FILE, STATUS_FILE
 from arcring.training.setup import Setup, results_folder
 
@@ -60,8 +61,14 @@ def require_vacant_for(setup: Setup, run_dir: Path, world_size: int) -> None:
         files["tensorboard.log"] = None
     if settings.logging.wandb_project:
         files |= {"wandb.log": None, "wandb/sent.json": {"format", "run", "steps"}}
-    is_read = partial(_is_read, [*settings.data.train_data, *(each.source for each in setup.eval_sets)])
-    for results in (results_folder(settings.launch) / each.name for each in setup.eval_sets):
+    _refuse(run_dir, files, [folder.BEST] if settings.saving.keep_best is not None else [])
+    require_vacant_results(settings, setup.eval_sets, run_dir)
+
+
+def require_vacant_results(settings: Settings, sets: list[EvalSet], run_dir: Path) -> None:
+    files: dict[str, set[str] | None] = {}
+    is_read = partial(_is_read, [*settings.data.train_data, *(each.source for each in sets)])
+    for results in (results_folder(settings.launch) / each.name for each in sets):
         for name in ("submission.json", *SUMMARIES):
             check_output("--results-dir", results / name, is_read=is_read)
         if results.is_relative_to(run_dir):
@@ -69,7 +76,7 @@ def require_vacant_for(setup: Setup, run_dir: Path, world_size: int) -> None:
             files |= {str(inside / name): SUMMARY_KEYS for name in SUMMARIES}
             if not any((results / name).exists() for name in SUMMARIES):
                 files[str(inside / "submission.json")] = None
-    _refuse(run_dir, files, [folder.BEST] if settings.saving.keep_best is not None else [])
+    _refuse(run_dir, files, [])
 
 
 def _is_read(sources: list[str], path: Path) -> bool:

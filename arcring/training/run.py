@@ -74,6 +74,7 @@ class Run:
             background=saving.background_save,
             timeout=world.timeout,
             spared=None if parent is None else parent.parent.resolve() / parent.name,
+            trained_on=self.record.trained_on_bytes if world.is_main else b"",
         )
         self.evaluator = Evaluator(self.record, setup.eval_sets, self.sampler.corpus, world, topology, stop_signal)
         self.timetable = Timetable(setup, world)

@@ -1,18 +1,23 @@
-"""The settings, data and position with which a launch begins a new run or resumes a saved one."""
+"""Where a launch starts, and the settings, data and position with which it begins a new run or resumes a saved one."""
 
+import json
 import logging
 import os
 import uuid
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import Tensor
 
-from arcring.checkpoint import Checkpoint, open_checkpoint
+from arcring.checkpoint import Checkpoint, Lease, folder, open_checkpoint, recover
+from arcring.checkpoint.folder import CONFIG_FILE, configured_run_id, left_behind, run_id_of
+from arcring.checkpoint.reading import Sharded
 from arcring.checkpoint.record import RunRecord
+from arcring.checkpoint.recovery import checkpoint_at, leave_behind
 from arcring.config.plugins import require_plugins
-from arcring.config.request import Request
+from arcring.config.request import LENGTHS, Request
 from arcring.config.settings import LaunchSettings, Settings, flag
 from arcring.config.values import GROUP_OF, Values, flatten, without_launch
 from arcring.data.episodes import NULL_TASK_ROW
@@ -22,9 +27,11 @@ from arcring.files import user_path
 from arcring.models.family import family_of
 from arcring.optim.schedule import learning_rate
 from arcring.tasks.splits import EvalSet, Splits, describe_corpus, with_absolute_sources
+from arcring.telemetry.records import METRICS_FILE, log_event, read_status, truncate_metrics
 from arcring.telemetry.trackers import require_trackers
 from arcring.training.best import check_keep_best
 from arcring.training.cadence import timed_length
+from arcring.training.divergence import unused_rewind
 from arcring.training.position import Position
 from arcring.training.schedule import BatchSchedule
 
@@ -32,6 +39,21 @@ logger = logging.getLogger(__name__)
 
 # `require_plugins` compares the model classes, since a class may move to another module.
 MODEL_SETTINGS = tuple(name for name, group in GROUP_OF.items() if group == "model" and name != "model_class")
+
+
+@dataclass(frozen=True)
+class Start:
+    """The newest checkpoint, the one that --rewind names, or none. Rank 0 decides."""
+
+    checkpoint: Path | None
+    """Verified. At step 0 under --rewind, only the run's settings come from it."""
+    step: int
+    rewinds: list[str] | None = None
+    """If this launch goes back: all values of --rewind that the run has acted on, with this launch's."""
+
+    @property
+    def is_anew(self) -> bool:
+        return self.checkpoint is None or (self.rewinds is not None and not self.step)
 
 
 @dataclass(frozen=True)
@@ -46,6 +68,8 @@ class Setup:
     resumed: Checkpoint | None
     parent: Checkpoint | None
     """Where a new run's weights come from."""
+    has_finished: bool
+    """Whether an earlier launch has left this one nothing to do."""
 
     def parent_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Tasks that the parent knew keep their embeddings. The others start from its null row."""
@@ -64,11 +88,62 @@ def results_folder(launch: LaunchSettings) -> Path:
     return user_path(launch.results_dir) if launch.results_dir else run_folder(launch) / "results"
 
 
+def find_start(run_dir: Path, lease: Lease | None, rewind: int | str | None) -> Start:
+    """Puts the folder in order after a crash, and moves nothing else.
+
+    Checkpoints record each value of --rewind, so it acts once. Until the next save, going back again changes nothing.
+    """
+    return _start(run_dir, recover(run_dir, lease), rewind)
+
+
+def foresee_start(run_dir: Path, rewind: int | str | None) -> Start:
+    """What `find_start` would find. It needs no lock, and changes nothing."""
+    newest = open_checkpoint(run_dir) if any(run_dir.glob("AtomicDirectory_checkpoint_*")) else None
+    return _start(run_dir, newest, rewind)
+
+
+def _start(run_dir: Path, newest: Checkpoint | None, rewind: int | str | None) -> Start:
+    plain = Start(newest.path, newest.step) if newest else Start(None, 0)
+    if rewind is None:
+        return plain
+    step = int(str(rewind).partition(":")[0])
+    used = newest.state.get("progress", {}).get("rewinds", []) if newest else []
+    if str(rewind) in used:
+        logger.info(
+            "--rewind %s has been done, so the run resumes. --rewind %s goes back again.",
+            *(rewind, unused_rewind(step, used)),
+        )
+        return plain
+    if step:
+        return Start(checkpoint_at(run_dir.resolve(), step).path, step, [*used, str(rewind)])
+    if newest is None and run_dir.is_dir() and (earlier := left_behind(run_dir, configured_run_id(run_dir))):
+        newest = Sharded(earlier)
+    return Start(newest.path if newest else None, 0, [*used, str(rewind)])
+
+
+def keep_aside(run_dir: Path, start: Start) -> None:
+    """Move what this launch would replace to a new folder `earlier_N`. A plain resume only repeats lost steps."""
+    run_dir, log = run_dir.resolve(), run_dir / METRICS_FILE
+    destination, own = folder.next_earlier_folder(run_dir), configured_run_id(run_dir)
+    if (run_dir / CONFIG_FILE).exists() and own is None:
+        logger.warning("%s is damaged. It is kept as %s.", CONFIG_FILE, folder.set_aside(run_dir / CONFIG_FILE).name)
+    if start.checkpoint is None and start.rewinds is None and log.exists() and log.stat().st_size:
+        logger.warning("%s has logged steps but no checkpoint, so the run begins again at step 0", run_dir)
+    is_other_run = start.checkpoint is None or own not in (None, run_id_of(start.checkpoint))
+    if is_other_run or start.rewinds is not None:
+        truncate_metrics(run_dir, 0 if is_other_run else start.step, keep_in=destination)
+    if start.rewinds is not None:
+        leave_behind(run_dir, None if start.is_anew else start.checkpoint, destination)
+        log_event(run_dir, "rewind", start.step)
+    if destination.exists():
+        if own is not None:
+            (destination / CONFIG_FILE).write_bytes((run_dir / CONFIG_FILE).read_bytes())
+        logger.info("starting at step %d; the work that this replaces is kept in %s", start.step, destination)
+
+
 def find_parent(request: Request, resuming: bool) -> Path | None:
     """The verified checkpoint that --init-from means now. One rank decides, since that run may still be saving."""
     named = request.launch.init_from
-    if named is not None and resuming:
-        logger.warning("--init-from %s is not used, since the run folder has a checkpoint of its own", named)
     return None if named is None or resuming else open_checkpoint(user_path(named)).path
 
 
@@ -87,6 +162,7 @@ def prepare(request: Request, checkpoint: Path | None, init_from: Path | None, a
         if anew:
             parent = parent or _first_parent(saved)
         else:
+            _refuse_other_parent(request.launch, saved)
             logger.info("resuming %s (preset %s) at step %d", stored.path, saved.config or "none", position.step)
         report_changes(saved.settings, settings)
     else:
@@ -95,14 +171,25 @@ def prepare(request: Request, checkpoint: Path | None, init_from: Path | None, a
 
     splits = Splits.load(settings.data)
     corpus = splits.corpus(settings.model.max_side, None if saved is None else saved.excluded)
-    origin = None if parent is None else str(parent.path.resolve())
     if saved is None:
         keys = tuple(corpus.task_keys()) if settings.model.task_embedding else ()
-        record = RunRecord(uuid.uuid4().hex[:12], settings, None, {}, corpus.fingerprint, corpus.excluded, keys, origin)
+        record = RunRecord(uuid.uuid4().hex[:12], settings, None, {}, corpus.fingerprint, corpus.excluded, keys)
     elif corpus.fingerprint != saved.data_fingerprint:
         raise _other_data(saved.settings, settings)
     else:
-        record = replace(saved, settings=settings, init_from=origin or saved.init_from)
+        record = replace(saved, settings=settings)
+    record = replace(record, eval_fingerprints={each.name: each.tasks.fingerprint for each in splits.eval_sets})
+    if parent is None:
+        record = replace(record, trained_on=record.known_pairs(corpus))
+    else:
+        inherited = RunRecord.from_checkpoint(parent)
+        record = replace(
+            record,
+            init_from=str(parent.path.resolve()),
+            init_from_as_given=settings.launch.init_from or record.init_from_as_given,
+            parent_run_id=inherited.run_id,
+            trained_on=corpus.trained_on() | inherited.find_pairs(),
+        )
     if request.config is not None:
         record = replace(record, config=request.config, config_values=request.config_values)
     describe_corpus(corpus, settings.model.max_side)
@@ -115,9 +202,74 @@ def prepare(request: Request, checkpoint: Path | None, init_from: Path | None, a
     sampler = Sampler(corpus, settings.model, settings.episodes, settings.training.seed, record.task_rows)
     schedule = BatchSchedule(settings.training, len(corpus))
     total_steps = _settle_length(settings, position, schedule, sampler)
+    has_finished = False
+    if saved is not None and position.step >= total_steps:
+        status = read_status(run_folder(settings.launch)) or {}
+        has_finished = (status.get("state"), status.get("step")) == ("finished", position.step)
+        _refuse_idle_changes(request, saved, record, has_finished, is_at_end=position.step == total_steps)
     if saved is not None:
         _warn_of_lifted_rate(saved.settings, settings, position, total_steps)
-    return Setup(record, position, sampler, eval_sets, schedule, total_steps, resumed, parent)
+    return Setup(record, position, sampler, eval_sets, schedule, total_steps, resumed, parent, has_finished)
+
+
+def _refuse_other_parent(launch: LaunchSettings, saved: RunRecord) -> None:
+    """On a resume, --init-from must name what the run began from. That may since have been trained on, or deleted."""
+    if launch.init_from is None:
+        return
+    if saved.init_from is not None:
+        named, origin = user_path(launch.init_from), Path(saved.init_from)
+        place = named.parent if named.name in folder.LINKS else named  # A link moves on to later checkpoints.
+        is_same = launch.init_from == saved.init_from_as_given or place.resolve() in (origin, origin.parent)
+        with suppress(UserError):
+            if saved.parent_run_id not in (None, open_checkpoint(named, verify=False).state.get("run_id")):
+                is_same = False
+        if is_same:
+            return
+    began = "from random weights" if saved.init_from is None else f"from the weights that were in {saved.init_from}"
+    raise UserError(
+        f"--init-from {launch.init_from} cannot take effect, since {run_folder(launch)} holds a run that began "
+        f"{began}. Give another --out-dir to begin a new run, or leave --init-from out to resume this one."
+    )
+
+
+def _refuse_idle_changes(
+    request: Request, saved: RunRecord, record: RunRecord, has_finished: bool, is_at_end: bool
+) -> None:
+    """With no step left, a setting of the steps cannot take effect. Once the run has finished, none can."""
+    run_dir = run_folder(record.settings.launch)
+    stored, now = (json.loads(json.dumps(without_launch(flatten(each.settings)))) for each in (saved, record))
+    last = stored | _last_launch(run_dir, saved.run_id)
+    changed = [
+        name for name in stored if now[name] != last[name] and (name in request.flags or now[name] != stored[name])
+    ]
+    if saved.eval_fingerprints is not None and last["eval_data"] == stored["eval_data"]:
+        changed = [name for name in changed if name != "eval_data"]  # Its content decides, wherever that lies now.
+        changed += ["eval_data"] * (saved.eval_fingerprints != record.eval_fingerprints)
+    honoured = {"train_data", "model_class"}  # They have been found to be the same, and have only moved.
+    if is_at_end or not has_finished:
+        honoured.update(LENGTHS)
+    if not has_finished:  # The last validation and evaluation are still to come.
+        honoured |= {"batch_size", *(name for name in changed if GROUP_OF[name] not in ("training", "optim"))}
+    if idle := [name for name in changed if name not in honoured]:
+        causes = [
+            f"{flag(name)} {_show(now[name])} "
+            + ("(its tasks have changed)" if now[name] == last[name] else f"(it had {_show(last[name])})")
+            for name in idle
+        ]
+        raise UserError(
+            f"the run in {run_dir} has {'finished' if has_finished else 'no step left'}, so {', '.join(causes)} cannot "
+            "take effect. Give another --out-dir to begin a new run, raise --steps, --epochs or --train-minutes to "
+            "extend this one, or score it under other settings with --eval-only."
+        )
+
+
+def _last_launch(run_dir: Path, run_id: str) -> Values:
+    """Its settings. A launch that made no step has left them in no checkpoint."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        config = json.loads((run_dir / CONFIG_FILE).read_bytes())
+        if config["run_id"] == run_id:
+            return dict(config["settings"])
+    return {}
 
 
 def _first_parent(saved: RunRecord) -> Checkpoint | None:
@@ -133,8 +285,8 @@ def _has_same_first_set(saved: RunRecord, settings: Settings, whole_sets: list[E
     if len({len(tasks.subset(each.evaluation.eval_max_tasks).tasks) for each in (saved.settings, settings)}) > 1:
         return False
     if before.eval_data == now.eval_data or len(before.eval_data) == len(now.eval_data) == 1:
-        return set().union(*inputs) == set(saved.excluded)
-    return before.eval_data[:1] == now.eval_data[:1] and inputs[0] <= set(saved.excluded)
+        return set().union(*inputs) == set(saved.excluded.inputs)
+    return before.eval_data[:1] == now.eval_data[:1] and inputs[0] <= set(saved.excluded.inputs)
 
 
 def _settle_length(run: Settings, position: Position, schedule: BatchSchedule, sampler: Sampler) -> int:
@@ -179,7 +331,7 @@ def _changes(saved: Settings, settings: Settings) -> Values:
 
 
 def _show(value: object) -> str:
-    return (" ".join(value) or "nothing") if isinstance(value, tuple) else str(value)
+    return (" ".join(value) or "nothing") if isinstance(value, tuple | list) else str(value)
 
 
 def _refuse_changes(saved: Settings, settings: Settings, fixed: Iterable[str], checkpoint: Checkpoint) -> None:

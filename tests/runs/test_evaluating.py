@@ -2,11 +2,16 @@
 
 import json
 import shutil
+import signal
 from functools import partial
 
 import pytest
 
+from arcring import fit
 from arcring.cli import main as arcring
+from arcring.config.settings import LaunchSettings
+from arcring.errors import UserError
+from arcring.training.evaluation import _named_checkpoint
 from tests.puzzles import random_tasks, write_tasks
 from tests.runs.jobs import (
     Before,
@@ -49,19 +54,52 @@ def test_eval_only_takes_an_export_or_an_earlier_checkpoint(unbroken, tiny, tmp_
     sets = ["--eval-data", f"held={tiny[-1]}", f"seen={tiny[-3]}", "--eval-max-tasks", 2]
     job = launch("--eval-only", "--checkpoint", unbroken / "AtomicDirectory_checkpoint_2", "--out-dir", tmp_path, *sets)
     held, seen = (read_json(tmp_path / f"results/{name}/scores.json") for name in ("held", "seen"))
-    assert [(each["step"], each["tasks"]) for each in (held, seen)] == [(3, 2)] * 2
+    assert [(each["step"], each["tasks"], len(each["leaked_ids"])) for each in (held, seen)] == [(3, 2, 0), (3, 0, 2)]
     assert [each["protocol"]["test_inputs_trained_on"] for each in (held, seen)] == [0, 2] and "seen: " in job.err
 
 
-def test_other_work_under_the_same_name_keeps_the_runs_results_aside(finished, unbroken, tiny):
-    other = ["--eval-only", "--out-dir", finished, "--eval-data", tiny[-3], "--eval-max-tasks", 1, "--views", 1]
-    out = launch(*other).out
-    launch(*other)
-    (aside,) = finished.glob("results/eval/earlier/*")
-    assert str(aside) in out and list(finished.glob("results/*/scores.json")) == [finished / "results/eval/scores.json"]
-    assert read_json(finished / "results/eval/scores.json")["tasks"] == 1
-    for name in ("scores.json", "submission.json"):
-        assert read_json(aside / name) == read_json(unbroken / "results/eval" / name)
+def test_an_earlier_step_makes_the_runs_results_a_backup_and_fit_still_returns_them(finished, unbroken):
+    results, own = finished / "results/eval", read_json(unbroken / "results/eval/scores.json")
+    for _ in range(2):
+        assert fit(eval_only=True, out_dir=finished, checkpoint="3", threads=1).scores["eval"]["step"] == 3
+    assert list(results.glob("scores.json.*")) == [results / "scores.json.1"]
+    assert fit(out_dir=finished).scores == {"eval": own} == {"eval": read_json(results / "scores.json.1")}
+    assert fit(out_dir=finished, steps=9, test_every_steps=1, threads=1).scores["eval"]["step"] == 9
+    assert [read_json(path)["step"] for path in sorted(results.glob("scores.json*"))] == [9, 7, 3]
+
+
+def test_an_older_releases_results_are_returned_if_logged_and_never_overwritten(finished):
+    path = finished / "results/eval/scores.json"
+    older = {key: value for key, value in read_json(path).items() if key not in ("run_id", "eval_only", "fingerprint")}
+    for content, expected in ((older | {"step": 3}, {}), (older, {"eval": older})):
+        path.write_text(json.dumps(content))
+        assert fit(out_dir=finished).scores == expected
+    fit(out_dir=finished, steps=8, threads=1)
+    assert read_json(path.with_name("scores.json.1")) == older
+
+
+def test_a_step_or_best_names_a_checkpoint_of_the_run_before_a_path(finished, tmp_path, monkeypatch):
+    def named(name):
+        return _named_checkpoint(LaunchSettings(out_dir=str(finished), checkpoint=name)).resolve()
+
+    monkeypatch.chdir(tmp_path)
+    for name, message in (("60", "such as 7, 6"), ("best", "--keep-best")):
+        with pytest.raises(UserError, match=message):
+            named(name)
+    for name in ("3", "60", "best"):
+        (tmp_path / name).mkdir()
+    (finished / "best").symlink_to(third := finished / "AtomicDirectory_checkpoint_2")
+    assert named("3") == named("best") == third
+    assert [named(name) for name in ("./3", "60", "./best")] == [tmp_path / name for name in ("3", "60", "best")]
+
+
+def test_a_stopped_eval_only_keeps_the_answers_of_finished_sets(finished, tiny):
+    flags = ["--eval-only", "--out-dir", finished, "--eval-data", f"a={tiny[-1]}", f"b={tiny[-3]}"]
+    stop = Before("arcring.training.evaluation:validate", 2, signal.raise_signal, (signal.SIGTERM,))
+    assert "validates from the start" in launch(*flags, hooks=[stop]).out
+    assert (finished / "results/a/.eval-only").exists()
+    assert "evaluation of b at step 7: no score" in launch(*flags).out.splitlines()[-1]
+    assert not list(finished.glob("results/*/.eval-only"))
 
 
 def let_the_run_prune(run, gate):

@@ -139,13 +139,13 @@ def test_a_damaged_id_is_damage(finished):
     assert recover(finished).step == 6 and list(finished.glob("damaged_*"))
 
 
-def test_a_checkpoint_takes_over_a_folder_without_one_and_is_kept_as_an_input(unbroken, run):
-    theirs = shutil.copytree(RELEASED, run / RELEASED.name)
+def test_a_checkpoint_takes_over_a_folder_without_one(unbroken, run):
+    shutil.copytree(RELEASED, run / RELEASED.name)
     for name in ("config.json", "metrics.jsonl"):
         shutil.copy(unbroken / name, run)
-    flags = ["--steps", 3, "--keep-last", 1, "--eval-freq", 0, "--test-epochs", 0, "--init-from", theirs]
+    flags = ["--steps", 3, "--keep-last", 1, "--eval-freq", 0, "--test-epochs", 0]
     assert "of another run" in launch("--out-dir", run, "--device", "cpu", *flags).err
-    assert steps(run) == [3] and lines(run / "earlier_1") == lines(unbroken) and saved_steps(run) == [2, 3]
+    assert steps(run) == [3] and lines(run / "earlier_1") == lines(unbroken) and saved_steps(run) == [3]
 
 
 def test_the_best_of_other_tasks_or_of_another_metric_is_kept_aside(tiny, run, tmp_path):

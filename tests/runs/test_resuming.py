@@ -143,7 +143,7 @@ def test_init_from_starts_a_new_run_with_the_parents_model_and_weights(tiny, unb
     assert read_json(run / "config.json")["run_id"] != read_json(unbroken / "config.json")["run_id"]
     if exported:
         shutil.rmtree(parent)
-        assert "--init-from" in launch(*flags, "--steps", 2).err and steps(run) == [1, 2]
+        assert not launch(*flags, "--steps", 2).err and steps(run) == [1, 2]
     else:
         assert "--width 32, not 64" in refused(*flags, "--out-dir", tmp_path / "wider", "--width", 64)
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from arcring.errors import UserError
 from arcring.tasks.scoring import candidate_ceiling, describe_by_size, score_submission, wilson_interval
 from arcring.tasks.sources import load_source, parse_tasks
-from arcring.tasks.submission import as_json, read_submission, write_submission
+from arcring.tasks.submission import as_json, read_submission, submission_text
 from tests.tasks.samples import challenges, example, examples, messages, replace_somewhere, solutions, write, write_zip
 
 TASKS = parse_tasks(examples(), "tasks")
@@ -96,7 +96,7 @@ def test_the_interval_is_wilsons_and_has_width_at_both_ends():
 
 def test_a_submission_is_written_in_kaggles_form_and_read_back(tmp_path):
     path = tmp_path / "results" / "submission.json"
-    write_submission(path, MIXED)
+    write(path, submission_text(MIXED).encode())
     value = json.loads(path.read_text())
     assert value["crop"] == [{"attempt_1": [[0]], "attempt_2": [[0, 7, 0], [7, 5, 7]]}]
     write(tmp_path / "results" / "scores.json", {"score": 0.5})
@@ -107,7 +107,7 @@ def test_a_submission_is_written_in_kaggles_form_and_read_back(tmp_path):
 
 
 def test_a_task_may_be_named_test(tmp_path):
-    write_submission(tmp_path / "s.json", {"test": MIXED["crop"]})
+    (tmp_path / "s.json").write_text(submission_text({"test": MIXED["crop"]}))
     assert list(read_submission(tmp_path / "s.json")) == ["test"]
 
 

@@ -46,7 +46,8 @@ def test_overlap_finds_the_known_leaks():
     evaluation = built_in("arc1:eval")
     leaks = {name: found_in(evaluation, built_in(name))["answered_tasks"] for name in ("arc2:train", "arc2:eval")}
     assert (len(leaks["arc2:train"]), len(leaks["arc2:train"].keys() | leaks["arc2:eval"].keys())) == (376, 382)
-    assert found_in(evaluation, built_in("arc1:train"))["answered_tasks"] == {"070dd51e": ["40853293"]}
+    exact, recoloured = {"070dd51e": ["40853293"]}, {"50a16a69": ["caa06a1f"]}
+    assert found_in(evaluation, built_in("arc1:train"))["answered_tasks"] == exact | recoloured
 
 
 def test_overlap_sees_through_rotation_and_tells_an_input_from_an_answer():

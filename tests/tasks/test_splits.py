@@ -7,6 +7,7 @@ import pytest
 from arcring.config.settings import DataSettings, EpisodeSettings, ModelSettings
 from arcring.data.sampler import Sampler
 from arcring.errors import UserError
+from arcring.tasks.overlap import Exclusion
 from arcring.tasks.splits import Splits
 from arcring.tasks.task import Pair
 from tests.puzzles import random_tasks, write_tasks
@@ -26,27 +27,28 @@ def test_a_turned_evaluation_test_input_is_left_out_of_training(tmp_path):
     corpus = Splits.load(settings).corpus(30)
     assert (corpus.leaked, corpus.pairs) == (1, 12)
     assert str(leak.output) not in grids_drawn(corpus)
-    assert corpus.exposure(evaluation) == {"demonstrations_trained_on": 0, "test_inputs_trained_on": 0}
-    assert Splits.load(settings).corpus(30, excluded=()).exposure(evaluation)["test_inputs_trained_on"] == 1
+    assert corpus.trained_on().exposure(evaluation.without_solutions()) == ([], 0, 0)
+    unfiltered = Splits.load(settings).corpus(30, Exclusion()).trained_on()
+    assert unfiltered.exposure(evaluation.without_solutions()) == ([evaluation.ids[0]], 1, 0)
+    assert unfiltered.exposure(evaluation) == ([], 0, 0)  # The output is not the solution.
 
 
 def test_evaluation_demonstrations_are_trained_on_but_never_their_tests(tmp_path):
     evaluation = random_tasks(4, seed=1)
     splits = Splits.load(DataSettings((), (write_tasks(evaluation, tmp_path),), train_on_eval_demos=True))
-    for corpus in (splits.corpus(30), splits.corpus(30, excluded=())):
+    for corpus in (splits.corpus(30), splits.corpus(30, Exclusion())):
         assert grids_drawn(corpus) == {str(grid) for task in evaluation for pair in task.demos for grid in pair}
-        assert corpus.exposure(evaluation) == {"demonstrations_trained_on": 4, "test_inputs_trained_on": 0}
+        assert corpus.trained_on().exposure(evaluation) == ([], 0, 4)
 
 
-def test_generated_pairs_under_an_evaluation_id_are_warned_of_and_counted(tmp_path):
+def test_generated_pairs_under_an_evaluation_id_are_warned_of(tmp_path):
     evaluation = write(tmp_path / "eval/e9bb6954.json", example("crop"))
-    for name, leaked in (("e9bb6954", 1), ("007bbfb7", None)):
+    for name, leaked in (("e9bb6954", 1), ("007bbfb7", 0)):
         training = write(tmp_path / f"{name}.json", example("fall")["train"])
         splits = Splits.load(DataSettings((training,), (evaluation,), train_on_eval_demos=True))
         with messages() as lines:
-            corpus = splits.corpus(30)
-        assert corpus.exposure(splits.eval_sets[0].tasks).get("ids_trained_on") == leaked
-        assert [line.startswith(f"possible leak by id: {training}") for line in lines] == [True] * (leaked or 0)
+            splits.corpus(30)
+        assert [line.startswith(f"possible leak by id: {training}") for line in lines] == [True] * leaked
 
 
 def test_the_known_leak_in_arc_agi_1_is_found():

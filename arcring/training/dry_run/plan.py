@@ -14,8 +14,7 @@ from arcring.runtime.stopping import StopSignal
 from arcring.runtime.world import Topology, World
 from arcring.training.dry_run.batches import UpcomingBatches
 from arcring.training.dry_run.forecast import Forecast, forecast
-from arcring.training.setup import Setup, find_parent, prepare, run_folder
-from arcring.training.start import foresee_start
+from arcring.training.setup import Setup, find_parent, foresee_start, prepare, run_folder
 
 logger = logging.getLogger(__name__)
 
