@@ -183,11 +183,11 @@ class Agreement:
 
         def arrive() -> np.ndarray:
             while not work.is_completed():
-                try:
+                with suppress(RuntimeError):  # A second has passed, or the wait below raises the failure again.
                     work.wait(timedelta(seconds=1))
-                except RuntimeError:
-                    next(watch)
-            work.wait()  # This raises a real failure.
+                    break
+                next(watch)
+            work.wait()
             return by_rank
 
         return arrive
@@ -201,7 +201,7 @@ class Agreement:
         def arrive() -> np.ndarray:
             start, timeout = time.monotonic(), store.timeout.total_seconds()  # type: ignore[attr-defined]
             while not store.check(keys) and (waited := time.monotonic() - start) < timeout:
-                time.sleep(min(waited / 10, 1))
+                time.sleep(min(1e-4 + waited / 4, 1))
                 if waited > 1:
                     next(watch)
             values = store.multi_get(keys)
