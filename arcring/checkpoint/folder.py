@@ -10,15 +10,7 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from arcring.checkpoint.reading import (
-    STATE,
-    CheckpointDamaged,
-    CheckpointVanished,
-    NewerFormat,
-    check_contents,
-    is_saved,
-    read_manifest,
-)
+from arcring.checkpoint.reading import STATE, NewerFormat, Unusable, check_contents, is_saved, read_manifest
 from arcring.errors import UserError
 
 LATEST = "latest"
@@ -26,6 +18,7 @@ BEST = "best"
 CYCLING_LINK = "AtomicDirectory.latest_checkpoint"
 LINKS = (CYCLING_LINK, LATEST, BEST)
 FORCE = "_force"
+CONFIG_FILE = "config.json"
 
 _CHECKPOINT = re.compile(r"AtomicDirectory_checkpoint_([0-9]+)(_force)?")
 _ASIDE = "damaged_"
@@ -34,13 +27,10 @@ _EARLIER_BEST = re.compile(r"earlier_best_[0-9]+")
 # Only what a run itself leaves, since a user's file may have the same form.
 _STAGED = ("saving", "probe", "config.json", "status.json", "metrics.jsonl", *LINKS)
 _TEMPORARY = re.compile(rf"\.({'|'.join(map(re.escape, _STAGED))}|{_CHECKPOINT.pattern})\.[0-9a-f]{{8}}\.tmp")
-
-log = logging.getLogger(__name__)
-
-CONFIG_FILE = "config.json"
-
 _RUN_ID = re.compile(rb'"run_id": "([^"]*)"')
 _HEAD_BYTES = 256  # The id is among a state's first keys. The task keys after it may take megabytes.
+
+log = logging.getLogger(__name__)
 
 
 def checkpoint_name(number: int, force: bool) -> str:
@@ -59,11 +49,15 @@ def is_checkpoint_name(name: str) -> bool:
 
 def numbered_names(run_dir: Path) -> list[str]:
     """Everything named as a checkpoint, ours or not, newest first."""
-    return [match[0] for match in sorted(_matches(run_dir, _CHECKPOINT), key=lambda each: int(each[1]), reverse=True)]
+    return _newest_first(run_dir, _CHECKPOINT)
 
 
 def numbered(run_dir: Path) -> list[Path]:
     return [run_dir / name for name in numbered_names(run_dir)]
+
+
+def _newest_first(run_dir: Path, pattern: re.Pattern[str]) -> list[str]:
+    return [match[0] for match in sorted(_matches(run_dir, pattern), key=lambda each: int(each[1]), reverse=True)]
 
 
 def _matches(run_dir: Path, pattern: re.Pattern[str]) -> list[re.Match[str]]:
@@ -84,12 +78,6 @@ def kept_aside(run_dir: Path) -> list[Path]:
 def next_number(run_dir: Path) -> int:
     matches = _matches(run_dir, re.compile(f"(?:{_ASIDE})*{_CHECKPOINT.pattern}"))
     return 1 + max((int(match[1]) for match in matches), default=-1)
-
-
-def earlier_folders(run_dir: Path) -> list[Path]:
-    """The folders that hold what a run left behind when it went back, newest first."""
-    matches = sorted(_matches(run_dir, _EARLIER), key=lambda each: int(each[1]), reverse=True)
-    return [path for match in matches if (path := run_dir / match[0]).is_dir()]
 
 
 def next_earlier_folder(run_dir: Path) -> Path:
@@ -185,7 +173,8 @@ def configured_run_id(run_dir: Path) -> str | None:
 
 def left_behind(run_dir: Path, run_id: str | None) -> Path | None:
     """The newest checkpoint that this run left behind when it went back."""
-    paths = (path for earlier in earlier_folders(run_dir) for path in saved(earlier))
+    earlier = (run_dir / name for name in _newest_first(run_dir, _EARLIER))
+    paths = (path for each in earlier if each.is_dir() for path in saved(each))
     return next((path for path in paths if run_id_of(path) == run_id), None)
 
 
@@ -214,7 +203,7 @@ def of_other_runs(run_dir: Path, paths: list[Path]) -> dict[Path, str]:
 
 
 def _has_intact_state(path: Path) -> bool:
-    with suppress(CheckpointDamaged, CheckpointVanished, NewerFormat):
+    with suppress(Unusable, NewerFormat):
         check_contents(path, read_manifest(path), [STATE])
         return True
     return False

@@ -49,7 +49,13 @@ _ALLOWED_GLOBALS = {
 }
 
 
-class CheckpointVanished(UserError):
+class Unusable(UserError):
+    """A checkpoint that is passed over for an older one."""
+
+    cause: str
+
+
+class CheckpointVanished(Unusable):
     """The folder was pruned or replaced while it was being read."""
 
     def __init__(self, folder: Path, cause: str = "it was removed or replaced while it was being read") -> None:
@@ -57,7 +63,7 @@ class CheckpointVanished(UserError):
         self.cause = cause
 
 
-class CheckpointDamaged(UserError):
+class CheckpointDamaged(Unusable):
     """The folder does not hold what its manifest says."""
 
     def __init__(self, folder: Path, cause: str) -> None:

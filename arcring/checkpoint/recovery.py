@@ -19,6 +19,7 @@ from arcring.checkpoint.reading import (
     Manifest,
     NewerFormat,
     Sharded,
+    Unusable,
     check_sizes,
     is_export,
     is_saved,
@@ -136,21 +137,22 @@ def _recover(run_dir: Path, lease: Lease | None) -> Checkpoint | None:
     newest = _first_sound(candidates, faults)
     if newest is None:
         _refuse_if_any_existed(run_dir, faults)
-        _warn_of_foreign(run_dir, -1)
+        _warn_of_passing_over(_foreign(run_dir, None))
         return None
     best = newest if newest.path in bests else _first_sound([path for path in bests if path not in faults], faults)
     if lease:  # The checksums take time, and a job that is stopped meanwhile does not wait for them.
         lease.check()
     _repair_links(newest.path, best.path if best else None)
-    for path, cause in faults.items():
-        if is_saved(path):
-            log.warning("%s is damaged: %s. It is kept as %s.", path, cause, folder.set_aside(path).name)
-        else:
-            log.warning("Passing over %s: %s.", path, cause)
-    _warn_of_foreign(run_dir, folder.number_of(newest.path))
+    for path in [path for path in faults if is_saved(path)]:
+        _set_aside(path, f"is damaged: {faults.pop(path)}")
+    _warn_of_passing_over(faults | _foreign(run_dir, newest.path))
     _warn_of_other_run(run_dir, newest)
     sync_path(run_dir)
     return newest
+
+
+def _set_aside(path: Path, problem: str) -> None:
+    log.warning("%s %s. It is kept as %s.", path, problem, folder.set_aside(path).name)
 
 
 def _warn_of_passing_over(causes: Faults) -> None:
@@ -171,7 +173,7 @@ def _check_manifests(paths: list[Path], faults: Faults) -> tuple[list[Path], lis
         try:
             manifest = read_manifest(path)
             check_sizes(path, manifest)
-        except (CheckpointDamaged, CheckpointVanished) as error:
+        except Unusable as error:
             faults[path] = error.cause
         else:
             whole.append(path)
@@ -183,7 +185,7 @@ def _first_sound(paths: list[Path], faults: Faults, verify: bool = True) -> Chec
     for path in paths:
         try:
             return Sharded(path, verify)
-        except (CheckpointDamaged, CheckpointVanished) as error:
+        except Unusable as error:
             faults[path] = error.cause
     return None
 
@@ -202,7 +204,7 @@ def _repair_links(newest: Path, best: Path | None) -> None:
     run_dir = newest.parent
     # cycling_utils deletes every folder above its link, so that link stays on a newer save of its own.
     theirs = folder.link_target(run_dir, CYCLING_LINK)
-    folder.point(CYCLING_LINK, theirs if theirs in _foreign(run_dir, folder.number_of(newest)) else newest)
+    folder.point(CYCLING_LINK, theirs if theirs in _foreign(run_dir, newest) else newest)
     folder.point(LATEST, newest)
     if best:
         folder.point(BEST, best)
@@ -210,13 +212,11 @@ def _repair_links(newest: Path, best: Path | None) -> None:
         (run_dir / BEST).unlink()
 
 
-def _foreign(run_dir: Path, above: int) -> list[Path]:
-    return [path for path in folder.numbered(run_dir) if folder.number_of(path) > above and not is_saved(path)]
-
-
-def _warn_of_foreign(run_dir: Path, above: int) -> None:
-    for path in _foreign(run_dir, above):
-        log.warning("Passing over %s: it has no manifest, so it is not a checkpoint of arcring's.", path)
+def _foreign(run_dir: Path, newest: Path | None) -> Faults:
+    """Other programs' checkpoints that are newer than our `newest`."""
+    above = folder.number_of(newest) if newest else -1
+    paths = [path for path in folder.numbered(run_dir) if folder.number_of(path) > above and not is_saved(path)]
+    return dict.fromkeys(paths, "it has no manifest, so it is not a checkpoint of arcring's")
 
 
 def _adopt(copy: Path) -> None:
@@ -224,7 +224,7 @@ def _adopt(copy: Path) -> None:
     faults: Faults = {}
     checkpoint = _first_sound([copy], faults)
     if checkpoint is None:
-        log.warning("%s should be a link, and %s. It is kept as %s.", copy, faults[copy], folder.set_aside(copy).name)
+        _set_aside(copy, f"should be a link, and {faults[copy]}")
         return
     manifest = checkpoint.manifest
     home = copy.with_name(folder.checkpoint_name(manifest["number"], manifest["best"] or manifest["periodic"]))
@@ -232,19 +232,17 @@ def _adopt(copy: Path) -> None:
     if duplicate and duplicate.identity == checkpoint.identity:
         folder.remove(copy)
     elif home.exists() and home not in faults:
-        log.warning(
-            "%s should be a link, and differs from %s. It is kept as %s.", copy, home, folder.set_aside(copy).name
-        )
+        _set_aside(copy, f"should be a link, and differs from {home}")
     else:
         if home in faults:
-            log.warning("%s is damaged: %s. It is kept as %s.", home, faults[home], folder.set_aside(home).name)
+            _set_aside(home, f"is damaged: {faults[home]}")
         copy.rename(home)
 
 
 def own_manifests(run_dir: Path) -> Iterator[tuple[Path, Manifest]]:
     """The run's checkpoints, newest first."""
     for path in own_checkpoints(run_dir):
-        with suppress(CheckpointDamaged, CheckpointVanished):
+        with suppress(Unusable):
             yield path, read_manifest(path)
 
 

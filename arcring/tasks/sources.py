@@ -89,7 +89,10 @@ def absolute_source(text: str) -> str:
 def load_source(text: str) -> TaskSet:
     source = parse_source(text)
     if source.location in BUILT_IN or not is_pack(_existing(source.location)):
-        tasks = TaskSet.from_tasks(stream_source(text))
+        try:
+            tasks = TaskSet.from_tasks(stream_source(text))
+        except MemoryError:
+            raise UserError(f"{text} does not fit in memory. Give a pack: `arcring data SRC --pack OUT`.") from None
         if len(tasks.shapes) > _WORTH_PACKING:
             logger.info("%s is large. `arcring data SRC --pack OUT` writes a copy that opens at once.", source.location)
         return tasks

@@ -12,6 +12,7 @@ from arcring.errors import UserError
 from arcring.tasks import documents
 from arcring.tasks.sources import load_source
 from arcring.tasks.submission import read_submission
+from arcring.tasks.task import TaskSet
 from tests.tasks.samples import (
     EXAMPLES,
     as_lists,
@@ -279,6 +280,8 @@ def test_too_many_small_pairs_are_refused_before_they_are_parsed(tmp_path, monke
 def test_running_out_of_memory_names_the_file(tmp_path, monkeypatch):
     monkeypatch.setattr(json, "loads", lambda *_, **__: bytearray(1 << 60))
     assert "a.json: there is not enough memory to read it. Split it" in refusal(write(tmp_path / "a.json", CROP))
+    monkeypatch.setattr(TaskSet, "from_tasks", json.loads)
+    assert "a.json does not fit in memory. Give a pack" in refusal(str(tmp_path / "a.json"))
 
 
 def test_archives_that_unpack_out_of_all_proportion_are_refused(tmp_path):
