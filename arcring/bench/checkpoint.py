@@ -17,7 +17,7 @@ from arcring.bench.workload import CommonOptions, Workload
 from arcring.checkpoint import Saver, open_checkpoint
 from arcring.files import user_path
 from arcring.runtime.world import local
-from arcring.training.position import Position
+from arcring.training.schedule import Position
 
 WHOLE, PLAIN = "arcring, waited for", "dcp.save"
 

@@ -4,11 +4,13 @@ A name that the command gives is a `Plugin`, which can import its object. A name
 string, which cannot. So opening a checkpoint never runs code.
 """
 
-import pkgutil
+import importlib.util
 import re
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property, partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Self
 
@@ -31,7 +33,7 @@ class Plugin(str):
         if folder not in sys.path:  # Python adds it for `python -m`, but not for the `arcring` command.
             sys.path.append(folder)
         try:
-            target = pkgutil.resolve_name(self)
+            target = _resolve(*self.split(":"))
         except (ImportError, AttributeError, SyntaxError) as error:
             raise UserError(
                 f"cannot import {self}: {error}. MODULE must be installed, on PYTHONPATH or in the working folder."
@@ -42,6 +44,17 @@ class Plugin(str):
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
+
+
+def _resolve(module: str, name: str) -> Any:
+    """The module may be the one that is calling us. Importing it would run it again, or wait for it to end."""
+    if module in sys.modules:
+        return attrgetter(name)(sys.modules[module])
+    spec, script = importlib.util.find_spec(module), getattr(sys.modules["__main__"], "__file__", None)
+    if spec and spec.origin and script and Path(spec.origin).resolve() == Path(script).resolve():
+        with suppress(AttributeError):  # The script may define it further down.
+            return attrgetter(name)(sys.modules["__main__"])
+    return attrgetter(name)(importlib.import_module(module))
 
 
 def as_plugin(name: str, value: object) -> Plugin | None:

@@ -18,7 +18,6 @@ from arcring.config.values import Values, build, flatten
 from arcring.errors import UserError
 from arcring.models.family import Family, family_of
 from arcring.runtime.device import compute_dtype
-from arcring.runtime.interruption import on_all_interruptibly
 from arcring.runtime.stopping import StopSignal
 from arcring.runtime.world import World
 
@@ -77,7 +76,7 @@ def read_checkpoint(
         if checkpoint.manifest.get("averaged") and not settings.inference.use_ema:
             logger.warning("%s holds only averaged weights, so they are used in spite of --no-use-ema.", path)
         averaged = settings.inference.use_ema
-        ours = on_all_interruptibly(world, stop_signal, lambda: checkpoint.weights(averaged) if world.is_main else {})
+        ours = world.on_all_unless_stopped(lambda: checkpoint.weights(averaged) if world.is_main else {}, stop_signal)
         weights = world.on_main(lambda: ours)
         return checkpoint, saved, LoadedModel(settings, weights, saved.task_rows, world.device, saved)
 
@@ -102,7 +101,7 @@ def read_ensemble(
     for path in paths:
         try:
             checkpoint, _, loaded = read_checkpoint(path, world, choose, stop_signal)
-            on_all_interruptibly(world, stop_signal, partial(getattr, loaded, "model"))  # It refuses unfit weights.
+            world.on_all_unless_stopped(partial(getattr, loaded, "model"), stop_signal)  # It refuses unfit weights.
         except UserError as error:
             if len(paths) == 1:
                 raise

@@ -6,8 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from arcring.data.batches import CancelCheck
 from arcring.inference.journal import Job, Journal, Results
-from arcring.runtime.heartbeat import Heartbeat
-from arcring.runtime.stopping import Stopped, StopSignal
+from arcring.runtime.stopping import Stopped, StopSignal, Watcher
 from arcring.runtime.world import World
 
 T = TypeVar("T")
@@ -39,9 +38,8 @@ class WorkQueue:
 
     def plan(self, action: Callable[[CancelCheck], T]) -> T:
         """Collective. The result of `action`, which every rank computes, and which a stop can interrupt."""
-        heartbeat, outcome = Heartbeat(self._world, self._stop_signal), []
-        heartbeat.run(lambda: outcome.append(action(heartbeat.check_cancel)))
-        return outcome[0]
+        watcher = Watcher(self._world, self._stop_signal)
+        return watcher.run(lambda: action(watcher.check_cancel))
 
     def run(
         self,
@@ -58,22 +56,22 @@ class WorkQueue:
         owners = assign([item.cost for item in items], self._world.size)
         own = [item.data for item, owner in zip(items, owners, strict=True) if owner == self._world.rank]
         before, fresh = len(self.results), {}
-        heartbeat = Heartbeat(self._world, self._stop_signal, lambda done: report(before + done))
+        watcher = Watcher(self._world, self._stop_signal, lambda done: report(before + done))
 
         def work() -> None:
             if own:
-                heartbeat.check_cancel()
-            for number, computed in enumerate(compute(own, heartbeat.check_cancel), 1):
+                watcher.check_cancel()
+            for number, computed in enumerate(compute(own, watcher.check_cancel), 1):
                 results = {job: result for job, result in computed.items() if job not in self.results}
                 if self._journal is not None:
                     self._journal.append(results)
                 fresh.update(results)
-                heartbeat.done = len(fresh)
+                watcher.done = len(fresh)
                 if number < len(own):  # A stop after the last item would put off the end of finished work.
-                    heartbeat.check_cancel()
+                    watcher.check_cancel()
 
         try:
-            heartbeat.run(work)
+            watcher.run(work)
         except Stopped:
             self._merge(fresh)
             raise

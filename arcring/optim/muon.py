@@ -56,7 +56,7 @@ class SharedOrthogonaliser:
         outgoing = torch.cat([shards[place].flatten() for place in self._order]).to(world.device)
         received = list(map(sum, self._pieces))
         incoming = outgoing.new_empty(sum(received))
-        dist.all_to_all_single(incoming, outgoing, received, self._sent)
+        dist.all_to_all_single(incoming, outgoing, received, self._sent, world.group)
 
         by_rank = [part.split(sizes) for part, sizes in zip(incoming.split(received), self._pieces, strict=True)]
         by_matrix = list(zip(*by_rank, strict=True))
@@ -64,7 +64,7 @@ class SharedOrthogonaliser:
         for parts, result in zip(by_matrix, orthogonalise(whole, self._dtype), strict=True):
             torch._foreach_copy_(parts, result.flatten().split([len(part) for part in parts]))
 
-        dist.all_to_all_single(outgoing, incoming, self._sent, received)
+        dist.all_to_all_single(outgoing, incoming, self._sent, received, world.group)
         returned = outgoing.to(home).split([shards[place].numel() for place in self._order])
         by_place = dict(zip(self._order, returned, strict=True))
         return [by_place[place].view_as(shard) for place, shard in enumerate(shards)]

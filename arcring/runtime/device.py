@@ -22,7 +22,7 @@ from arcring.errors import UserError
 logger = logging.getLogger(__name__)
 
 GET_TORCH = "Run launch/install.sh, or see pytorch.org/get-started for a build of torch that suits it"
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
 
 
 def choose_device(wanted: str, local_rank: int = 0, node_size: int = 1) -> torch.device:
@@ -103,6 +103,7 @@ def _keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)
+        libc.mallopt(M_TOP_PAD, 64 << 20)  # Only this keeps the heaps of other threads than the main one.
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import NoReturn
 
 from arcring.errors import UserError
 from arcring.runtime.failures import explain
-from arcring.runtime.stopping import StopSignal, die_with_launcher
+from arcring.runtime.stopping import WORK_THREAD, StopSignal, die_with_launcher
 
 SECONDS_FOR_MAIN_TO_REPORT = 4.0
 
@@ -19,7 +20,6 @@ def is_main_process() -> bool:
 
 
 def _leads_node() -> bool:
-    """A user's mistake hits all ranks of a node alike, so only the first prints it."""
     return int(os.environ.get("LOCAL_RANK", 0)) == 0
 
 
@@ -27,23 +27,26 @@ def run_program(body: Callable[[StopSignal], None]) -> None:
     """Run `body` with signals turned into stop requests, and report a known failure in one message for the job."""
     stop_signal = StopSignal(on_lost_rank=_exit_for_lost_rank)
     stop_signal.catch_signals()
+    stop_signal.listen_in_all_threads()
     die_with_launcher()
     try:
         body(stop_signal)
     except SystemExit as exit_:  # The flag parser has printed its message, on rank 0.
         if not exit_.code:
             raise
-        _main_reports(stop_signal)
+        _another_reports(stop_signal)
         _tell_other_nodes("its flags cannot be read.")
         _exit(UserError.exit_status)
     except Exception as error:
         known = explain(error)
         if known is None:
             traceback.print_exc()
-        elif not _main_reports(stop_signal) and (_leads_node() or not isinstance(known, UserError)):
+        elif not _another_reports(stop_signal):
             print(f"arcring: error: {known}", file=sys.stderr)
         _tell_other_nodes(str(known or repr(error)))
         _exit(known.exit_status if known else 1)
+    if _has_abandoned_work():
+        _exit(0)
 
 
 def _tell_other_nodes(message: str) -> None:
@@ -62,9 +65,9 @@ def _exit_for_lost_rank(cause: str) -> None:
     _exit(1)
 
 
-def _main_reports(stop_signal: StopSignal) -> bool:
-    """On another rank, give rank 0 time to report the same error. Once it has, torchrun signals the rest."""
-    deadline = time.monotonic() + SECONDS_FOR_MAIN_TO_REPORT
+def _another_reports(stop_signal: StopSignal) -> bool:
+    """Give rank 0, and then this node's first rank, time to report the same error. torchrun then signals the rest."""
+    deadline = time.monotonic() + SECONDS_FOR_MAIN_TO_REPORT * (1 if _leads_node() else 2)
     while not is_main_process() and time.monotonic() < deadline:
         if stop_signal.signalled:
             return True
@@ -72,10 +75,14 @@ def _main_reports(stop_signal: StopSignal) -> bool:
     return False
 
 
+def _has_abandoned_work() -> bool:
+    return any(thread.name == WORK_THREAD for thread in threading.enumerate())
+
+
 def _exit(status: int) -> NoReturn:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 and not _has_abandoned_work():
         sys.exit(status)
-    # A normal exit would join threads and groups that may be waiting for a rank that is gone.
+    # A normal exit would join threads and groups that may be waiting for a rank that is gone, or still computing.
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)

@@ -2,10 +2,11 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +19,7 @@ from arcring.attention.exchange import warm_up
 from arcring.errors import ArcringError, UserError, describe_os_error
 from arcring.runtime.failures import first_contact, small_shared_memory
 from arcring.runtime.rendezvous import device_in_callers_group, init_process_group
-from arcring.runtime.stopping import Background, Reason, Stopped, StopSignal
+from arcring.runtime.stopping import Background, Reason, Stopped, StopSignal, Watcher
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +28,8 @@ T = TypeVar("T")
 CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
 LONGEST_TIMEOUT = 2e6
 """Seconds. torch counts milliseconds in 32 bits, and hangs on more."""
+UNUSED_TAG = 1 << 30
+SECONDS_TO_ABORT = 3.0
 
 
 @dataclass(frozen=True)
@@ -40,10 +43,16 @@ class World:
     timeout: timedelta = timedelta(minutes=10)
     control: dist.ProcessGroup | None = None
     """A gloo group for decisions and objects, which never waits for a GPU."""
+    group: dist.ProcessGroup | None = None
+    """For weights and gradients. Unlike the default group, which may be the caller's, it can be aborted."""
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    def with_own_control(self) -> "World":
+        """Collective. The same ranks for another thread, whose exchanges must not mix with this one's."""
+        return replace(self, control=dist.new_group(backend="gloo", timeout=self.timeout), group=None)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -52,6 +61,14 @@ class World:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self.control)
         return values
+
+    def gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
+        """For each of `numbers`, every rank's value. This takes one exchange, and pickles nothing."""
+        if self.size == 1:
+            return [[number] for number in numbers]
+        values = torch.zeros(len(numbers), self.size, dtype=torch.int64)
+        values[:, self.rank] = torch.tensor(numbers)
+        return add_up(values, self).tolist()
 
     def largest(self, *numbers: int) -> list[int]:
         """The largest of each number over the ranks."""
@@ -68,29 +85,24 @@ class World:
 
     def on_all(self, action: Callable[[], T]) -> T:
         """Run `action` on each rank. If it raises an ArcringError on any, every rank raises that error."""
-        result, error = attempt(action)
-        self.raise_on_all(error)
-        return result
-
-    def raise_on_all(self, error: ArcringError | None) -> None:
-        """If any rank has an error, every rank raises the first one."""
+        result, error = _attempt(action)
         for failure in filter(None, self.gather(error)):
             raise failure
+        return result
 
-    def on_all_unless_stopped(self, action: Callable[[], T], stop_signal: StopSignal) -> T:
-        """As `on_all`, for a long action that changes nothing and so can be abandoned when the ranks agree to stop."""
-        work = Background(action)
-        while True:
-            work.join(1)
-            busy, reason = self.largest(work.is_alive(), stop_signal.reason())
-            if not busy:
-                return self.on_all(work.result)
-            if reason:
-                raise Stopped(Reason(reason))
+    def on_all_unless_stopped(self, action: Callable[[], T], stop_signal: StopSignal | None) -> T:
+        """As `on_all`, for a long action that does not communicate, and that a stop may abandon at once."""
+        return Watcher(self, stop_signal, grace=0).run_in_thread(action)
+
+    def prepare_thread(self) -> None:
+        """The current GPU and the number of threads for matrix products belong to a thread."""
+        torch.init_num_threads()
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0, and give every rank its result or its ArcringError."""
-        outcome: list[tuple[Any, ArcringError | None]] = [attempt(action) if self.is_main else (None, None)]
+        outcome: list[tuple[Any, ArcringError | None]] = [_attempt(action) if self.is_main else (None, None)]
         if self.size > 1:
             dist.broadcast_object_list(outcome, src=0, group=self.control)
         result, error = outcome[0]
@@ -99,7 +111,7 @@ class World:
         return result
 
 
-def attempt(action: Callable[[], Any]) -> tuple[Any, ArcringError | None]:
+def _attempt(action: Callable[[], Any]) -> tuple[Any, ArcringError | None]:
     """The result, or else an error that can be sent to other ranks."""
     try:
         return action(), None
@@ -125,13 +137,29 @@ def join_world(
         else:
             chosen = init_process_group(device, size, node_size, limit, stop_signal, cleanup)
         control = dist.new_group(backend="gloo", timeout=limit)
+        group = dist.new_group(timeout=limit)
         if chosen.type == "cuda" and size > 1:
             if node_size > 1 and (warning := small_shared_memory()):
                 logger.warning("%s", warning)
-            dist.all_reduce(torch.zeros(1, device=chosen))  # NCCL connects at its first exchange.
+            dist.all_reduce(torch.zeros(1, device=chosen), group=group)  # NCCL connects at its first exchange.
             torch.cuda.synchronize(chosen)
-    yield World(chosen, dist.get_rank(), size, node_size, limit, control)
+    yield World(chosen, dist.get_rank(), size, node_size, limit, control, group)
     cleanup.close()  # Not after an error: a peer may be gone, and NCCL would wait for it.
+
+
+def abort_groups(groups: Iterable[dist.ProcessGroup | None]) -> None:
+    """Make the exchanges that are under way in these groups fail, and all later ones."""
+    # NCCL can deadlock when groups are aborted one after another.
+    for aborting in [Background(partial(_abort, group)) for group in groups if group is not None]:
+        aborting.join(SECONDS_TO_ABORT)
+
+
+def _abort(group: dist.ProcessGroup) -> None:
+    group.abort()
+    # That does nothing in gloo, which however closes all of a group's connections when a receive times out.
+    for peer in set(range(group.size())) - {group.rank()}:
+        with suppress(RuntimeError):
+            group.recv([torch.zeros(1)], peer, UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 def default_threads(node_size: int) -> int:
@@ -215,7 +243,7 @@ def gather(tensors: Mapping[str, Tensor], world: World) -> dict[str, Tensor]:
     for place, piece in zip(ours.split(sizes), shards, strict=True):
         place[: piece.numel()] = piece.flatten()
     everyone = ours.new_empty(world.size, len(ours))
-    torch.distributed.all_gather(list(everyone), ours)
+    dist.all_gather(list(everyone), ours, world.group)
     return {
         name: padded.flatten()[: tensor.numel()].view(tensor.shape)
         for (name, tensor), padded in zip(tensors.items(), everyone.split(sizes, dim=1), strict=True)

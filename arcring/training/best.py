@@ -17,7 +17,7 @@ from arcring.tasks.splits import EvalSet
 from arcring.training.cadence import Cadence
 
 if TYPE_CHECKING:
-    from arcring.training.position import Position
+    from arcring.training.schedule import Position
 
 logger = logging.getLogger(__name__)
 

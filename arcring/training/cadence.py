@@ -13,7 +13,7 @@ from arcring.config.settings import Settings
 from arcring.runtime.world import World, cores_per_rank
 
 if TYPE_CHECKING:
-    from arcring.training.position import Position
+    from arcring.training.schedule import Position
     from arcring.training.setup import Setup
 
 logger = logging.getLogger(__name__)

@@ -13,6 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from arcring.config.request import Request
+from arcring.errors import UserError
 from arcring.runtime.device import preserved_process
 from arcring.runtime.failures import explain
 from arcring.runtime.program import is_main_process
@@ -32,6 +33,11 @@ def fit(**settings: Any) -> Result:
     Under torchrun, or in a process group, every rank must call it. Ctrl-C and SIGTERM save the run and return, so check
     the result's `state`. Raises `UserError` for what cannot be used, and `ArcringError` for a failure.
     """
+    if isinstance(threading.current_thread(), Background):  # It would wait for the job that has called it.
+        raise UserError(
+            "arcring.fit was called by code that a job had imported or called, such as the module of its model_class. "
+            'Put that call under `if __name__ == "__main__":`.'
+        )
     stop_signal = StopSignal()
     stop_signal.started = time.monotonic()  # The time limit is this call's, however old torchrun is.
     with _stop_on_signals(stop_signal):
@@ -89,7 +95,9 @@ def _console_logging() -> Iterator[None]:
     package = logging.getLogger("arcring")
     handlers, level, propagate = package.handlers, package.level, package.propagate
     is_main = dist.get_rank() == 0 if dist.is_initialized() else is_main_process()
+    before = threading.enumerate()
     configure_logging(is_main)
+    started = [each for each in threading.enumerate() if each.name == "arcring-console" and each not in before]
     if is_main:
         package.setLevel(level or logging.INFO)
     if handlers:
@@ -99,3 +107,5 @@ def _console_logging() -> Iterator[None]:
     finally:
         package.handlers, package.propagate = handlers, propagate
         package.setLevel(level)
+        for thread in started:  # It ends once its handler is gone.
+            thread.join()

@@ -2,31 +2,29 @@
 
 import logging
 import os
-import threading
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
-from arcring.checkpoint import Lease, folder
+from arcring.checkpoint import Lease, Saver, folder
 from arcring.checkpoint.recovery import own_manifests
 from arcring.config.request import Request
 from arcring.errors import ArcringError, UserError
-from arcring.files import require_writable
+from arcring.files import require_writable, user_path
 from arcring.runtime.failures import explain
-from arcring.runtime.stopping import SECONDS_TO_EXIT, Reason, Stopped, StopSignal
-from arcring.runtime.world import Topology, World, join_world
+from arcring.runtime.stopping import SECONDS_TO_EXIT, Reason, Stopped, StopSignal, Watcher
+from arcring.runtime.world import Topology, World, abort_groups, join_world
 from arcring.telemetry.console import phase
 from arcring.telemetry.records import log_event, write_status
 from arcring.training import preflight
 from arcring.training.dry_run import print_plan
 from arcring.training.evaluation import evaluate_checkpoint, own_scores
-from arcring.training.loop import train
 from arcring.training.occupants import STOP_FILE, require_vacant, require_vacant_for
-from arcring.training.run import Run
+from arcring.training.run import Run, train
 from arcring.training.setup import (
     Setup,
     Start,
@@ -42,6 +40,9 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+SECONDS_FOR_LAST_SAVE = 20.0
+SECONDS_TO_UNWIND = 2.0
+
 
 @dataclass(frozen=True)
 class Result:
@@ -53,6 +54,27 @@ class Result:
     run_dir: Path
     scores: dict[str, dict[str, Any]]
     """The job's own latest scores.json of each of its evaluation sets, by the set's name."""
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """A job's work runs in a thread, while the calling thread watches it. Each has process groups of its own."""
+
+    work: World
+    topology: Topology
+    job: World
+    """For the calling thread. It stays usable when the work is abandoned."""
+    stop_signal: StopSignal
+
+    @contextmanager
+    def watching(self) -> Iterator[Watcher]:
+        watcher = Watcher(self.job, self.stop_signal)
+        try:
+            yield watcher
+        finally:
+            if watcher.abandoned and watcher.thread is not None:  # It may be waiting for a rank that has left.
+                abort_groups([self.work.control, self.work.group, self.topology.group])
+                watcher.thread.join(SECONDS_TO_UNWIND)
 
 
 def run_job(request: Request, stop_signal: StopSignal) -> Result:
@@ -68,59 +90,68 @@ def run_job(request: Request, stop_signal: StopSignal) -> Result:
         with phase("join the ranks"):
             world = stack.enter_context(join_world(launch.device, launch.timeout, launch.threads, stop_signal))
             topology = Topology.connect(world, launch.ring_size, launch.layout)
+            ranks = Ranks(world, topology, world.with_own_control(), stop_signal)
         stack.enter_context(torch.random.fork_rng([world.device] if world.device.type == "cuda" else []))
         preflight.warn_of_gpu_preset(launch, world.device)
-        if launch.dry_run:
-            if (request.config_values | request.flags).get("compile"):
-                world.on_all(lambda: preflight.require_compiler(world.device))
-            try:
-                print_plan(request, world, topology, stop_signal)
-            except Stopped as stop:
+        if launch.dry_run and (request.config_values | request.flags).get("compile"):
+            world.on_all(lambda: preflight.require_compiler(world.device))
+        try:
+            if launch.dry_run:
+                with ranks.watching() as watcher:
+                    watcher.run_in_thread(lambda: print_plan(request, world, topology, stop_signal))
+                return Result("planned", 0, run_dir, {})
+            if launch.eval_only:
+                with ranks.watching() as watcher:
+                    reason, step, scores = watcher.run_in_thread(
+                        lambda: evaluate_checkpoint(request, world, topology, stop_signal)
+                    )
+            else:
+                job = TrainingJob(run_dir, ranks)
+                reason, step = job.run(request)
+                scores = ranks.job.on_main(lambda: {} if job.setup is None else own_scores(job.setup))
+        except Stopped as stop:
+            if launch.dry_run:
                 logger.warning("the dry run was %s by %s", stop.reason.state, stop.reason)
-                return Result(stop.reason.state, 0, run_dir, {})
-            return Result("planned", 0, run_dir, {})
-        if launch.eval_only:
-            reason, step, scores = evaluate_checkpoint(request, world, topology, stop_signal)
-        else:
-            job = TrainingJob(run_dir, world, topology, stop_signal)
-            reason, step = job.run(request)
-            scores = world.on_main(lambda: {} if job.setup is None else own_scores(job.setup))
+            else:
+                logger.info("%s by %s before the evaluation was complete", stop.reason.state, stop.reason)
+            return Result(stop.reason.state, 0, run_dir, {})
         return Result(reason.state, step, run_dir, scores)
 
 
 class TrainingJob:
-    def __init__(self, run_dir: Path, world: World, topology: Topology, stop_signal: StopSignal) -> None:
-        self.run_dir, self.world, self.topology, self.stop_signal = run_dir, world, topology, stop_signal
-        self.lease = Lease(run_dir) if world.is_main else None
+    def __init__(self, run_dir: Path, ranks: Ranks) -> None:
+        self.run_dir, self.ranks, self.world, self.stop_signal = run_dir, ranks, ranks.job, ranks.stop_signal
+        self.lease = Lease(run_dir) if self.world.is_main else None
+        self._run: Run | None = None
         self.setup: Setup | None = None
 
     def run(self, request: Request) -> tuple[Reason, int]:
         """Returns what stopped the run, or `Reason.NONE`, and its step."""
-        leaving, acquiring = threading.Event(), threading.Lock()
-
-        def acquire() -> None:
-            with acquiring:
-                if self.lease is not None and not leaving.is_set():
-                    self.lease.acquire(leaving.is_set)
-
         self.world.on_main(lambda: require_vacant(self.run_dir, request.launch))
         absent = [path for path in (self.run_dir, *self.run_dir.parents) if not os.path.lexists(path)]
         try:
-            # The ranks stay in touch meanwhile, since a dead job's lock may outlast --timeout.
-            self.world.on_all_unless_stopped(acquire, self.stop_signal)
+            self._lock()
             self.stop_signal.stop_file = self.run_dir / STOP_FILE if self.world.is_main else None
             return self._run_locked(request)
         except Stopped as stop:
             logger.info("%s by %s while waiting for the lock on %s", stop.reason.state, stop.reason, self.run_dir)
             return stop.reason, 0
         finally:
-            leaving.set()
-            with acquiring:  # An abandoned attempt must not take the lock after this.
-                if self.lease is not None:
-                    self.lease.release()
-                    with suppress(OSError):  # A launch that was refused leaves no new, empty folder.
-                        for path in absent:
-                            path.rmdir()
+            if self.lease is not None:
+                self.lease.release()
+                with suppress(OSError):  # A launch that was refused leaves no new, empty folder.
+                    for path in absent:
+                        path.rmdir()
+
+    def _lock(self) -> None:
+        """The ranks stay in touch meanwhile, since a dead job's lock may outlast --timeout."""
+        watcher = Watcher(self.world, self.stop_signal)
+
+        def acquire() -> None:
+            if self.lease is not None and not self.lease.acquire(lambda: bool(watcher.reason)):
+                raise Stopped(watcher.reason)
+
+        watcher.run(acquire)
 
     def _run_locked(self, request: Request) -> tuple[Reason, int]:
         self.world.on_main(lambda: preflight.require_symlinks(self.run_dir))
@@ -144,9 +175,13 @@ class TrainingJob:
                 self.world.on_all(lambda: preflight.require_compiler(self.world.device))
             self.world.stop_if_asked(self.stop_signal)
         except Stopped as stop:
-            return self._end(stop.reason, self.world.on_main(self._saved_step))
-        self._move_to(start, setup)
-        return self._end(self._train(setup), setup.position.step)
+            reason, step = stop.reason, self.world.on_main(self._saved_step)
+            self._record_end(reason, step)
+        else:
+            self._move_to(start, setup)
+            reason, step = self._train(setup), setup.position.step
+        self._announce_end(reason, step)
+        return reason, step
 
     def _on_main_unless_stopped(self, action: Callable[[], T]) -> T:
         results = self.world.on_all_unless_stopped(lambda: [action()] if self.world.is_main else [], self.stop_signal)
@@ -164,17 +199,47 @@ class TrainingJob:
 
     def _train(self, setup: Setup) -> Reason:
         position, event = setup.position, "resume" if setup.resumed else "start"
-        try:
-            self.world.on_main(lambda: self._record("running", event, position.step, world_size=self.world.size))
-            run = Run(setup, self.run_dir, self.world, self.topology, self.stop_signal, self.lease)
-            with closing(run.reporter):
-                return train(run)
-        except Stopped as stop:  # While the model was being built or loaded.
-            return stop.reason
-        except Exception as error:
-            with suppress(ArcringError):  # The disk may be full, or the folder another job's by now.
-                self._record("failed", "failed", position.step, error=str(explain(error) or repr(error)))
-            raise
+        saver, reason = self._saver(setup), Reason.NONE
+        with ExitStack() as stack:
+            stack.callback(lambda: self._run.reporter.close() if self._run else None)
+            watcher = stack.enter_context(self.ranks.watching())
+            try:
+                self.world.on_main(lambda: self._record("running", event, position.step, world_size=self.world.size))
+                try:
+                    watcher.run_in_thread(lambda: self._work(setup, watcher, saver), rescue=self._save_finished_step)
+                except Stopped as stop:
+                    reason = stop.reason
+                saver.close()
+            except BaseException as error:
+                saver.let_finish(SECONDS_FOR_LAST_SAVE)  # An evaluation starts just after a save, and may fail at once.
+                with suppress(ArcringError):  # The disk may be full, or the folder another job's by now.
+                    self._record("failed", "failed", position.step, error=str(explain(error) or repr(error)))
+                raise
+            self._record_end(reason, position.step)
+        return reason
+
+    def _saver(self, setup: Setup) -> Saver:
+        """It makes a process group, which abandoned work might have done on only some ranks."""
+        saving, launch = setup.record.settings.saving, setup.record.settings.launch
+        parent = None if launch.init_from is None else user_path(launch.init_from)
+        return Saver(
+            self.run_dir,
+            self.lease,
+            keep_last=saving.keep_last,
+            keep_every=saving.keep_every,
+            background=saving.background_save,
+            timeout=self.world.timeout,
+            spared=None if parent is None else parent.parent.resolve() / parent.name,
+            trained_on=setup.record.trained_on_bytes if self.world.is_main else b"",
+        )
+
+    def _work(self, setup: Setup, watcher: Watcher, saver: Saver) -> None:
+        self._run = Run(setup, self.run_dir, self.ranks.work, self.ranks.topology, watcher, saver, self.lease)
+        train(self._run)
+
+    def _save_finished_step(self) -> None:
+        if self._run is not None:
+            self._run.save_finished_step()
 
     def _has_finished(self, setup: Setup) -> bool:
         step = setup.position.step
@@ -187,16 +252,24 @@ class TrainingJob:
         )
         return True
 
-    def _end(self, reason: Reason, step: int) -> tuple[Reason, int]:
+    def _record_end(self, reason: Reason, step: int) -> None:
         self._record(reason.state, reason.state, step, **({"reason": str(reason)} if reason else {}))
         # A preempted run starts again by itself, so a STOP that came too late for this launch must stay for that one.
         if reason.state != "preempted" and self.stop_signal.stop_file is not None:
             self.stop_signal.stop_file.unlink(missing_ok=True)
-        if reason:
-            logger.info("%s by %s at step %d; the same command resumes", reason.state, reason, step)
-        else:
+
+    def _announce_end(self, reason: Reason, step: int) -> None:
+        if not self.world.is_main:
+            return
+        if not reason:
             logger.info("finished at step %d; the run is in %s", step, self.run_dir)
-        return reason, step
+        elif any(own_manifests(self.run_dir)):
+            logger.info(
+                "%s by %s at step %d. The run is saved in %s, and the same command resumes it.",
+                *(reason.state, reason, step, self.run_dir.absolute()),
+            )
+        else:
+            logger.info("%s by %s before the first step. The same command begins the run again.", reason.state, reason)
 
     def _record(self, state: str, event: str, step: int, **details: object) -> None:
         if self.lease is not None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
@@ -23,8 +23,9 @@ def parallelize(model: nn.Module, family: Family, world: World) -> None:
     units = family.fsdp_units(model)
     if settings.model.model_class is not None:
         _give_every_parameter_a_gradient(model, [block for unit in units for block in unit])
+    assert world.group is not None
     options: dict[str, Any] = {
-        "mesh": init_device_mesh(world.device.type, (world.size,)),
+        "mesh": DeviceMesh.from_group(world.group, world.device.type),
         # Casting the inputs would round the rotary tables.
         "mp_policy": MixedPrecisionPolicy(
             compute_dtype(speed.precision, world.device), reduce_dtype=torch.float32, cast_forward_inputs=False

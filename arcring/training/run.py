@@ -1,104 +1,133 @@
-"""The state of a run, and the operations that the loop calls. Every rank makes the same calls in the same order."""
+"""The training loop, and the state of a run that it works on. Every rank makes the same calls in the same order."""
 
 import logging
 import math
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import NoReturn
+
+import torch
+from torch import Tensor
 
 from arcring.attention.check import check_kernels
 from arcring.checkpoint import Lease, Saver
 from arcring.data.batches import MicroBatch
 from arcring.errors import ArcringError
-from arcring.files import user_path
 from arcring.optim.metrics import Metrics
+from arcring.optim.optimizer import squared_norm
 from arcring.optim.schedule import learning_rate
 from arcring.runtime.device import compute_dtype, configure_arithmetic
-from arcring.runtime.interruption import on_all_interruptibly
-from arcring.runtime.stopping import SECONDS_TO_EXIT, Reason, Stopped, StopSignal
-from arcring.runtime.world import Topology, World
+from arcring.runtime.stopping import SECONDS_TO_EXIT, Reason, Stopped, Watcher
+from arcring.runtime.world import Topology, World, add_up
 from arcring.telemetry.console import phase
 from arcring.telemetry.trackers import CLOSE_SECONDS
 from arcring.training.best import judge
 from arcring.training.cadence import PaceMeter, Timetable
-from arcring.training.divergence import Divergence
 from arcring.training.evaluation import Evaluator
 from arcring.training.reporter import Reporter, introduce
-from arcring.training.schedule import EpisodeRange
+from arcring.training.schedule import EpisodeRange, Position
 from arcring.training.setup import Setup
 from arcring.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 SLOW_DISK_BYTES_PER_SECOND = 100e6
+LONG_MICRO_BATCH_S = 1.0
+MOST_GROWTH = 10.0
+"""Weights have diverged once their root mean square is this many times 1, and this many times its initial value."""
+WAY_BACK = (
+    "Lower --lr, or whichever setting of the optimizer is extreme, and go back with --rewind STEP. STEP is 0, or a "
+    "step from before the trouble that `arcring checkpoints` lists. In bfloat16, --precision float32 may also help."
+)
+
+
+def train(run: "Run") -> None:
+    """Train to the end, or raise Stopped once the ranks agree to stop. Either way the last state goes to the saver."""
+    try:
+        run.do_what_is_due()  # A resumed run may have been stopped in an evaluation.
+        spans = run.schedule.spans(run.position.step_start, run.position.cursor)
+        with run.reporter.bar, run.trainer.batches(run.sampler, spans) as batches, _profiler(run) as profiler:
+            while run.position.step < run.total_steps:
+                run.heed_requests()
+                with run.trainer.timer("data"):
+                    span, micro = next(batches)
+                run.accumulate(span, micro)
+                if span.ends_step:
+                    run.update(span)
+                    run.do_what_is_due()
+                if profiler is not None:
+                    profiler.step()
+    except Stopped:
+        run.save()
+        raise
+    run.save()
 
 
 class Run:
+    """The weights, the optimizer's state and the saver change only in the watcher's `uninterrupted` sections.
+
+    So at any other moment the watcher can save the last finished step, however long the work under way takes.
+    """
+
     def __init__(
         self,
         setup: Setup,
         run_dir: Path,
         world: World,
         topology: Topology,
-        stop_signal: StopSignal,
+        watcher: Watcher,
+        saver: Saver,
         lease: Lease | None,
     ) -> None:
         self.record, self.position, self.total_steps = setup.record, setup.position, setup.total_steps
         self.sampler, self.schedule, self.settings = setup.sampler, setup.schedule, setup.record.settings
-        self.run_dir, self.world, self.stop_signal = run_dir, world, stop_signal
-        settings, saving = self.settings, self.settings.saving
+        self.run_dir, self.world, self.watcher, self.saver = run_dir, world, watcher, saver
+        self.stop_signal = stop_signal = watcher.stop_signal
+        settings = self.settings
         introduce(setup, run_dir)
         with phase("check the kernels"):
             configure_arithmetic(settings.speed, world.device)
             check_kernels(world.device, compute_dtype(settings.speed.precision, world.device), settings.model.head_dim)
         world.stop_if_asked(stop_signal)
-        interruptibly = partial(on_all_interruptibly, world, stop_signal)
         with phase("build the model"):
-            weights = interruptibly(lambda: list(setup.parent_weights())) if setup.parent is not None else None
-            self.trainer = Trainer(settings, world, topology, 1 + len(self.record.task_keys), weights, stop_signal)
-            self._divergence, self._has_diverged = Divergence(self.trainer.optimizer), False
+            weights = None if setup.parent is None else setup.parent_weights()
+            self.trainer = Trainer(settings, world, topology, 1 + len(self.record.task_keys), weights)
+            count = sum(parameter.numel() for parameter in self.trainer.optimizer.parameters.values())
+            self._largest_norm = MOST_GROWTH * max(math.sqrt(count), self._weight_norm(world))
         world.stop_if_asked(stop_signal)
-        if (resumed := setup.resumed) is not None:
+        if setup.resumed is not None:
             with phase("load the checkpoint"):
-                interruptibly(lambda: self.trainer.load(resumed, with_gradients=self.position.is_inside_step))
+                self.trainer.load(setup.resumed, with_gradients=self.position.is_inside_step)
                 self.trainer.optimizer.updates = self.position.updates
-                self._divergence.began_ruined = self._divergence.weight_norm() > self._divergence.largest_norm
-        parent = None if settings.launch.init_from is None else user_path(settings.launch.init_from)
-        self.saver = Saver(
-            run_dir,
-            lease,
-            keep_last=saving.keep_last,
-            keep_every=saving.keep_every,
-            background=saving.background_save,
-            timeout=world.timeout,
-            spared=None if parent is None else parent.parent.resolve() / parent.name,
-            trained_on=self.record.trained_on_bytes if world.is_main else b"",
-        )
         self.evaluator = Evaluator(self.record, setup.eval_sets, self.sampler.corpus, world, topology, stop_signal)
         self.timetable = Timetable(setup, world)
         self.reporter = world.on_all(lambda: Reporter(setup, run_dir, self.trainer, self.timetable, lease))
-        self._saved_cursor = self.position.cursor
+        self._saved_cursor, self._has_diverged = self.position.cursor, False
         self._saved_at = self._batch_began = time.monotonic()
         self._longest_batch_s = 0.0
         self._step_began_s = self.position.elapsed_s
         timed = self.position.timed_length
         self._pace = None if timed is None else PaceMeter(timed, settings.speed.compile)
-        state_bytes = 4 * sum(tensor.numel() for tensor in self.trainer.tensors().values())
-        self._seconds_to_stop = SECONDS_TO_EXIT + 2 * state_bytes / world.size / SLOW_DISK_BYTES_PER_SECOND
+        tensors = self.trainer.tensors()
+        self._buffer_names = [name for name, _ in self.trainer.model.named_buffers() if f"model.{name}" in tensors]
+        self._note_finished_step()
+        state_bytes = 4 * sum(tensor.numel() for tensor in tensors.values())
+        stop_signal.reserve = SECONDS_TO_EXIT + 2 * state_bytes / world.size / SLOW_DISK_BYTES_PER_SECOND
         if settings.logging.tensorboard or settings.logging.wandb_project:
-            self._seconds_to_stop += CLOSE_SECONDS
-        stop_signal.reserve = self._seconds_to_stop
+            stop_signal.reserve += CLOSE_SECONDS
 
     def heed_requests(self) -> None:
         """Between micro-batches: agree on whether to stop, and on whether it is time to save."""
         minutes = self.settings.saving.save_every_minutes
         overdue = 0 < minutes * 60 <= time.monotonic() - self._saved_at and not self.position.bad_steps
-        self.stop_signal.reserve = self._seconds_to_stop + 1.5 * self._longest_batch_s
-        reason, save, failed = self.world.largest(self.stop_signal.reason(), overdue, self.saver.failed)
+        ours = self.stop_signal.reason(ahead=1.5 * self._longest_batch_s)
+        reason, save, failed = self.world.largest(ours, overdue, self.saver.failed)
         if failed:
-            self.saver.wait()
+            with self.watcher.uninterrupted():
+                self.saver.wait()
         if reason:
             raise Stopped(Reason(reason))
         if save:
@@ -113,6 +142,20 @@ class Run:
             self._count_time()
 
     def update(self, span: EpisodeRange) -> None:
+        # The host runs ahead of a GPU, and must not wait out a long step where a stop cannot abandon it.
+        if self.world.device.type == "cuda" and not 0 < self._longest_batch_s < LONG_MICRO_BATCH_S:
+            torch.cuda.current_stream().synchronize()
+        with self.watcher.uninterrupted():
+            self._update(span)
+            self._note_finished_step()
+
+    def _note_finished_step(self) -> None:
+        """Keep what `save_finished_step` needs. Unlike the weights, a model's buffers may change in a forward pass."""
+        model = self.trainer.model
+        self._buffers = {f"model.{name}": model.get_buffer(name).detach().clone() for name in self._buffer_names}
+        self._step_on_gpu = torch.cuda.current_stream().record_event() if self.world.device.type == "cuda" else None
+
+    def _update(self, span: EpisodeRange) -> None:
         position, settings = self.position, self.settings
         epochs_done = position.step_start // self.schedule.tasks
         position.step, position.epoch, position.ended_epoch = position.step + 1, epochs_done + 1, span.ends_epoch
@@ -141,10 +184,7 @@ class Run:
 
     def _fail(self, cause: str) -> NoReturn:
         self.saver.wait()
-        if compute_dtype(self.settings.speed.precision, self.world.device).itemsize < 4:
-            cause += " If the rate is not the cause, --precision float32 may help."
-        way_back = partial(self._divergence.way_back, self.run_dir, self.position, self.record.config_values.get("lr"))
-        raise ArcringError(f"{cause} {self.world.on_main(way_back)}")
+        raise ArcringError(f"{cause} {WAY_BACK}")
 
     def _measure_pace(self, tokens: int) -> bool:
         """Under --train-minutes, time the step that has just ended. Returns whether that fixed the run's length."""
@@ -183,13 +223,15 @@ class Run:
                 self.evaluator.measure(weights, averaged, self.position.step, missing, log)
 
     def _keep_if_best(self) -> None:
-        self.saver.wait()  # The link `best` must have reached the last best.
         first_set, find = self.evaluator.sets[0], self.reporter.find
-        if fields := self.world.on_main(lambda: judge(self.settings, self.position, first_set, self.run_dir, find)):
-            vars(self.position).update(fields)
-            self.save(best=True)
+        with self.watcher.uninterrupted():
+            self.saver.wait()  # The link `best` must have reached the last best.
+            if fields := self.world.on_main(lambda: judge(self.settings, self.position, first_set, self.run_dir, find)):
+                vars(self.position).update(fields)
+                self.save(best=True)
 
     def save(self, best: bool = False) -> None:
+        """Between micro-batches. In the middle of a step the gradients so far are saved too."""
         position, optimizer = self.position, self.trainer.optimizer
         if position.cursor == self._saved_cursor and not best:
             return
@@ -199,9 +241,25 @@ class Run:
             position, tensors = position.rewound(), self.trainer.tensors(gradients=False)
         else:
             tensors = self.trainer.tensors()
-        if not math.isfinite(norm := self._divergence.weight_norm()):
+        with self.watcher.uninterrupted():
+            self._write(position, tensors, self.world, best)
+
+    def save_finished_step(self) -> None:
+        """For the watcher's thread, while the loop is still busy. It uses neither the loop's groups nor its stream."""
+        if self.position.step_start <= self._saved_cursor:
+            return
+        with ExitStack() as stack:
+            if self._step_on_gpu is not None:
+                stream = torch.cuda.Stream()
+                stream.wait_event(self._step_on_gpu)
+                stack.enter_context(torch.cuda.stream(stream))
+            tensors = self.trainer.tensors(gradients=False) | self._buffers
+            self._write(self.position.rewound(), tensors, self.watcher.world)
+
+    def _write(self, position: Position, tensors: dict[str, Tensor], world: World, best: bool = False) -> None:
+        if not math.isfinite(norm := self._weight_norm(world)):
             self._fail(f"the weights overflowed by step {position.step} and were not saved.")
-        had_diverged, self._has_diverged = self._has_diverged, norm > self._divergence.largest_norm
+        had_diverged, self._has_diverged = self._has_diverged, norm > self._largest_norm
         if self._has_diverged and not had_diverged:
             logger.warning(
                 "the weights have diverged by step %d (norm %.3g). Earlier checkpoints are kept for --rewind.",
@@ -213,3 +271,24 @@ class Run:
             tensors, state, step=position.step, epoch=position.epoch, best=best, diverged=self._has_diverged
         )
         self._saved_cursor, self._saved_at = self.position.cursor, time.monotonic()
+
+    def _weight_norm(self, world: World) -> float:
+        return math.sqrt(add_up(squared_norm(self.trainer.optimizer.weights()), world).item())
+
+
+@contextmanager
+def _profiler(run: Run) -> Iterator[torch.profiler.profile | None]:
+    """Under --profile, a trace of this launch's second to fourth micro-batch."""
+    if not run.settings.launch.profile:
+        yield None
+        return
+    path = run.run_dir / "profile" / f"rank{run.world.rank}.json"
+    path.parent.mkdir(exist_ok=True)
+
+    def write(profiler: torch.profiler.profile) -> None:
+        profiler.export_chrome_trace(str(path))
+        logger.info("wrote the profiler's trace to %s", path)
+
+    schedule = torch.profiler.schedule(wait=0, warmup=1, active=3, repeat=1)
+    with torch.profiler.profile(schedule=schedule, on_trace_ready=write) as profiler:
+        yield profiler

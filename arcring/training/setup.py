@@ -31,9 +31,7 @@ from arcring.telemetry.records import METRICS_FILE, log_event, read_status, trun
 from arcring.telemetry.trackers import require_trackers
 from arcring.training.best import check_keep_best
 from arcring.training.cadence import timed_length
-from arcring.training.divergence import unused_rewind
-from arcring.training.position import Position
-from arcring.training.schedule import BatchSchedule
+from arcring.training.schedule import BatchSchedule, Position, unused_rewind
 
 logger = logging.getLogger(__name__)
 

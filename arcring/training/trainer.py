@@ -1,11 +1,10 @@
 """A sharded model with its optimizer: accumulate micro-batches, then update."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -22,8 +21,6 @@ from arcring.models.family import family_of, parameters_in, saved_buffers
 from arcring.optim.optimizer import Optimizer, gradient_factor
 from arcring.optim.step import Learner
 from arcring.runtime.device import compute_dtype
-from arcring.runtime.interruption import on_all_interruptibly
-from arcring.runtime.stopping import StopSignal
 from arcring.runtime.world import Topology, World, gather
 from arcring.tasks.draws import derive_seed
 from arcring.telemetry.machine import PhaseTimer
@@ -31,8 +28,6 @@ from arcring.training.capacity import require_room
 from arcring.training.parallelize import parallelize
 from arcring.training.schedule import EpisodeRange
 from arcring.training.task_tables import TaskTables
-
-T = TypeVar("T")
 
 
 class Trainer(Learner):
@@ -43,28 +38,22 @@ class Trainer(Learner):
         topology: Topology,
         task_rows: int = 1,
         weights: Iterable[tuple[str, Tensor]] | None = None,
-        stop_signal: StopSignal | None = None,
     ) -> None:
-        def interruptibly(action: Callable[[], T]) -> T:
-            return action() if stop_signal is None else on_all_interruptibly(world, stop_signal, action)
-
         family = family_of(settings)
         world.on_all(lambda: require_room(family, task_rows, world))
         make = family.build if weights is None else partial(family.load, weights=dict(weights))
         dtype = compute_dtype(settings.speed.precision, world.device)
-        super().__init__(family, interruptibly(lambda: make(task_rows)), world, dtype)
+        super().__init__(family, make(task_rows), world, dtype)
         self.topology = topology
         self.timer = self._timed = PhaseTimer(world.device)
         self.parameter_count = parameters_in([self.model])
         tables = self._take_task_tables(task_rows) if settings.optim.sparse_task_updates else {}
-        interruptibly(lambda: parallelize(self.model, family, world))
+        parallelize(self.model, family, world)
         slots = {name: self.model.get_parameter(name) for name in tables}
         self._tables = TaskTables(tables, slots, task_rows, world) if tables else None
         self._buffer_names = list(saved_buffers(self.model))
         self._share_buffers()
-        self.optimizer = interruptibly(
-            lambda: Optimizer(self.model, settings.optim, world, settings.speed.precision, ignored=tables)
-        )
+        self.optimizer = Optimizer(self.model, settings.optim, world, settings.speed.precision, ignored=tables)
 
     def _take_task_tables(self, task_rows: int) -> dict[str, Tensor]:
         """Replace the model by one that has rows only for the tasks of a micro-batch, and return the whole tables."""
@@ -125,7 +114,7 @@ class Trainer(Learner):
         """As in DDP, all ranks take rank 0's buffers. So a checkpoint's one copy is all their state."""
         for buffer in self._buffers().values() if self.world.size > 1 else ():
             shared = buffer.detach().contiguous()
-            dist.broadcast(shared.view(-1).view(torch.uint8), src=0)
+            dist.broadcast(shared.view(-1).view(torch.uint8), src=0, group=self.world.group)
             buffer.detach().copy_(shared)
 
     def _squared_norm(self) -> Tensor:

@@ -40,14 +40,14 @@ class Gpu:
         self.launched = self.finished = 0
         self.kernels = set()  # (name, dtype)
         self.steps = [[]]  # Each wait's place in the source, from one optimizer update to the next.
-        self.recorders = defaultdict(lambda: Recorder(new_groups=True))  # By whether the thread is the main one.
+        self.recorders = defaultdict(lambda: Recorder(new_groups=True))  # By whether the thread drives the GPU.
         self.captures = self.compilations = 0
         self.capturing = self.has_gradients = False
         self.downloads = []  # Host tensors that a copy has yet to reach.
 
     @property
     def recorder(self):
-        return self.recorders[threading.current_thread() is threading.main_thread()]
+        return self.recorders[_drives_the_gpu()]
 
     def launch(self, name, inputs, outputs):
         self.launched += 1
@@ -55,7 +55,7 @@ class Gpu:
 
     def wait(self, cause, until=None):
         until = self.launched if until is None else until
-        main = threading.current_thread() is threading.main_thread()
+        main = _drives_the_gpu()
         if self.capturing and main:
             raise RuntimeError(f"{cause} is not permitted while a CUDA graph is being captured")
         if until > self.finished:
@@ -68,6 +68,13 @@ class Gpu:
 
 
 gpu = Gpu()
+watching = threading.local()
+
+
+def _drives_the_gpu():
+    """None in a watcher, whose rounds fall between the other threads' exchanges by the clock."""
+    if not getattr(watching, "now", False):
+        return threading.current_thread().name in ("MainThread", "arcring-work")
 
 
 def _reading(tensor):

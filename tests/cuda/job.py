@@ -17,7 +17,7 @@ from contextlib import closing
 from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 import torch.distributed as dist
@@ -83,12 +83,10 @@ def run_in_turn(flags, ranks):
 
     gloo is fake too. So no checkpoint is written and no answer is generated, neither of which uses NCCL.
     """
-    from arcring.checkpoint import Saver
     from arcring.config.request import Request
-    from arcring.runtime.stopping import StopSignal
+    from arcring.runtime.stopping import Watcher
     from arcring.runtime.world import Topology, World
-    from arcring.training.loop import train
-    from arcring.training.run import Run
+    from arcring.training.run import Run, train
     from arcring.training.setup import prepare
 
     class LoneWorld(World):
@@ -100,9 +98,11 @@ def run_in_turn(flags, ranks):
 
     def rank_main(rank):
         dist.init_process_group("cpu:fake,meta:fake", store=dist.HashStore(), rank=rank, world_size=ranks)
-        world = LoneWorld(torch.device("meta", 0), rank, ranks, GPUS_PER_NODE, control=dist.new_group())
+        groups = {"control": dist.new_group(), "group": dist.new_group()}
+        world = LoneWorld(torch.device("meta", 0), rank, ranks, GPUS_PER_NODE, **groups)
         topology = Topology.connect(world, request.launch.ring_size, request.launch.layout)
-        run = Run(prepare(request, None, None), run_dir, world, topology, StopSignal(), None)
+        saver = Mock(failed=False)
+        run = Run(prepare(request, None, None), run_dir, world, topology, Watcher(world, None), saver, None)
         with closing(run.reporter):
             train(run)
         dist.destroy_process_group()
@@ -110,7 +110,7 @@ def run_in_turn(flags, ranks):
 
     request, new_group = Request.parse([*flags, "--test-epochs", "0"]), dist.new_group
     (run_dir := Path(request.launch.out_dir)).mkdir(parents=True)
-    with patch.object(Saver, "save"), patch.object(dist, "new_group", lambda **_: new_group()):
+    with patch.object(dist, "new_group", lambda **_: new_group()):
         return [observe(partial(rank_main, rank)) for rank in range(ranks)]
 
 

@@ -17,7 +17,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_init
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
 from tests.cuda import device
-from tests.cuda.device import GpuMode, gpu
+from tests.cuda.device import GpuMode, gpu, watching
 
 
 class _CudaToMeta(ast.NodeTransformer):
@@ -107,9 +107,20 @@ def install():
         return original(*args, **options | {"backend": _compile})
 
     from arcring.attention import check
-    from arcring.training import preflight
+    from arcring.runtime.stopping import Watcher
+    from arcring.training import preflight, run
 
     preflight.require_compiler = lambda _: None  # There is no Triton.
+
+    run.LONG_MICRO_BATCH_S = float("inf")  # The simulation's pace says nothing about a GPU's.
+
+    @around(Watcher, "_watch")
+    def _(original, *args):
+        watching.now = True
+        try:
+            return original(*args)
+        finally:
+            watching.now = False
 
     @around(check, "_kernel_error")
     def _(original, *args):

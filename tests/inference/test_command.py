@@ -22,7 +22,6 @@ from arcring.inference.journal import Journal
 from arcring.inference.loading import solving_settings
 from arcring.inference.options import parse_options
 from arcring.optim.optimizer import Optimizer
-from arcring.runtime import heartbeat
 from arcring.runtime.stopping import StopSignal
 from arcring.runtime.world import World
 from arcring.tasks.submission import read_submission
@@ -67,7 +66,6 @@ def solve(argv, stop_after_lines=None):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Journal, "append", append_and_count)
-        patch.setattr(heartbeat, "SECONDS_BETWEEN_ROUNDS", 0.0)
         try:
             command.run(*parse_options(argv), stop_signal)
         except UserError as error:

@@ -21,7 +21,7 @@ from arcring.inference.journal import Job, Journal
 from arcring.inference.options import AdaptationSettings
 from arcring.inference.runner import Runner
 from arcring.inference.voting import as_grid, as_text
-from arcring.runtime import heartbeat
+from arcring.runtime import stopping
 from arcring.runtime.stopping import Reason, Stopped, StopSignal
 from arcring.runtime.world import World, join_world
 from arcring.tasks.sources import load_source
@@ -67,7 +67,7 @@ def expected():
 
 def work_on_ranks(folder):
     """Answer; then stop for a signal to the last rank; then fail for a full disk on it."""
-    heartbeat.SECONDS_BETWEEN_ROUNDS = 0.0
+    stopping.SECONDS_BETWEEN_ROUNDS = 0.01
     stop_signal = StopSignal()
     stop_signal.catch_signals()
     with join_world("cpu", threads=1) as world:
@@ -101,7 +101,7 @@ def test_ranks_agree_on_answers_stops_and_failures(ranks, expected, tmp_path):
 
 def outlast_the_timeout():
     with join_world("cpu", timeout=2, threads=1) as world:
-        ranks = heartbeat.Heartbeat(world, None)
+        ranks = stopping.Watcher(world, None)
 
         def work():
             for _ in range(300 * world.rank):
@@ -250,7 +250,6 @@ def test_the_most_views_on_400_tasks_are_planned_only_when_due_and_planning_can_
             yield episode
 
     monkeypatch.setattr(plan, "draw_query_episodes", counted)
-    monkeypatch.setattr(heartbeat, "SECONDS_BETWEEN_ROUNDS", 0.0)
     loaded = loaded_from(replace(SETTINGS, views=100_000, rescore_views=100_000), max_side=30)
     tasks = load_source("arc1:eval")
     runner = Runner([loaded], tasks, ALONE, AdaptationSettings(), stop_signal)

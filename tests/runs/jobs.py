@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from arcring.checkpoint import open_checkpoint
+from arcring.runtime import stopping
 from arcring.telemetry.records import read_records
 from arcring.train import main
 from tests.ranks import CONTEXT
@@ -91,6 +92,10 @@ MICRO_BATCH = "arcring.training.run:Run.accumulate"
 
 def signal_in(micro_batch, number=signal.SIGTERM, rank=0):
     return Before(MICRO_BATCH, micro_batch, signal.raise_signal, (number,), rank)
+
+
+def allow_no_time_to_finish(_rank):
+    stopping.SECONDS_TO_FINISH = 0
 
 
 def free_store():

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from arcring import UserError
 from tests.runs.jobs import (
     MICRO_BATCH,
     Before,
@@ -50,6 +51,18 @@ def test_a_full_disk_ends_all_ranks_and_the_run_resumes(standard, unbroken_pair,
     assert saved_steps(run)[:2] == [1, 2]
     launch(*standard, "--out-dir", run, ranks=2)
     assert_same_run(run, unbroken_pair)
+
+
+def refuse():
+    raise UserError("my loss cannot use this batch")
+
+
+def test_a_user_error_on_one_rank_reaches_the_console_and_the_status(standard, run):
+    job = launch(
+        *standard, "--out-dir", run, ranks=3, hooks=[Before("torch:Tensor.backward", 3, refuse, rank=1)], status=2
+    )
+    assert job.err == "arcring: error: my loss cannot use this batch\n"
+    assert ending(run) == ("failed", 2) and read_json(run / "status.json")["error"] == "my loss cannot use this batch"
 
 
 def poison(micro_batches, victim, rank):

@@ -139,16 +139,28 @@ def test_the_manuals_sweep_runs(tmp_path, monkeypatch):
     assert [ending(run) for run in tmp_path.glob("runs/*")] == [("finished", 4)] * 2
 
 
+def fails_on_rank_1(logits, targets, tokens):
+    if dist.get_rank() == 1:
+        raise ZeroDivisionError
+    return {"cross_entropy": torch.nn.functional.cross_entropy(logits, targets, reduction="none")}
+
+
 def fit_in_own_group(settings):
-    before = process_state()
+    before, began = process_state(), time.monotonic()
+    for ring_size in (1, 2):
+        failing = {"loss": fails_on_rank_1, "ring_size": ring_size, "out_dir": f"{settings['out_dir']}{ring_size}"}
+        with pytest.raises(ZeroDivisionError if dist.get_rank() else arcring.ArcringError) as raised:
+            arcring.fit(**settings | failing)
+        assert dist.get_rank() or "rank 1 failed with ZeroDivisionError" in str(raised.value)
+    assert time.monotonic() - began < 100  # Far less than the timeout, even on a busy machine.
     results = [arcring.fit(**settings | {"steps": steps}) for steps in (3, 7)]
     total = torch.ones(1)
     dist.all_reduce(total)
-    assert process_state() == before and total == 2
+    assert (now := process_state()) == before and total == 2, {key: now[key] for key in now if now[key] != before[key]}
     return results
 
 
-def test_fit_uses_the_callers_process_group(settings, run):
+def test_fit_uses_the_callers_process_group_and_goes_on_after_a_failure_on_one_rank(settings, run):
     first, second = run_ranks(fit_in_own_group, 2, settings | {"out_dir": run})
     assert first == second and [(each.state, each.step) for each in first] == [("finished", 3), ("finished", 7)]
     assert read_json(run / "latest/manifest.json")["files"].keys() >= {"__0_0.distcp", "__1_0.distcp"}
@@ -156,12 +168,12 @@ def test_fit_uses_the_callers_process_group(settings, run):
 
 SWEEP = """
 import os, arcring, pytest, torch.distributed as dist
-from tests.runs.jobs import MICRO_BATCH, Before
+from tests.runs.jobs import Before
 settings = {settings!r}
 with pytest.raises(arcring.UserError):
     arcring.fit(**settings, ring_size=3, out_dir="refused")
-Before(MICRO_BATCH, 2, bytearray, (1 << 60,), rank=1)(int(os.environ["RANK"]))
-with pytest.raises(arcring.ArcringError, match="out of memory" if os.environ["RANK"] == "1" else "another rank"):
+Before("torch:Tensor.backward", 2, bytearray, (1 << 60,), rank=1)(int(os.environ["RANK"]))
+with pytest.raises(arcring.ArcringError, match="out of memory"):
     arcring.fit(**settings, out_dir="a")
 for name in "ab":
     assert arcring.fit(**settings, out_dir=name).scores["eval"]["step"] == 7 and not dist.is_initialized()
@@ -175,3 +187,22 @@ def test_several_fits_in_a_row_under_torchrun_also_after_errors(settings, unbrok
     subprocess.run(command, cwd=tmp_path, env=ENV | {"PYTHONPATH": str(ROOT)}, check=True, timeout=PATIENCE)
     for name in "ab":
         assert_same_run(tmp_path / name, unbroken_pair)
+
+
+UNGUARDED = """
+import arcring, pytest
+class Mine(arcring.Transformer): ...
+settings = {settings!r} | dict(steps=1, test_epochs=0)
+assert arcring.fit(**settings, model_class="script:Mine", out_dir=__name__).state == "finished"
+if __name__ == "__main__":
+    with pytest.raises(arcring.UserError, match="if __name__"):
+        arcring.fit(**settings, model_class="script:DefinedLater", out_dir="later")
+    import script
+"""
+
+
+def test_a_script_without_a_main_guard_may_name_its_own_class(settings, tmp_path):
+    (tmp_path / "script.py").write_text(UNGUARDED.format(settings=settings))
+    env = ENV | {"PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, "script.py"], cwd=tmp_path, env=env, check=True, timeout=PATIENCE)
+    assert ending(tmp_path / "__main__") == ending(tmp_path / "script") == ("finished", 1)

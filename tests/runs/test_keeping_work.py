@@ -18,7 +18,6 @@ from arcring.config.request import Request
 from arcring.config.settings import LIMITS, LaunchSettings
 from arcring.config.values import TYPES, build
 from arcring.errors import UserError
-from arcring.runtime import interruption
 from arcring.telemetry.records import read_records
 from arcring.training.occupants import require_vacant, require_vacant_for
 from arcring.training.setup import prepare
@@ -27,6 +26,7 @@ from tests.checkpoint.test_recovery import forge
 from tests.runs.jobs import (
     MICRO_BATCH,
     Before,
+    allow_no_time_to_finish,
     assert_same_run,
     contents,
     ending,
@@ -180,14 +180,11 @@ def test_the_best_of_other_tasks_or_of_another_metric_is_kept_aside(tiny, run, t
     assert open_checkpoint(run / "best").state["progress"]["best"].keys() == {"eval/top1"}
 
 
-def advice(job):
-    return re.search(r"`([^`]+)`\n\Z", job.err)[1].split()
-
-
 def test_a_run_that_was_ruined_from_its_first_step_begins_again_once(standard, unbroken, run):
     launch(*standard, "--out-dir", run, "--lr", 1e6, "--keep-last", 2, hooks=[signal_in(2)])
     flags = ["--config", "tiny", "--device", "cpu", "--out-dir", run, "--max-bad-steps", 1, "--steps", 50]
-    flags += [*advice(launch(*flags, status=1)), "--steps", 7]
+    assert "--rewind STEP" in launch(*flags, status=1).err
+    flags += ["--rewind", 0, "--lr", 0.003, "--steps", 7]
     ruined, log = saved_steps(run), (run / "metrics.jsonl").read_bytes()
     launch(*flags, hooks=[signal_in(1, signal.SIGKILL)], status=-signal.SIGKILL)
     launch(*flags, hooks=[signal_in(3)])
@@ -200,11 +197,10 @@ def test_a_run_that_was_ruined_from_its_first_step_begins_again_once(standard, u
 def test_the_last_sound_checkpoint_outlives_ruined_ones_and_can_be_gone_back_to_twice(standard, finished, unbroken):
     flags = [*standard, "--out-dir", finished, "--keep-last", 1, "--test-epochs", 0, "--eval-freq", 0]
     job = launch(*flags, "--steps", 50, "--lr", 1e6, ranks=2, status=1)
-    assert "have diverged by step 8" in job.err and advice(job) == ["--rewind", "7", "--lr", "0.003"]
-    flags += [*advice(job), "--steps", 9]
-    job = launch(*flags, "--weight-decay", 1e38, status=1)
-    assert "overflowed" in job.err and advice(job) == ["--rewind", "7:2", "--lr", "0.003", "--weight-decay", "0.01"]
-    launch(*flags, "--weight-decay", 1e38, *advice(job))
+    assert "have diverged by step 8" in job.err and 7 in saved_steps(finished)
+    flags += ["--rewind", 7, "--lr", 0.003, "--steps", 9]
+    assert "overflowed" in launch(*flags, "--weight-decay", 1e38, status=1).err
+    launch(*flags, "--rewind", "7:2", "--weight-decay", 0.01)
     assert ending(finished) == ("finished", 9) and lines(finished, "train")[:7] == lines(unbroken, "train")
     assert max(line["loss"] for line in lines(finished, "train")) < 5
     assert [read_records(finished / f"earlier_{n}/metrics.jsonl")[0]["step"] for n in (1, 2)] == [8, 8]
@@ -250,10 +246,6 @@ def test_a_stop_while_the_model_is_built_ends_the_start(standard, finished, phas
     assert ending(finished) == ("preempted", 7)
 
 
-def checking_at_every_call(_rank):
-    interruption.SECONDS_BETWEEN_CHECKS = 0
-
-
 def stop_and_go_on_for_ever():
     signal.raise_signal(signal.SIGTERM)
     while True:
@@ -271,7 +263,7 @@ def stop_and_go_on_for_ever():
     ],
 )
 def test_a_stop_does_not_wait_for_the_model_to_be_built_or_loaded(standard, finished, work, ranks, flags):
-    hooks = [checking_at_every_call, Before(work, 1, stop_and_go_on_for_ever)]
+    hooks = [allow_no_time_to_finish, Before(work, 1, stop_and_go_on_for_ever)]
     job = launch(*standard, "--out-dir", finished, "--steps", 9, *flags, hooks=hooks, ranks=ranks)
     assert "preempted by a signal" in job.out and not job.err
     assert ending(finished) == ("finished" if flags else "preempted", 7) and saved_steps(finished) == [*range(1, 8)]

@@ -8,11 +8,12 @@ from functools import partial
 
 import pytest
 
-from arcring.runtime import heartbeat, rendezvous, stopping
+from arcring.runtime import rendezvous, stopping
 from tests.runs.jobs import (
     MICRO_BATCH,
     Before,
     Job,
+    allow_no_time_to_finish,
     assert_same_run,
     contents,
     ending,
@@ -46,7 +47,7 @@ def test_each_signal_to_one_rank_and_the_stop_file_lose_no_step(standard, unbrok
     for hook, state, step in stops:
         job = launch(*flags, ranks=2, hooks=[hook])
         assert ending(run) == (state, step) and saved_steps(run)[-1] == step
-        assert f"{state} by " in job.out and not job.err
+        assert f"{state} by " in job.out and f"is saved in {run}" in job.out and not job.err
     assert not (run / "STOP").exists()
     launch(*flags, ranks=2)
     assert_same_run(run, unbroken_pair)
@@ -95,8 +96,27 @@ def test_a_stop_in_start_up_does_not_wait_for_the_data(standard, run):
     (run / "STOP").touch()
     launch(*standard, "--out-dir", run)
     assert ending(run) == ("stopped", 0) and not (run / "STOP").exists()
-    launch(*standard, "--out-dir", run, "--time-limit", 0.01)
+    assert "saved" not in launch(*standard, "--out-dir", run, "--time-limit", 0.01).out
     assert ending(run) == ("preempted", 0) and saved_steps(run) == []
+
+
+def test_a_stop_saves_the_last_finished_step_while_a_pass_never_ends(standard, run, tmp_path):
+    """The model counts its forward passes in a buffer, so a save that took in the abandoned pass would differ."""
+    own = ["--model-class", "tests.own_code:Everything", "--grad-accum", 2, "--batch-size", 2, "--optimizer", "muon"]
+    flags = [*standard, *own, "--save-every-steps", 0, "--save-freq", 0, "--out-dir"]
+    launch(*flags, tmp_path / "unbroken", ranks=2)
+    hangs = [
+        (Before("torch:Tensor.backward", 1, signal_and_hang, rank=0), 0, []),
+        (Before("torch:Tensor.backward", 4, signal_and_hang, rank=1), 1, [1]),
+        (Before("arcring.training.evaluation:validate", 1, signal_and_hang, rank=1), 3, [3]),
+        (Before(GENERATE, 1, signal_and_hang, rank=0), 7, [7]),
+    ]
+    for hook, step, newest in hangs:
+        job = launch(*flags, run, ranks=2, hooks=[allow_no_time_to_finish, hook])
+        assert (ending(run), saved_steps(run)[-1:]) == (("preempted", step), newest) and not job.err
+        assert (f"is saved in {run}" in job.out) == bool(newest) and not list(run.glob(".lock*"))
+    launch(*flags, run, ranks=2)
+    assert_same_run(run, tmp_path / "unbroken")
 
 
 def be_impatient(_rank):
@@ -127,7 +147,6 @@ def note_generation(path, _rank):
             file.write("." * len(answers))
         return answers
 
-    heartbeat.SECONDS_BETWEEN_ROUNDS = 0
     wrap(GENERATE, generate)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from arcring.config.values import build
 from arcring.training.best import judge, method
-from arcring.training.position import Position
+from arcring.training.schedule import Position
 
 SET = SimpleNamespace(name="eval", tasks=SimpleNamespace(fingerprint="tasks"))
 
