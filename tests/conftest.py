@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -6,3 +7,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def keep_denormals():
+    """A trainer or a runner makes its thread flush them, and hypothesis then refuses to draw floats."""
+    torch.set_flush_denormal(False)

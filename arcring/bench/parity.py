@@ -13,7 +13,6 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from arcring.attention.check import check_kernels
 from arcring.bench.reference import Outcome, reference_outcome
 from arcring.config.settings import Settings
 from arcring.config.values import build, flatten
@@ -24,7 +23,7 @@ from arcring.models.family import Family
 from arcring.optim.metrics import Metrics
 from arcring.optim.optimizer import Optimizer
 from arcring.outputs import write_outputs
-from arcring.runtime.device import compute_dtype, configure_arithmetic
+from arcring.runtime.device import compute_dtype
 from arcring.runtime.world import Topology, World, gather
 from arcring.training.setup import Setup
 from arcring.training.trainer import Trainer
@@ -89,8 +88,6 @@ def compare_steps(setup: Setup, world: World, topology: Topology, steps: int) ->
     """
     settings, task_rows = setup.record.settings, 1 + len(setup.record.task_keys)
     settings = build(flatten(settings) | {"dropout": 0.0, "sparse_task_updates": False})  # The reference has neither.
-    configure_arithmetic(settings.speed, world.device)
-    check_kernels(world.device, compute_dtype(settings.speed.precision, world.device), settings.model.head_dim)
     weights = dict(setup.parent_weights()) if setup.parent else None
     trainer = Trainer(settings, world, topology, task_rows, None if weights is None else weights.items())
     family = trainer.family

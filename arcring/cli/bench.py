@@ -14,14 +14,13 @@ from types import ModuleType
 import torch
 import tyro
 
-from arcring.attention.check import check_kernels
 from arcring.bench import attention, checkpoint, data, generate, memory, step
 from arcring.bench.launch import refuse_flags_of_runs, restore_signals, run_on_ranks
 from arcring.bench.results import Measurement
 from arcring.bench.workload import CommonOptions, Workload
 from arcring.config.request import Request
 from arcring.errors import UserError
-from arcring.runtime.device import choose_device, configure_arithmetic
+from arcring.runtime.device import choose_device
 from arcring.runtime.program import is_main_process, run_program
 from arcring.runtime.stopping import StopSignal
 from arcring.runtime.world import Topology, join_world
@@ -85,8 +84,7 @@ def _measure(name: str, benchmark: ModuleType, options: CommonOptions, request: 
     launch = request.launch
     with join_world(launch.device, launch.timeout, launch.threads) as world:
         workload = Workload(request, world, Topology.connect(world, launch.ring_size, launch.layout))
-        configure_arithmetic(workload.settings.speed, world.device)
-        check_kernels(world.device, workload.dtype, workload.settings.model.head_dim)
+        workload.family.prepare_device(world.device)
         results: list[Measurement] = list(benchmark.measure(options, workload))
     if not world.is_main:
         return

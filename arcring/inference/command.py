@@ -9,12 +9,9 @@ from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from arcring.checkpoint import folder
 from arcring.checkpoint.reading import EXPORT_CONFIG, EXPORT_WEIGHTS, MANIFEST, METADATA, STATE
 from arcring.checkpoint.recovery import locate
-from arcring.config.settings import SpeedSettings
 from arcring.config.values import Values
 from arcring.errors import ArcringError, UserError
 from arcring.files import require_writable, user_path
@@ -24,7 +21,6 @@ from arcring.inference.options import Options
 from arcring.inference.runner import Answers, Runner
 from arcring.inference.scores import leaked_tasks, log_scores, score_answers
 from arcring.outputs import check_output, is_same_path, is_stream, write_outputs
-from arcring.runtime.device import configure_arithmetic
 from arcring.runtime.program import is_main_process
 from arcring.runtime.stopping import SECONDS_TO_EXIT, Stopped, StopSignal
 from arcring.runtime.world import World, join_world
@@ -85,10 +81,7 @@ def _load_tasks(options: Options, checks_outputs: bool) -> TaskSet:
 
 def _start(options: Options, changes: Values, tasks: TaskSet, world: World, stop_signal: StopSignal) -> Runner:
     paths, steps = [user_path(path) for path in options.checkpoint], options.adaptation.adapt_steps
-    # Building a model starts torch's threads, and they keep the denormal mode in which they were started.
-    configure_arithmetic(SpeedSettings(), torch.device("cpu"))
     checkpoints, members = zip(*read_ensemble(paths, world, changes, bool(steps), stop_signal), strict=True)
-    configure_arithmetic(members[0].settings.speed, world.device)
     logger.info(
         "Solving %s with %s: %s, %s, on %s (%s).",
         count(len(tasks), "task"),

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from arcring.attention.check import check_kernels
 from arcring.config.settings import MAX_CONTEXT_PAIRS
 from arcring.data.batches import CancelCheck
 from arcring.errors import ArcringError
@@ -106,8 +105,8 @@ class Runner:
         self.captures = 0
         """This rank's CUDA graphs."""
         self._warn()
-        for loaded in members:
-            check_kernels(loaded.device, loaded.dtype, loaded.family.head_dim)
+        for loaded in reversed(members):  # The first member's arithmetic holds.
+            loaded.family.prepare_device(loaded.device)
         parts = [weights_id, self._tasks.fingerprint, adaptation and asdict(adaptation), *map(self._identity, members)]
         self.work = digest(parts)
         """A name for all that the results depend on."""

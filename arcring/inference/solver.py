@@ -16,7 +16,7 @@ from arcring.files import user_path
 from arcring.inference.loading import read_ensemble, solving_settings
 from arcring.inference.options import AdaptationSettings
 from arcring.inference.runner import Answers, Report, Runner
-from arcring.runtime.device import choose_device, configure_arithmetic, preserved_arithmetic
+from arcring.runtime.device import choose_device, preserved_arithmetic
 from arcring.runtime.stopping import Background
 from arcring.runtime.world import World
 from arcring.tasks.sources import load_source, parse_tasks
@@ -96,7 +96,6 @@ class Solver:
         )
 
         def answer(check_interrupt: Report) -> Answers:
-            configure_arithmetic(members[0].settings.speed, self._world.device)
             runner = Runner(members, task_set, self._world, adaptation)
             runner.run(check_interrupt)
             return runner.answers()

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from arcring.attention.check import check_kernels
 from arcring.config.settings import Settings
 from arcring.data.batches import Attention, CancelCheck, EpisodeTokenizer, Lengths
 from arcring.data.episodes import Episode
 from arcring.errors import UserError
 from arcring.models.buckets import Buckets
+from arcring.runtime.device import compute_dtype, configure_arithmetic
 from arcring.tasks.task import Grid
 
 Weights = Mapping[str, Tensor]
@@ -101,6 +103,11 @@ class Family(ABC):
     @abstractmethod
     def activations(self, model: nn.Module | None = None) -> Activations:
         """With a `model` in evaluation mode, the size of its cache is measured."""
+
+    def prepare_device(self, device: torch.device) -> None:
+        """Set up the device's arithmetic, and drop the attention kernels that fail on it. It may be called again."""
+        configure_arithmetic(self.settings.speed, device)
+        check_kernels(device, compute_dtype(self.settings.speed.precision, device), self.head_dim)
 
     def with_task_rows(self, weights: Weights, rows: Sequence[int]) -> dict[str, Tensor]:
         """The same weights for another list of tasks, each of which takes over one of the present `rows`."""

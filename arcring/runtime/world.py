@@ -129,6 +129,7 @@ def join_world(
     size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     node_size = min(size, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
     torch.set_num_threads(threads or default_threads(node_size))
+    torch.set_flush_denormal(True)  # Reading weights starts torch's threads, and they keep the mode that they began in.
     limit = timedelta(seconds=min(timeout, LONGEST_TIMEOUT))
     cleanup = ExitStack()
     with first_contact():

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arcring.attention.check import check_kernels
 from arcring.checkpoint.folder import BEST, LATEST
 from arcring.checkpoint.record import RunRecord
 from arcring.checkpoint.recovery import own_manifests
@@ -26,7 +25,6 @@ from arcring.inference.loading import LoadedModel, read_checkpoint
 from arcring.inference.runner import Runner
 from arcring.inference.scores import CANNOT_TELL, log_scores, score_answers
 from arcring.outputs import write_outputs
-from arcring.runtime.device import configure_arithmetic
 from arcring.runtime.stopping import Reason, Stopped, StopSignal
 from arcring.runtime.world import Topology, World
 from arcring.tasks.corpus import Corpus
@@ -255,9 +253,6 @@ def evaluate_checkpoint(
                 "--eval-only changes no run, so --rewind %s is not used. Name a step with --checkpoint.", launch.rewind
             )
         report_changes(saved.settings, settings)
-        with phase("check the kernels"):
-            configure_arithmetic(settings.speed, world.device)
-            check_kernels(world.device, loaded.dtype, settings.model.head_dim)
         with phase("load the data"):
             sets, corpus, record = world.on_all_unless_stopped(
                 lambda: _load_data(saved, settings, world.is_main), stop_signal

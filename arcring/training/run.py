@@ -12,14 +12,12 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from arcring.attention.check import check_kernels
 from arcring.checkpoint import Lease, Saver
 from arcring.data.batches import MicroBatch
 from arcring.errors import ArcringError
 from arcring.optim.metrics import Metrics
 from arcring.optim.optimizer import squared_norm
 from arcring.optim.schedule import learning_rate
-from arcring.runtime.device import compute_dtype, configure_arithmetic
 from arcring.runtime.stopping import SECONDS_TO_EXIT, Reason, Stopped, Watcher
 from arcring.runtime.world import Topology, World, add_up
 from arcring.telemetry.console import phase
@@ -88,9 +86,6 @@ class Run:
         self.stop_signal = stop_signal = watcher.stop_signal
         settings = self.settings
         introduce(setup, run_dir)
-        with phase("check the kernels"):
-            configure_arithmetic(settings.speed, world.device)
-            check_kernels(world.device, compute_dtype(settings.speed.precision, world.device), settings.model.head_dim)
         world.stop_if_asked(stop_signal)
         with phase("build the model"):
             weights = None if setup.parent is None else setup.parent_weights()

@@ -40,6 +40,7 @@ class Trainer(Learner):
         weights: Iterable[tuple[str, Tensor]] | None = None,
     ) -> None:
         family = family_of(settings)
+        family.prepare_device(world.device)
         world.on_all(lambda: require_room(family, task_rows, world))
         make = family.build if weights is None else partial(family.load, weights=dict(weights))
         dtype = compute_dtype(settings.speed.precision, world.device)

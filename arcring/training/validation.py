@@ -40,6 +40,7 @@ def validate(
     stop_signal: StopSignal,
 ) -> Metrics:
     """Collective. Every rank has the whole model, so only the ring communicates."""
+    loaded.family.prepare_device(world.device)
     learner, size = Learner(loaded.family, loaded.model, world), loaded.settings.training.batch_size
 
     def prepare(start: int) -> MicroBatch:

@@ -77,7 +77,6 @@ def solve_here(*argv, stop_after_lines=None):
     with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as out:
         patch.setattr(command, "join_world", lambda *_: nullcontext(World(torch.device("cpu"))))
         patch.setattr(command, "configure_logging", lambda _: None)
-        patch.setattr(command, "configure_arithmetic", lambda *_: None)
         package = logging.getLogger("arcring")
         patch.setattr(package, "handlers", [logging.StreamHandler(out)])
         level = package.level

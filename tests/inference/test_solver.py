@@ -92,7 +92,7 @@ def test_the_arithmetic_is_the_commands_and_the_callers_is_put_back(run, monkeyp
         configure_arithmetic(replace(settings, tf32=True, deterministic=True), torch.device(device))
 
     seen = []
-    monkeypatch.setattr("arcring.inference.solver.configure_arithmetic", configure)
+    monkeypatch.setattr("arcring.models.family.configure_arithmetic", configure)
     monkeypatch.setattr(Runner, "run", lambda *_: seen.append(arithmetic()))
     monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
     with preserved_process():

@@ -238,7 +238,7 @@ def test_the_largest_counts_cost_nothing(tiny, run):
     assert "training time" in launch(*flags, "--dry-run", hooks=[short_trials]).out
 
 
-@pytest.mark.parametrize("phase", ["arcring.training.run:check_kernels", "arcring.training.trainer:parallelize"])
+@pytest.mark.parametrize("phase", ["arcring.models.family:check_kernels", "arcring.training.trainer:parallelize"])
 def test_a_stop_while_the_model_is_built_ends_the_start(standard, finished, phase):
     hooks = [Before(phase, 1, signal.raise_signal, (signal.SIGTERM,))]
     hooks.append(Before("arcring.training.trainer:Trainer.load", 1, pytest.fail))

@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from arcring.attention.check import check_kernels
 from arcring.config.settings import Settings
 from arcring.config.values import Values, build, flatten
 from arcring.data.batches import Lengths
 from arcring.models.family import family_of
-from arcring.runtime.device import compute_dtype, configure_arithmetic
+from arcring.runtime.device import compute_dtype
 from arcring.runtime.stopping import StopSignal
 from arcring.runtime.world import Topology, World
 from arcring.telemetry.machine import MachineMonitor, matmul_peak
@@ -64,8 +63,7 @@ class _Forecaster:
         self.setup, self.upcoming, self.world, self.topology = setup, upcoming, world, topology
         self.settings, self.task_rows = setup.record.settings, 1 + len(setup.record.task_keys)
         dtype = compute_dtype(self.settings.speed.precision, world.device)
-        configure_arithmetic(self.settings.speed, world.device)
-        check_kernels(world.device, dtype, self.settings.model.head_dim)
+        upcoming.family.prepare_device(world.device)
         self.peak_flops = min(world.gather(matmul_peak(world.device, dtype)))
         (self.peak_at_start,) = world.largest(int(MachineMonitor(world.device).sample()["memory_peak"]))
         self.parameters, self.available = self._count_parameters(self.settings), capacity(world)
