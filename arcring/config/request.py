@@ -17,7 +17,7 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
 
 from arcring.config.plugins import as_given
 from arcring.config.settings import LaunchSettings, Settings, check_limits, flag, require
-from arcring.config.values import Values, build, build_groups, check_values, flatten, typed, without_launch
+from arcring.config.values import Values, build, build_groups, check_values, flatten, overridden, typed, without_launch
 from arcring.errors import UserError
 from arcring.files import user_path
 
@@ -159,7 +159,7 @@ def _length(values: Values) -> tuple[str, float] | None:
 def _override(lower: Values, higher: Values) -> Values:
     """A length that `higher` gives replaces the one in `lower`, even if that one is of a kind that would win."""
     length = _length(higher)
-    return lower | dict.fromkeys(LENGTHS[: LENGTHS.index(length[0])] if length else ()) | higher
+    return overridden(lower | dict.fromkeys(LENGTHS[: LENGTHS.index(length[0])] if length else ()), higher)
 
 
 def read_config(name: str, extended_by: Sequence[str] = ()) -> tuple[Values, dict[str, str]]:
@@ -169,10 +169,9 @@ def read_config(name: str, extended_by: Sequence[str] = ()) -> tuple[Values, dic
     if found != FORMAT:
         raise UserError(f"{name} has format {found!r}, but this arcring reads format {FORMAT}. Upgrade arcring.")
     base = typed(document.pop("extends", None), str | None, name, "extends")
-    # Tables only group keys for the reader.
-    items = [
-        item for key, value in document.items() for item in (value.items() if type(value) is dict else [(key, value)])
-    ]
+    items: list[tuple[str, Any]] = []
+    for key, value in document.items():  # Other tables only group keys for the reader.
+        items += value.items() if type(value) is dict and key.replace("-", "_") != "model_args" else [(key, value)]
     if any(key.strip("- ").lower() in ("config", "extends") for key, _ in items):
         raise UserError(f'{name}: to build on a preset or another file, write extends = "NAME" above the first table.')
     values = check_values(items, name)
@@ -187,7 +186,8 @@ def read_config(name: str, extended_by: Sequence[str] = ()) -> tuple[Values, dic
     inherited, origins = read_config(base, chain)
     if _length(values):  # A length of any kind replaces the inherited one.
         inherited = {key: value for key, value in inherited.items() if key not in LENGTHS}
-    return inherited | values, origins | dict.fromkeys(values, name)
+    merged = overridden(inherited, values) if "model_args" in values else inherited | values
+    return merged, origins | dict.fromkeys(values, name)
 
 
 def _read_toml(name: str, named_by: str) -> Values:

@@ -12,7 +12,7 @@ from typing import Any, Literal, SupportsInt
 from typeguard import CollectionCheckStrategy, TypeCheckError, check_type
 
 from arcring.config.plugins import PLUGIN_GROUPS, as_plugin
-from arcring.config.settings import Settings, flag
+from arcring.config.settings import Settings, as_toml, flag
 from arcring.errors import UserError
 
 Values = dict[str, Any]
@@ -58,6 +58,8 @@ def build(values: Mapping[str, Any]) -> Settings:
             raise UserError(f"{flag(name)} needs --task-embedding. Turn both on, or both off.")
     if settings.optim.sparse_task_updates and not model.task_embedding:
         raise UserError("--sparse-task-updates needs --task-embedding. Turn both on, or both off.")
+    if model.model_args and model.model_class is None:
+        raise UserError("--model-args are the arguments of a --model-class, and the stock model takes none.")
     if model.copy_head and not (model.neighbours or model.reflections or model.objects):
         raise UserError(
             "--copy-head has no features to copy. Add --neighbours, --reflections or --objects, or turn it off."
@@ -65,6 +67,11 @@ def build(values: Mapping[str, Any]) -> Settings:
     if model.copy_init and min(model.width, model.head_dim) < 10:
         raise UserError("--copy-init needs a channel for each colour. Raise --width and --head-dim to 10 or more.")
     return settings
+
+
+def overridden(lower: Values, higher: Values) -> Values:
+    """A layer of settings over another. --model-args replaces only the keys that it names."""
+    return lower | higher | {"model_args": (*lower.get("model_args", ()), *higher.get("model_args", ()))}
 
 
 def without_launch(values: Mapping[str, Any]) -> Values:
@@ -83,6 +90,8 @@ def check_values(items: Iterable[tuple[str, Any]], origin: str) -> Values:
             raise UserError(f"{origin}: there is no setting {key!r}. {remedy}")
         if name in values:
             raise UserError(f"{origin}: {name} is set twice. Remove one.")
+        if name == "model_args" and isinstance(value, Mapping):
+            value = [f"{keyword}={as_toml(each)}" for keyword, each in value.items()]
         values[name] = as_plugin(name, value) if name in PLUGIN_GROUPS else typed(value, TYPES[name], origin, key)
     return values
 

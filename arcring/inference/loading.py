@@ -14,7 +14,7 @@ from arcring.checkpoint import Checkpoint, CheckpointVanished, open_checkpoint
 from arcring.checkpoint.record import RunRecord
 from arcring.config.plugins import PLUGIN_GROUPS, require_plugins
 from arcring.config.settings import Settings, flag
-from arcring.config.values import Values, build, flatten
+from arcring.config.values import Values, build, flatten, overridden
 from arcring.errors import UserError
 from arcring.models.family import Family, family_of
 from arcring.runtime.device import compute_dtype
@@ -95,6 +95,7 @@ def read_ensemble(
 
     def choose(saved: RunRecord, _: Checkpoint) -> Settings:
         stock = [name for name in PLUGIN_GROUPS if len(paths) > 1 and flatten(saved.settings)[name] is None]
+        stock += ["model_args"] * ("model_class" in stock)
         return solving_settings(saved.settings, {name: changes[name] for name in changes if name not in stock}, adapts)
 
     members = []
@@ -115,6 +116,6 @@ def read_ensemble(
 
 def solving_settings(saved: Settings, changes: Values, adapts: bool = False) -> Settings:
     """The run's settings with `changes`, which must name the user's code that the work needs."""
-    settings = build(flatten(saved) | changes)
+    settings = build(overridden(flatten(saved), changes))
     require_plugins(saved, settings, ["model_class", "augment", *["loss"] * adapts])
     return settings

@@ -59,6 +59,8 @@ class Options:
     """The blocks' number format. `auto` is bfloat16 on a GPU that is fast at it."""
     model_class: Annotated[str | None, tyro.conf.arg(metavar="MODULE:NAME")] = None
     """The run's own model class. A checkpoint never imports code, so it must be named again."""
+    model_args: Annotated[tuple[str, ...], tyro.conf.arg(metavar="KEY=VALUE ...")] = ()
+    """Other values for the run's --model-args. They must leave the shapes of the weights alone."""
     augment: Annotated[str | None, tyro.conf.arg(metavar="MODULE:NAME")] = None
     """The run's own augmentation, which must be named again. `none` answers without it."""
     loss: Annotated[str | None, tyro.conf.arg(metavar="MODULE:NAME")] = None
@@ -88,6 +90,6 @@ def parse_options(argv: Sequence[str], quiet: bool = False) -> tuple[Options, Va
     """The options, and those of the run's settings that the command names."""
     options = parse_flags(Options, "solve", argv, quiet)
     values = asdict(options.inference) | {
-        name: getattr(options, name) for name in ("context_pairs", "precision", *PLUGIN_GROUPS)
+        name: getattr(options, name) for name in ("context_pairs", "precision", "model_args", *PLUGIN_GROUPS)
     }
     return options, as_given(only_named(values, argv))

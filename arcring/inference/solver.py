@@ -23,7 +23,8 @@ from arcring.tasks.sources import load_source, parse_tasks
 from arcring.tasks.submission import as_json
 
 ADAPTATION = get_type_hints(AdaptationSettings)
-RUN_SETTINGS = [*(field.name for field in fields(InferenceSettings) if field.name != "use_ema"), "context_pairs"]
+RUN_SETTINGS = [*(field.name for field in fields(InferenceSettings) if field.name != "use_ema")]
+RUN_SETTINGS += ["context_pairs", "model_args"]
 
 T = TypeVar("T")
 
@@ -46,11 +47,12 @@ class Solver:
         precision: str | None = None,
         use_ema: bool | None = None,
         model_class: str | Callable[..., Any] | None = None,
+        model_args: Mapping[str, Any] | Sequence[str] | None = None,
         loss: str | Callable[..., Any] | None = None,
         augment: str | Callable[..., Any] | None = None,
     ) -> None:
         given: dict[str, Any] = {"device": str(device), "precision": precision, "use_ema": use_ema}
-        given |= {"model_class": model_class, "loss": loss, "augment": augment}
+        given |= {"model_class": model_class, "model_args": model_args, "loss": loss, "augment": augment}
         changes = check_values([(name, value) for name, value in given.items() if value is not None], "Solver")
         wanted = changes.pop("device")
         gpu = torch.cuda.current_device() if wanted != "cpu" and torch.cuda.is_available() else 0
@@ -71,8 +73,8 @@ class Solver:
         """Kaggle's `{id: [{"attempt_1": grid, "attempt_2": grid}, ...]}` for a source or an `{id: task}` dict.
 
         `settings` are flags of `arcring solve`: views, rescore_views, rescore_candidates, task_networks,
-        model_vote_weight, generate_tokens, context_pairs, adapt_steps, adapt_lr, adapt_embedding_lr_scale,
-        adapt_batch_size and adapt_tasks. No call affects a later one.
+        model_vote_weight, generate_tokens, context_pairs, model_args, adapt_steps, adapt_lr,
+        adapt_embedding_lr_scale, adapt_batch_size and adapt_tasks. No call affects a later one.
         """
         for name in settings:
             if name not in [*RUN_SETTINGS, *ADAPTATION]:

@@ -18,7 +18,7 @@ from arcring.checkpoint.record import RunRecord
 from arcring.checkpoint.recovery import checkpoint_at, leave_behind
 from arcring.config.plugins import require_plugins
 from arcring.config.request import LENGTHS, Request
-from arcring.config.settings import LaunchSettings, Settings, flag
+from arcring.config.settings import LaunchSettings, ModelSettings, Settings, flag
 from arcring.config.values import GROUP_OF, Values, flatten, without_launch
 from arcring.data.episodes import NULL_TASK_ROW
 from arcring.data.sampler import Sampler
@@ -35,8 +35,9 @@ from arcring.training.schedule import BatchSchedule, Position, unused_rewind
 
 logger = logging.getLogger(__name__)
 
-# `require_plugins` compares the model classes, since a class may move to another module.
-MODEL_SETTINGS = tuple(name for name, group in GROUP_OF.items() if group == "model" and name != "model_class")
+# `require_plugins` compares the model classes, since a class may move to another module. Loading the weights finds
+# arguments that do not fit them.
+MODEL_SETTINGS = tuple(name for name in vars(ModelSettings()) if name not in ("model_class", "model_args"))
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,7 @@ def prepare(request: Request, checkpoint: Path | None, init_from: Path | None, a
     position = Position() if resumed is None else Position.from_json(resumed.state["progress"])
     parent = None if init_from is None else open_checkpoint(init_from, verify=False)
     if stored is not None and saved is not None:
-        settings = continued_settings(request, saved, stored, (*MODEL_SETTINGS, "optimizer"))
+        settings = continued_settings(request, saved, stored, (*MODEL_SETTINGS, "model_args", "optimizer"))
         if anew:
             parent = parent or _first_parent(saved)
         else:
@@ -334,7 +335,9 @@ def _show(value: object) -> str:
 
 def _refuse_changes(saved: Settings, settings: Settings, fixed: Iterable[str], checkpoint: Checkpoint) -> None:
     changes = _changes(saved, settings)
-    refused = [f"{flag(name)} {changes[name][0]}, not {changes[name][1]}" for name in fixed if name in changes]
+    refused = [
+        f"{flag(name)} {_show(changes[name][0])}, not {_show(changes[name][1])}" for name in fixed if name in changes
+    ]
     if refused:
         raise UserError(
             f"{checkpoint.path} was trained with {'; '.join(refused)}. That cannot change. "

@@ -48,7 +48,7 @@ def test_a_unit_that_shares_a_weight_is_refused():
 
 def test_model_args_have_one_spelling_and_a_mistake_in_them_is_named():
     given = ("b = 'x'", "a=[1,2.5]", "c={d = true}", "b='y'")
-    assert build({"model_args": given}).model.model_args == ("a=[1, 2.5]", 'b="y"', 'c={"d"=true}')
+    assert family(InUnits, model_args=given).settings.model.model_args == ("a=[1, 2.5]", 'b="y"', 'c={"d"=true}')
     with pytest.raises(UserError, match="tied=False is not KEY=VALUE with a TOML value"):
         make(InUnits, model_args=("tied=False",))
     with pytest.raises(UserError, match="unexpected keyword argument 'tide'"):

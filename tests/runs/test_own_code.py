@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch import nn
 
 from arcring import Solver, Transformer, UserError, fit
 from arcring.cli import main
@@ -146,6 +147,25 @@ def test_code_without_an_importable_name_resumes_and_solves_from_python(tiny, ru
             Solver(run, model_class=other)
     with pytest.raises(UserError, match="Give a class"):
         fit(**settings, model_class=torch.nn.Linear(1, 1))
+
+
+def test_a_looped_one_shot_model_trains_alike_on_1_and_3_ranks_and_answers_with_more_loops(tiny, run, tmp_path):
+    flags = [*tiny, "--model-class", "tests.own_code:Looped", "--steps", 3, "--fsdp-unit-size", 1]
+    (tmp_path / "own.toml").write_text('extends = "tiny"\n[model_args]\nloops = 3')
+    launch(*flags, "--config", tmp_path / "own.toml", "--out-dir", tmp_path / "one")
+    launch(*flags, "--model-args", "loops=3", "--out-dir", run, ranks=3)
+    for one, three in zip(lines(tmp_path / "one", "train"), lines(run, "train"), strict=True):
+        assert (one["loss"], one["grad_norm"]) == pytest.approx((three["loss"], three["grad_norm"]), rel=1e-4)
+    last = [line for line in read_records(run / "metrics.jsonl") if line["kind"] == "train"][-1]
+    assert last["loss"] == pytest.approx(sum(last[f"loss_cross_entropy_{loop}"] for loop in (1, 2, 3)))
+    assert "loops=3, not loops=4" in refused(*flags, "--steps", 4, "--model-args", "loops=4", "--out-dir", run)
+
+    main(["export", str(run), str(tmp_path / "export")])
+    solver, loops = Solver(tmp_path / "export", device="cpu", model_class=own_code.Looped), set()
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: loops.add(getattr(module, "loops", 0))):
+        for changes in ({}, {"model_args": {"loops": 5}, "adapt_steps": 1}):
+            assert len(solver.solve(tiny[tiny.index("--eval-data") + 1], views=2, **changes)) == 3
+    assert loops == {0, 3, 5}
 
 
 class Importable(str):
