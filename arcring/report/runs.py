@@ -2,6 +2,7 @@
 
 import json
 import os
+import zlib
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -171,9 +172,13 @@ def _origin(summary: Record, run_id: str | None) -> str | None:
 
 
 def _scores_of(evaluation: _Evaluation, store: TaskStore) -> Record:
-    if "score" in evaluation.summary:
-        return evaluation.summary
-    return judge_evaluation(evaluation.submission, evaluation.summary, store)["scores"]
+    """The recorded scores, or else those of its answers, unless the run has since written others in their place."""
+    summary, path = evaluation.summary, evaluation.submission
+    if "score" in summary or not path.is_file():
+        return summary
+    if summary.get("submission_crc32") not in (None, zlib.crc32(path.read_bytes())):
+        return summary
+    return judge_evaluation(path, summary, store)["scores"]
 
 
 def _read_object(path: Path, notes: list[str] | None) -> Record:

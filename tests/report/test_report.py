@@ -1,5 +1,6 @@
 import json
 import shutil
+import zlib
 from pathlib import Path
 
 import pytest
@@ -149,6 +150,16 @@ def test_the_runs_own_result_is_found_among_numbered_backups(run):
         (folder / own).unlink()
     [result] = describe(run)["results"]
     assert (result["scores"]["step"], result["origin"]) == (20, "--eval-only")
+
+
+def test_another_evaluation_without_solutions_is_scored_only_by_its_own_answers(run):
+    folder, solutions = run / "results/eval", make_blind(run, eval_only=False)
+    checksum = zlib.crc32((folder / "submission.json").read_bytes())
+    for number in (0, 1):
+        backup = Path(shutil.copy(folder / "protocol.json", folder / f"protocol.json.{number + 1}"))
+        edit_json(backup, eval_only=True, submission_crc32=checksum + number)
+    [result] = gather(run, tasks=solutions)["runs"][0]["results"]
+    assert [other["scores"].get("score") for other in result["others"]] == [None, 0.5]
 
 
 @pytest.mark.parametrize(("step", "score"), [(10, 0.0), (20, 0.6), (20, 0.5)])
