@@ -92,7 +92,8 @@ class RunRecord:
         own = TrainedOn(is_complete=False) if corpus is None else corpus.trained_on()
         return own if self.init_from is None else replace(own, is_complete=False)
 
-    def find_pairs(self) -> TrainedOn:
+    @cached_property
+    def found_pairs(self) -> TrainedOn:
         """As `known_pairs`. Only for older weights does it look for the training data."""
         return self.trained_on or self.known_pairs(self.find_corpus())
 

@@ -25,7 +25,7 @@ def leaked_tasks(members: Sequence[LoadedModel], tasks: TaskSet) -> list[str]:
     """Of tasks with solutions, those with a test pair that any member was trained on. Warns if one cannot tell."""
     if not tasks.shapes[tasks.test_pairs, 2].any():
         return []
-    trained_on = reduce(or_, (each.record.find_pairs() for each in members if each.record), TrainedOn())
+    trained_on = reduce(or_, (each.record.found_pairs for each in members if each.record), TrainedOn())
     if not trained_on.is_complete:
         logger.warning("%s", CANNOT_TELL)
     return trained_on.exposure(tasks).leaked_ids

@@ -1,5 +1,6 @@
 """Solving from Python, with no process group."""
 
+import logging
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,11 +17,15 @@ from arcring.files import user_path
 from arcring.inference.loading import read_ensemble, solving_settings
 from arcring.inference.options import AdaptationSettings
 from arcring.inference.runner import Answers, Report, Runner
+from arcring.inference.scores import leaked_tasks
 from arcring.runtime.device import choose_device, preserved_arithmetic
 from arcring.runtime.stopping import Background
 from arcring.runtime.world import World
 from arcring.tasks.sources import load_source, parse_tasks
 from arcring.tasks.submission import as_json
+from arcring.tasks.values import count, some
+
+logger = logging.getLogger(__name__)
 
 ADAPTATION = get_type_hints(AdaptationSettings)
 RUN_SETTINGS = [*(field.name for field in fields(InferenceSettings) if field.name != "use_ema")]
@@ -96,6 +101,11 @@ class Solver:
         task_set = (
             load_source(os.fspath(tasks)) if isinstance(tasks, str | os.PathLike) else parse_tasks(tasks, "tasks")
         )
+        if leaked := leaked_tasks(members, task_set):
+            logger.warning(
+                "leaked: the weights were trained on a test pair of %s, so leave them out of any score: %s.",
+                *(count(len(leaked), "task"), some(leaked)),
+            )
 
         def answer(check_interrupt: Report) -> Answers:
             runner = Runner(members, task_set, self._world, adaptation)

@@ -187,7 +187,7 @@ def prepare(request: Request, checkpoint: Path | None, init_from: Path | None, a
             init_from=str(parent.path.resolve()),
             init_from_as_given=settings.launch.init_from or record.init_from_as_given,
             parent_run_id=inherited.run_id,
-            trained_on=corpus.trained_on() | inherited.find_pairs(),
+            trained_on=corpus.trained_on() | inherited.found_pairs,
         )
     if request.config is not None:
         record = replace(record, config=request.config, config_values=request.config_values)

@@ -219,12 +219,11 @@ def test_earlier_files_stay_until_there_is_an_answer_and_then_have_one_backup(fl
     assert files(tmp_path) == before
 
     flags += ["--views=16", "--generate-tokens=100"]
-    monkeypatch.setattr(command, "SECONDS_BETWEEN_DRAFTS", 0.0)
+    assert f"{paths[1]} is now {paths[1]}.1" in solve_here(*flags, stop_after_lines=1)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(command, "_finish", lambda *_: 1 / 0)  # As after a kill, the journal is ahead of the last draft.
-        solve_here(*flags, stop_after_lines=2)
-    assert paths[1].read_bytes() != before[paths[1]]
-    assert "is now" not in solve_here(*flags, stop_after_lines=2) + solve_here(*flags)
+        solve_here(*flags, stop_after_lines=1)
+    assert "is now" not in solve_here(*flags)
     backups = {path.with_name("out.json.1"): before[path] for path in paths}
     assert files(tmp_path) == before | backups | {path: path.read_bytes() for path in paths}
 
@@ -258,6 +257,12 @@ def test_a_pipe_gets_the_answers_once_and_its_progress_is_in_the_working_folder(
         assert json.loads(os.read(reader, 1 << 16)).keys() == TASKS.keys()
         assert [path.name for path in here.iterdir()] == left and pipe.is_fifo()
     os.close(reader)
+
+
+def test_the_last_line_scores_the_model_alone_and_leaked_tasks_apart(run, flags, tmp_path):
+    (tmp_path / "tasks.json").write_text(json.dumps({"new": TASKS["new0"], "seen": swap_task(1, 2, seed=0)}))
+    last = solve_here(*flags, "--views=1", "--task-networks=1").splitlines()[-1]
+    assert last.startswith("model 0.0000") and "tasks 1; leaked: 1.0000 on 1 task" in last
 
 
 def test_a_long_solve_resumes_after_a_short_one_has_finished_in_its_place(flags, tmp_path):
@@ -322,7 +327,7 @@ def solve_on_the_step_clock(argv, stop_after_lines=None):
 
     with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as out:
         patch.setattr(Optimizer, "step", timed_step)
-        for module in ("runtime.stopping", "inference.runner", "inference.budget"):
+        for module in ("runtime.stopping", "inference.runner", "inference.adaptation"):
             patch.setattr(f"arcring.{module}.time", StepClock)
         assert solve(argv, stop_after_lines) is None
     return out.getvalue(), StepClock.now

@@ -21,6 +21,7 @@ from arcring.runtime.device import configure_arithmetic, preserved_process
 from arcring.runtime.world import World
 from arcring.tasks.sources import parse_tasks
 from tests import own_code
+from tests.inference.test_released import EXPORT
 from tests.inference.trained import swap_task
 
 KNOWN = {"renamed": swap_task(1, 2, seed=0), "known1": swap_task(3, 4, seed=1)}
@@ -153,6 +154,13 @@ def test_a_module_that_is_being_imported_may_name_its_own_code(run, tmp_path, mo
     (tmp_path / "names_itself.py").write_text(f"{code}solver = arcring.Solver('{run}', augment='names_itself:flip')")
     monkeypatch.syspath_prepend(tmp_path)
     assert all(solved(__import__("names_itself").solver.solve(KNOWN), KNOWN))
+
+
+def test_tasks_that_any_member_was_trained_on_are_named(run, caplog):
+    Solver(run).solve(NEW, views=1)
+    assert "leaked" not in caplog.text
+    Solver([EXPORT, run]).solve(KNOWN | NEW, views=1)
+    assert "a test pair of 2 tasks, so leave them out of any score: known1, renamed." in caplog.text
 
 
 def test_solutions_change_no_answer(run):
