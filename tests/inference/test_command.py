@@ -218,7 +218,7 @@ def test_earlier_files_stay_until_there_is_an_answer_and_then_have_one_backup(fl
     solve_here(*flags, "--views=3")
     assert files(tmp_path) == before
 
-    flags += ["--views=16", "--generate-tokens=100"]
+    flags += ["--views=8", "--generate-tokens=100"]
     assert f"{paths[1]} is now {paths[1]}.1" in solve_here(*flags, stop_after_lines=1)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(command, "_finish", lambda *_: 1 / 0)  # As after a kill, the journal is ahead of the last draft.

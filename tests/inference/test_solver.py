@@ -55,8 +55,9 @@ def test_adaptation_teaches_unseen_tasks_and_leaves_no_trace(run, settings):
     solver, random_state = Solver(run), torch.get_rng_state()
     before = solver.solve(NEW)
     assert not any(solved(before, NEW))
+    rates = {"adapt_lr": 1e-2, "adapt_embedding_lr_scale": 1}  # Those that this toy model was trained with.
     with torch.no_grad():
-        assert all(solved(solver.solve(NEW, **{"adapt_steps": 40, "adapt_lr": 1e-2} | settings), NEW))
+        assert all(solved(solver.solve(NEW, **{"adapt_steps": 40} | rates | settings), NEW))
     assert solver.solve(NEW) == before
     assert torch.equal(torch.get_rng_state(), random_state)
 
