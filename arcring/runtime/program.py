@@ -76,7 +76,10 @@ def _another_reports(stop_signal: StopSignal) -> bool:
 
 
 def _has_abandoned_work() -> bool:
-    return any(thread.name == WORK_THREAD for thread in threading.enumerate())
+    threads = [thread for thread in threading.enumerate() if thread.name == WORK_THREAD]
+    for thread in threads:
+        thread.join(1)  # It usually ends at once.
+    return any(thread.is_alive() for thread in threads)
 
 
 def _exit(status: int) -> NoReturn:

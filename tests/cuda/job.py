@@ -33,6 +33,7 @@ def observe(work):
     return {
         "events": gpu.recorders[True].events,
         "background_events": gpu.recorders[False].events,
+        "watcher_events": gpu.recorders[None].events,
         "waits": gpu.steps,
         "kernels": gpu.kernels,
         "captures": gpu.captures,
