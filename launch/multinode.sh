@@ -17,6 +17,7 @@ run_dir=${1:?usage: launch/multinode.sh RUN_DIR [flags of arcring.train]}
 shift
 status() { cat "$run_dir/status.json" 2>/dev/null; }
 
+# A large checkpoint on a slow disk can take longer than the 30 seconds that torchrun allows after a signal.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-110}
 : "${NNODES:?set it to the number of nodes}" "${NODE_RANK:?set it to 0 on one node}" "${MASTER_ADDR:?name node 0}"
 port=${MASTER_PORT:-29400}

@@ -25,6 +25,7 @@ trap 'warned=true; echo "slurm.sbatch: time is nearly up"; scancel --signal=TERM
 trap 'ended_by_slurm=true' TERM
 
 head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+# A large checkpoint on a slow disk can take longer than the 30 seconds that torchrun allows after a signal.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-110}
 before=$(status)
 # With --wait, the other nodes get 45 seconds to end by themselves once one has.
