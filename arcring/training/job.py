@@ -172,7 +172,9 @@ class TrainingJob:
             if (launch := setup.record.settings.launch).results_dir:
                 self.world.on_main(lambda: require_writable(results_folder(launch), "--results-dir"))
             if setup.record.settings.speed.compile:
-                self.world.on_all(lambda: preflight.require_compiler(self.world.device))
+                self.world.on_all_unless_stopped(
+                    lambda: preflight.require_compiler(self.world.device), self.stop_signal
+                )
             self.world.stop_if_asked(self.stop_signal)
         except Stopped as stop:
             reason, step = stop.reason, self.world.on_main(self._saved_step)
