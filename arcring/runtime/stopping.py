@@ -3,6 +3,7 @@
 This module imports no torch, so that signals are caught from a process's first moment.
 """
 
+import contextvars
 import ctypes
 import math
 import os
@@ -158,12 +159,13 @@ class Background(threading.Thread, Generic[T]):
     def __init__(self, action: Callable[[], T], name: str | None = None) -> None:
         super().__init__(name=name, daemon=True)
         self._action = action
+        self._variables = contextvars.copy_context()  # torch keeps the compiler's settings in these.
         self._outcome: Future[T] = Future()
         self.start()
 
     def run(self) -> None:
         try:
-            self._outcome.set_result(self._action())
+            self._outcome.set_result(self._variables.run(self._action))
         except BaseException as error:
             self._outcome.set_exception(error)
 
