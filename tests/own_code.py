@@ -139,3 +139,8 @@ def border(rng):
         return grid[1:-1, 1:-1]
 
     return lambda grid: np.pad(grid, 1, constant_values=colour), inverse
+
+
+def mirror_task(rng):
+    grids = [rng.integers(10, size=rng.integers(2, 5, size=2)) for _ in range(3)]
+    return {"train": [{"input": grid, "output": grid[:, ::-1]} for grid in grids]}

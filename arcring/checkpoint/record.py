@@ -15,7 +15,7 @@ from arcring.data import sampler
 from arcring.errors import UserError
 from arcring.tasks.corpus import Corpus
 from arcring.tasks.overlap import Exclusion, TrainedOn
-from arcring.tasks.splits import Splits
+from arcring.tasks.splits import Splits, without_generators
 
 FORMAT = 1
 _EXCLUSION_KEYS = {"excluded": "inputs", "excluded_recoloured": "recoloured_inputs", "kept_demos": "demos"}
@@ -65,6 +65,7 @@ class RunRecord:
             "init_from": self.init_from,
             **{name: getattr(self, name) for name in _LATER_KEYS},
             "trained_on_is_complete": self.trained_on is not None and self.trained_on.is_complete,
+            "trained_on_kept_out": self.trained_on and [f"{value:016x}" for value in sorted(self.trained_on.kept_out)],
         }
 
     def state(self, progress: dict[str, Any]) -> dict[str, Any]:
@@ -76,12 +77,12 @@ class RunRecord:
         return b"" if self.trained_on is None else self.trained_on.keys.astype("<u8", copy=False).tobytes()
 
     def find_corpus(self, *elsewhere: DataSettings) -> Corpus | None:
-        """The run's own training data, from where it was then or from `elsewhere`."""
-        for data in dict.fromkeys([self.settings.data, *elsewhere]):
+        """The run's own training data without its generators, from `elsewhere` or from where it was then."""
+        for data in dict.fromkeys(map(without_generators, [*elsewhere, self.settings.data])):
             with suppress(UserError):
                 splits = Splits.load(data if data.train_on_eval_demos else replace(data, eval_data=()))
                 corpus = splits.corpus(self.settings.model.max_side, self.excluded)
-                if corpus.fingerprint == self.data_fingerprint:
+                if corpus.fingerprint == self.data_fingerprint.partition("+")[0]:
                     return corpus
         return None
 
@@ -107,7 +108,10 @@ class RunRecord:
         excluded = {
             name: tuple(int(value, 16) for value in state.get(key, ())) for key, name in _EXCLUSION_KEYS.items()
         }
-        keys = np.frombuffer(checkpoint.trained_on, "<u8")
+        keys, kept_out = np.frombuffer(checkpoint.trained_on, "<u8"), state.get("trained_on_kept_out")
+        trained_on = TrainedOn(
+            keys, state.get("trained_on_is_complete", False), frozenset(int(value, 16) for value in kept_out or ())
+        )
         return cls(
             state["run_id"],
             build(as_recorded(check_values(state["settings"].items(), origin))),
@@ -118,5 +122,5 @@ class RunRecord:
             tuple(state["task_keys"]),
             state["init_from"],
             **{name: state.get(name) for name in _LATER_KEYS},
-            trained_on=TrainedOn(keys, state.get("trained_on_is_complete", False)) if len(keys) else None,
+            trained_on=trained_on if len(keys) or kept_out is not None else None,
         )

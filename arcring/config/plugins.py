@@ -1,7 +1,7 @@
-"""The user's own code in the settings: a model class, a loss and an augmentation, each named `MODULE:NAME`.
+"""The user's own code in the settings: a model class, a loss, an augmentation and generators of tasks.
 
-A name that the command gives is a `Plugin`, which can import its object. A name that a checkpoint records is a plain
-string, which cannot. So opening a checkpoint never runs code.
+Each is named `MODULE:NAME`. A name that the command gives is a `Plugin`, which can import its object. A name that a
+checkpoint records is a plain string, which cannot. So opening a checkpoint never runs code.
 """
 
 import importlib.util
@@ -18,12 +18,14 @@ from arcring.config.settings import Settings, flag
 from arcring.errors import UserError
 
 PLUGIN_GROUPS = {"model_class": "model", "loss": "training", "augment": "episodes"}
+SOURCE_SETTINGS = ("train_data", "eval_data")
+IN_MEMORY = "<tasks in memory>"
 STOCK_MODEL_NAMES = ("arcring:Transformer", "arcring.models.grid.transformer:Transformer")
 IMPORTABLE = re.compile(r"(?!\d)\w+(\.(?!\d)\w+)*:(?!\d)\w+(\.(?!\d)\w+)*")
 
 
 class Plugin(str):
-    """A name with the right to import what it names."""
+    """A name with the right to import what it names, or with the object that `fit` was given in its place."""
 
     @cached_property
     def target(self) -> Any:
@@ -73,6 +75,23 @@ def as_plugin(name: str, value: object) -> Plugin | None:
     return None if name == "model_class" and plugin in STOCK_MODEL_NAMES else plugin
 
 
+def as_sources(name: str, value: object) -> object:
+    """What a command gives for one of `SOURCE_SETTINGS`, with a `Plugin` for each text, function and dict of tasks."""
+    if not (isinstance(value, list | tuple | str | Mapping) or callable(value)):
+        return value
+    return tuple(_as_source(name, each) for each in (value if isinstance(value, list | tuple) else [value]))
+
+
+def _as_source(name: str, value: object) -> object:
+    if not (isinstance(value, Mapping) or callable(value)):
+        return Plugin(value) if type(value) is str else value
+    if callable(value) and name != "train_data":
+        raise UserError(f"{name} needs fixed tasks, not a function. Call it for each task, and give {{id: task}}.")
+    plugin = Plugin(_name_of(value).partition("(")[0] if callable(value) else IN_MEMORY)
+    plugin.target = value
+    return plugin
+
+
 def _name_of(target: Any) -> str:
     """A partial's arguments are part of its name, since the same class with others is another model."""
     if isinstance(target, partial):
@@ -84,12 +103,14 @@ def _name_of(target: Any) -> str:
 
 def as_given(values: Mapping[str, Any]) -> dict[str, Any]:
     """Values from the command, whose names may be imported."""
-    return {name: as_plugin(name, value) if name in PLUGIN_GROUPS else value for name, value in values.items()}
+    readers = dict.fromkeys(PLUGIN_GROUPS, as_plugin) | dict.fromkeys(SOURCE_SETTINGS, as_sources)
+    return {name: readers[name](name, value) if name in readers else value for name, value in values.items()}
 
 
 def as_recorded(values: Mapping[str, Any]) -> dict[str, Any]:
     """Values from a checkpoint, whose names may not."""
-    return {name: str(value) if isinstance(value, Plugin) else value for name, value in values.items()}
+    sources = {name: tuple(map(str, values[name])) for name in SOURCE_SETTINGS if name in values}
+    return {name: str(value) if isinstance(value, Plugin) else value for name, value in values.items()} | sources
 
 
 def load_plugin(name: str, value: str) -> Any:

@@ -134,7 +134,7 @@ class DataSettings:
     """The tasks. SRC is arc1:train, arc1:eval, arc2:train, arc2:eval, a folder or a file."""
 
     train_data: tuple[str, ...] = ("arc2:train",)
-    """Sources to train on: SRC, or with options as in SRC@max_side=10,weight=2."""
+    """Sources to train on: SRC, or MODULE:NAME of a generator. Options follow as in SRC@max_side=10,weight=2."""
     eval_data: tuple[str, ...] = ("arc2:eval",)
     """Sets to validate and evaluate on: SRC or NAME=SRC. The default name is `eval`."""
     train_on_eval_demos: bool = False

@@ -11,7 +11,7 @@ from typing import Any, Literal, SupportsInt
 
 from typeguard import CollectionCheckStrategy, TypeCheckError, check_type
 
-from arcring.config.plugins import PLUGIN_GROUPS, as_plugin
+from arcring.config.plugins import PLUGIN_GROUPS, SOURCE_SETTINGS, as_plugin, as_sources
 from arcring.config.settings import Settings, as_toml, flag
 from arcring.errors import UserError
 
@@ -92,6 +92,7 @@ def check_values(items: Iterable[tuple[str, Any]], origin: str) -> Values:
             raise UserError(f"{origin}: {name} is set twice. Remove one.")
         if name == "model_args" and isinstance(value, Mapping):
             value = [f"{keyword}={as_toml(each)}" for keyword, each in value.items()]
+        value = as_sources(name, value) if name in SOURCE_SETTINGS else value
         values[name] = as_plugin(name, value) if name in PLUGIN_GROUPS else typed(value, TYPES[name], origin, key)
     return values
 

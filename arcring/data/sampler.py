@@ -1,7 +1,8 @@
 """Training episodes. Episode N is a function of the seed and N, so one cursor is all the state that data has."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,11 +11,21 @@ from arcring.config.settings import MAX_CONTEXT_PAIRS, EpisodeSettings, ModelSet
 from arcring.data.augmentation import DIHEDRAL_COUNTS, IDENTITY, View, draw_colours, free_colours
 from arcring.data.batches import EpisodeTokenizer
 from arcring.data.episodes import NULL_TASK_ROW, Episode, draw_slots
-from arcring.tasks.corpus import Corpus
+from arcring.tasks.corpus import TASKS_PER_GENERATOR, Corpus
 from arcring.tasks.draws import Draws, permutation
+from arcring.tasks.task import Pair
 
 VERSION = 1
 """A saved cursor means the same episodes only under the same version."""
+
+
+class _DrawnTask(NamedTuple):
+    pairs: int
+    pair: Callable[[int], Pair]
+    """Reads one of the usable pairs. A stored task may have thousands."""
+    free_colours: tuple[int, ...]
+    task_row: int
+    source: str
 
 
 class Sampler:
@@ -27,9 +38,7 @@ class Sampler:
         task_rows: Mapping[str, int],
     ) -> None:
         self.corpus, self.model, self.settings, self.seed, self.task_rows = corpus, model, settings, seed, task_rows
-        self._weights = np.array([part.weight for part in corpus.parts], float)[corpus.members[:, 0]]
-        if settings.small_task_bias:
-            self._weights *= corpus.cells_per_pair() ** -settings.small_task_bias
+        self._weights = corpus.weights(settings.small_task_bias)
         self._order = lru_cache(maxsize=2)(self._draw_order)
         self._traits = lru_cache(maxsize=4096)(self._find_traits)
 
@@ -39,22 +48,21 @@ class Sampler:
     def episode(self, number: int) -> Episode:
         epoch, place = divmod(number, len(self.corpus))
         member = int(self._order(epoch)[place])
-        part, row = self.corpus.members[member]
-        tasks, pairs = self.corpus.parts[part].tasks, self._usable_pairs(part, row)
-        free, task_row = self._traits(member)
+        task = self._stored(member) if member < len(self.corpus.members) else self._generated(member, number)
+        task_row = task.task_row
         settings, draws = self.settings, Draws("episode", self.seed, number)
 
-        most = min(settings.most_context_pairs, len(pairs) - 1)
+        most = min(settings.most_context_pairs, task.pairs - 1)
         fewest = most if settings.min_context_pairs is None else min(settings.min_context_pairs, most)
         count = fewest + draws.below(most - fewest + 1)
-        query, *context = (tasks.pair(pairs[index]) for index in draws.sample(len(pairs), 1 + count))
+        query, *context = map(task.pair, draws.sample(task.pairs, 1 + count))
         dihedral = draws.below(DIHEDRAL_COUNTS[settings.symmetries])
-        colours = draw_colours(free, draws) if draws.uniform() < settings.recolour_rate else IDENTITY
+        colours = draw_colours(task.free_colours, draws) if draws.uniform() < settings.recolour_rate else IDENTITY
         if draws.uniform() < settings.null_task_rate:
             task_row = NULL_TASK_ROW
         slots, upright = draw_slots(count, draws), draws.uniform() < self.model.upright_share
         view = View(0 if upright else dihedral, colours)
-        episode = Episode(context, slots, query.input, query.output, view, task_row, upright)
+        episode = Episode(context, slots, query.input, query.output, view, task_row, upright, source=task.source)
         return episode.augmented(settings.augment, self.model.max_side, self.seed, number)
 
     def mean_tokens(self, tokenizer: EpisodeTokenizer, samples: int = 1000) -> float:
@@ -67,6 +75,19 @@ class Sampler:
         offset = (Draws("offset", self.seed, epoch).below(1024) + 0.5) / 1024
         picks = ends.searchsorted((np.arange(count) + offset) * (ends[-1] / count))
         return picks[permutation(count, "order", self.seed, epoch)]
+
+    def _stored(self, member: int) -> _DrawnTask:
+        part, row = self.corpus.members[member]
+        tasks, pairs = self.corpus.parts[part].tasks, self._usable_pairs(part, row)
+        return _DrawnTask(len(pairs), lambda at: tasks.pair(pairs[at]), *self._traits(member), self.corpus.names[part])
+
+    def _generated(self, member: int, number: int) -> _DrawnTask:
+        """A generated task never comes back, so it has the embedding for unknown tasks."""
+        corpus = self.corpus
+        place = (member - len(corpus.members)) // TASKS_PER_GENERATOR
+        pairs = corpus.generate(corpus.generators[place], self.seed, number)
+        free = free_colours(pairs[:MAX_CONTEXT_PAIRS], self.model.task_embedding)
+        return _DrawnTask(len(pairs), pairs.__getitem__, free, NULL_TASK_ROW, corpus.names[len(corpus.parts) + place])
 
     def _usable_pairs(self, part: int, row: int) -> NDArray[np.intp]:
         tasks, _, usable = self.corpus.parts[part]

@@ -16,8 +16,8 @@ from arcring.tasks.values import count
 logger = logging.getLogger(__name__)
 
 CANNOT_TELL = (
-    "these weights come from an older release, and not all of their training data was found. So they cannot tell "
-    "which tasks they were trained on, and the score may count leaked tasks."
+    "these weights were trained on generated tasks, or by an older release on data that was not found. So they cannot "
+    "tell whether they have seen these tasks, and the score may count leaked ones."
 )
 
 
@@ -26,7 +26,7 @@ def leaked_tasks(members: Sequence[LoadedModel], tasks: TaskSet) -> list[str]:
     if not tasks.shapes[tasks.test_pairs, 2].any():
         return []
     trained_on = reduce(or_, (each.record.found_pairs for each in members if each.record), TrainedOn())
-    if not trained_on.is_complete:
+    if not trained_on.can_tell(tasks):
         logger.warning("%s", CANNOT_TELL)
     return trained_on.exposure(tasks).leaked_ids
 

@@ -42,8 +42,9 @@ class Metrics:
 
     def as_logged(self) -> dict[str, Any]:
         targets = self.target_tokens or math.nan
+        named = sum(sums["examples"] for sums in self.sources.values())  # An epoch may have begun without names.
         by_source = {
-            name: {"share": sums["examples"] / self.examples, "loss": sums["loss"] / sums["target_tokens"]}
+            name: {"share": sums["examples"] / named, "loss": sums["loss"] / sums["target_tokens"]}
             for name, sums in sorted(self.sources.items())
         }
         return {

@@ -104,14 +104,22 @@ class TrainedOn:
     keys: Hashes = field(default_factory=lambda: np.zeros(0, np.uint64))
     """Sorted and distinct."""
     is_complete: bool = True
-    """False if the weights were also trained on pairs that are not known."""
+    """False if the weights were also trained on pairs that are not known, such as generated ones."""
+    kept_out: frozenset[int] = frozenset()
+    """The recoloured hashes of inputs that none of the unknown pairs has."""
 
     @classmethod
     def of(cls, tasks: TaskSet, chosen: Flags) -> "TrainedOn":
         return cls(np.unique(_keys(tasks)[chosen]))
 
     def __or__(self, other: "TrainedOn") -> "TrainedOn":
-        return TrainedOn(np.union1d(self.keys, other.keys), self.is_complete and other.is_complete)
+        partial = [each.kept_out for each in (self, other) if not each.is_complete]
+        kept_out = frozenset.intersection(*partial) if partial else frozenset()
+        return TrainedOn(np.union1d(self.keys, other.keys), not partial, kept_out)
+
+    def can_tell(self, tasks: TaskSet) -> bool:
+        """Whether `exposure` finds every test of `tasks` that has leaked."""
+        return self.is_complete or self.kept_out.issuperset(tasks.recoloured_hashes[tasks.test_pairs, 0].tolist())
 
     def exposure(self, tasks: TaskSet) -> Exposure:
         """A test has leaked if a copy of its pair was trained on, or of its input where there is no solution.
@@ -123,7 +131,7 @@ class TrainedOn:
         free_bits = np.where(tasks.shapes[:, 2] > 0, _BITS_BELOW_PAIR, _BITS_BELOW_INPUT).astype(np.uint64)
         free_bits[~is_test] = 0
         for bits in (_BITS_BELOW_PAIR, _BITS_BELOW_INPUT):
-            free_bits[(free_bits == bits) & _repeats_a_demo(tasks, keys >> bits)] = 0
+            free_bits[(free_bits == bits) & _repeats_a_demo(tasks, keys >> np.uint64(bits))] = 0
         free = (np.uint64(1) << free_bits) - np.uint64(1)
         seen = self.keys.searchsorted(keys & ~free) < self.keys.searchsorted(keys | free, side="right")
         leaked = tasks.owners[seen & is_test]
@@ -136,7 +144,7 @@ def _keys(tasks: TaskSet) -> Hashes:
     for hashes, bits in zip(tasks.recoloured_hashes.T[::-1], (_BITS_BELOW_PAIR, _BITS_BELOW_INPUT), strict=True):
         keys = (hashes >> bits << bits) | (keys & np.uint64((1 << bits) - 1))
     # A test that repeats a demonstration gets a key of its own, so that the demonstration does not make it leaked.
-    return keys ^ _repeats_a_demo(tasks, keys)
+    return keys ^ _repeats_a_demo(tasks, keys).astype(np.uint64)
 
 
 def _distinct(hashes: Iterable[Hashes]) -> tuple[int, ...]:
@@ -204,7 +212,7 @@ def leaks_by_id(tasks: TaskSet, other: TaskSet) -> list[str]:
     for row, task_id in enumerate(tasks.ids):
         for name in _telling_names(task_id):
             rows[name].append(row)
-    leaked = set()
+    leaked: set[int] = set()
     for other_row, task_id in enumerate(other.ids if rows else ()):
         for row in {row for name in _telling_names(task_id) for row in rows.get(name, ())} - leaked:
             ours, theirs = _inputs(tasks, row), _inputs(other, other_row)

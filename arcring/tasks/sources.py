@@ -1,4 +1,4 @@
-"""Sources as users name them: `arc2:train`, a folder or a file, with options after an `@`."""
+"""Sources as users name them: `arc2:train`, a folder, a file or a generator, with options after an `@`."""
 
 import difflib
 import importlib.util
@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from arcring.config.plugins import IN_MEMORY, Plugin
 from arcring.errors import ArcringError, UserError
 from arcring.files import refuse_url
 from arcring.tasks import formats
@@ -29,6 +31,8 @@ logger = logging.getLogger(__name__)
 # arckit names each file for the commit of the official repository, so a name always means the same tasks.
 _ARCKIT_FILES = {"arc1": "arcagi_aa922be.json", "arc2": "arcagi2_f3283f7.json"}
 BUILT_IN = tuple(f"{name}:{split}" for name in _ARCKIT_FILES for split in ("train", "eval"))
+# A function that `fit` was given may be a <lambda>. A name such as arc3:train is a misspelt built-in set.
+_FUNCTION_NAME = re.compile(r"(?!arc[-_]?\d+:)[\w.-]+:[\w.<>]+", re.IGNORECASE)
 _WORTH_PACKING = 50_000  # pairs
 _OPTIONS = {
     "weight": (float, "a number above 0"),
@@ -80,13 +84,48 @@ def _option_value(text: str, name: str, value: str) -> float:
 
 def absolute_source(text: str) -> str:
     """The same source, named so that it means the same from any working folder."""
+    if text == IN_MEMORY or is_generator(text):
+        return text
     location = parse_source(text).location
     if not _exists(location):
         refuse_url(location)
     return text if location in BUILT_IN else f"{_path(location).absolute()}{text[len(location) :]}"
 
 
+def is_generator(text: str) -> bool:
+    location = parse_source(text).location
+    return bool(_FUNCTION_NAME.fullmatch(location)) and not _exists(location)
+
+
+class TaskGenerator:
+    """A source that is the user's function of a numpy Generator, which returns a task."""
+
+    def __init__(self, text: str) -> None:
+        self.source = parse_source(text)
+        if not isinstance(text, Plugin):
+            raise UserError(
+                f"the run trains on the generator {self.source.location}, which a checkpoint never imports by itself. "
+                "Give --train-data again with all of the run's sources, or in Python pass train_data."
+            )
+        self._function = (text if text == self.source.location else Plugin(self.source.location)).target
+
+    def pairs(self, seed: int) -> list[Pair]:
+        """One task's pairs that have an output. There are none if the option max_side leaves the task out."""
+        source, value = self.source, self._function(np.random.default_rng(seed))
+        place = f"the task that {source.location} returned for numpy.random.default_rng({seed})"
+        task = formats.parse_task(value, "", place, ExtraPairs(source.extra_pairs))
+        is_kept = source.max_side is None or task.largest_side <= source.max_side
+        return [pair for pair in (*task.demos, *task.tests) if is_kept and pair.output is not None]
+
+
 def load_source(text: str) -> TaskSet:
+    if text == IN_MEMORY and isinstance(text, Plugin):
+        return parse_tasks(text.target, text)
+    if text == IN_MEMORY:
+        raise UserError(
+            "the run does not store the tasks that `fit` was given in memory. Pass them to `fit` again, or write them "
+            "to a JSON file and name it with --train-data or --eval-data, or for a report with --tasks."
+        )
     source = parse_source(text)
     if source.location in BUILT_IN or not is_pack(_existing(source.location)):
         try:
@@ -211,6 +250,6 @@ def _existing(location: str) -> Path:
     if _is_local(location):
         return _path(location)
     refuse_url(location)
-    close = difflib.get_close_matches(location.lower(), BUILT_IN, n=1, cutoff=0.7)
+    close = difflib.get_close_matches(Path(location).name.lower(), BUILT_IN, n=1, cutoff=0.7)
     remedy = f"Did you mean {close[0]}?" if close else f"Give a path, or one of {', '.join(BUILT_IN)}."
     raise UserError(f"{location or repr(location)}: there is no such file or folder. {remedy}")

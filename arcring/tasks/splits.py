@@ -13,7 +13,7 @@ from arcring.errors import UserError
 from arcring.tasks.corpus import Corpus
 from arcring.tasks.draws import derive_seed, permutation
 from arcring.tasks.overlap import Exclusion, describe_leak_by_id, leaks_by_id
-from arcring.tasks.sources import absolute_source, load_source, parse_source
+from arcring.tasks.sources import TaskGenerator, absolute_source, is_generator, load_source, parse_source
 from arcring.tasks.task import TaskSet
 
 logger = logging.getLogger(__name__)
@@ -37,13 +37,14 @@ class EvalSet:
 class Splits:
     settings: DataSettings
     training: list[tuple[TaskSet, float]]
+    """Without the generators, which only `corpus` runs."""
     eval_sets: list[EvalSet]
 
     @classmethod
     def load(cls, settings: DataSettings) -> "Splits":
         training, sets = [], [_load_eval_set(text) for text in settings.eval_data]
         held_out_name = "holdout" if sets else "eval"
-        for source in settings.train_data:
+        for source in without_generators(settings).train_data:
             tasks = load_source(source)
             if settings.holdout and tasks.test_counts.any():
                 held = _hold_out(tasks, settings.holdout, source)
@@ -54,41 +55,58 @@ class Splits:
 
     def corpus(self, max_side: int, excluded: Exclusion | None = None) -> Corpus:
         """What to train on. Copies of the evaluation tests are left out, unless `excluded` is given."""
-        for (tasks, _), source in zip(self.training, self.settings.train_data, strict=True):
+        stored = without_generators(self.settings).train_data
+        generated = list(filter(is_generator, self.settings.train_data))
+        for (tasks, _), source in zip(self.training, stored, strict=True):
             for each in self.eval_sets:
                 if ids := leaks_by_id(each.tasks, tasks):
                     logger.warning("%s", describe_leak_by_id(ids, each.source, source))
-        sources = list(self.training)
+        sources, names = list(self.training), [_short_name(source) for source in stored]
         if self.settings.train_on_eval_demos:
             sources += [
                 (each.tasks.without_solutions(), self.settings.eval_demo_weight * _weight(each.source))
                 for each in self.eval_sets
             ]
-        if not sources:
+            names += [f"{each.name} demonstrations" for each in self.eval_sets]
+        if not sources and not generated:
             raise UserError("there is nothing to train on. Give --train-data, such as arc1:train or a folder of tasks.")
         if excluded is None:
             excluded = Exclusion.of([each.tasks for each in self.eval_sets], [tasks for tasks, _ in self.training])
-        return Corpus(sources, max_side, excluded)
+        names += map(_short_name, generated)
+        names = [
+            f"{name} ({names[: place + 1].count(name)})" if names.count(name) > 1 else name
+            for place, name in enumerate(names)
+        ]
+        return Corpus(sources, max_side, excluded, [TaskGenerator(source) for source in generated], names)
+
+
+def without_generators(settings: DataSettings) -> DataSettings:
+    return replace(settings, train_data=tuple(source for source in settings.train_data if not is_generator(source)))
 
 
 def with_absolute_sources(settings: DataSettings) -> DataSettings:
     """The same data, named so that a resume finds it from any working folder."""
-    named = [_split_name(text) for text in settings.eval_data]
+    named = [(name, absolute_source(source)) for name, source in map(_split_name, settings.eval_data)]
     return replace(
         settings,
         train_data=tuple(map(absolute_source, settings.train_data)),
-        eval_data=tuple((f"{name}=" if name else "") + absolute_source(source) for name, source in named),
+        eval_data=tuple(f"{name}={source}" if name else source for name, source in named),
     )
 
 
 def describe_corpus(corpus: Corpus, max_side: int) -> None:
-    logger.info("training on %d pairs of %d tasks", corpus.pairs, len(corpus))
+    logger.info("training on %s", corpus.describe())
     if corpus.leaked:
         logger.info("left out %d training pairs whose input is a copy of an evaluation test input", corpus.leaked)
     if corpus.too_large:
         logger.warning("skipped %d training pairs with a grid over --max-side %d", corpus.too_large, max_side)
     if corpus.idle_tasks:
         logger.warning("skipped %d training tasks that have no pair left", corpus.idle_tasks)
+
+
+def _short_name(source: str) -> str:
+    """Without its options and the folders above it, so that its curves go on when the data has moved."""
+    return Path(parse_source(source).location).name or source
 
 
 def _weight(source: str) -> float:

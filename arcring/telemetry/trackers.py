@@ -229,4 +229,6 @@ def _series(record: Record) -> str:
 
 def _metrics(record: Record) -> dict[str, float]:
     numbers = {key: value for key, value in record.items() if isinstance(value, int | float) and key not in AXES}
+    for source, values in record.get("by_source", {}).items():
+        numbers |= {f"by_source/{source}/{key}": value for key, value in values.items() if value is not None}
     return {f"{_series(record)}/{key}": float(value) for key, value in numbers.items()}

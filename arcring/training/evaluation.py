@@ -145,7 +145,7 @@ class Evaluator:
                 "%s: %d test pairs have a grid over --max-side %d and count as unsolved", name, too_large, max_side
             )
         trained_on = self.record.known_pairs(corpus)
-        seen, can_tell = trained_on.exposure(tasks), trained_on.is_complete
+        seen, can_tell = trained_on.exposure(tasks), trained_on.can_tell(tasks)
         if not can_tell:
             logger.warning("%s: %s", name, CANNOT_TELL)
         if seen.leaked_ids:
@@ -163,7 +163,7 @@ class Evaluator:
             "eval_only": self.settings.launch.eval_only,
             "leaked_ids": seen.leaked_ids,
             "protocol": {
-                "demonstrations_trained_on": seen.tasks_with_demos if can_tell else None,
+                "demonstrations_trained_on": seen.tasks_with_demos if trained_on.is_complete else None,
                 "test_inputs_trained_on": seen.test_inputs if can_tell else None,
                 **({"ids_trained_on": len(by_id)} if by_id else {}),
                 "initialised_from": self.record.init_from,

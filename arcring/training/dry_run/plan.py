@@ -48,7 +48,7 @@ def _rows(setup: Setup, upcoming: UpcomingBatches, cost: Forecast, topology: Top
     episodes = cost.steps * schedule.epoch_size / schedule.steps_per_epoch
     rows = {
         "parameters": f"{cost.parameters:,}",
-        "training data": f"{setup.sampler.corpus.pairs:,} pairs of {schedule.tasks:,} tasks",
+        "training data": setup.sampler.corpus.describe(),
         "evaluation sets": ", ".join(f"{each.name} ({len(each.tasks)} tasks)" for each in setup.eval_sets) or "none",
         "steps": f"{cost.steps:,} ({setup.position.step:,} done), {schedule.steps_per_epoch:,} an epoch",
         "episodes a step": f"{schedule.step_size:,}",
