@@ -87,7 +87,9 @@ def lay_out(
     widths = torch.from_numpy(spans[:, 3] - spans[:, 2])
     queries, keys = (_Padder(part, heads, blocks[0].mirrored) for part in (spans[:, :2], spans[:, 2:]))
     longest = max(bucket.width for bucket in buckets)
-    future = torch.full((longest + 1, longest), -torch.inf, dtype=dtype, device="cpu").triu_()  # Row n hides keys n on.
+    rows = longest + 1 if blocks[0].causal else 1  # A block that is not causal may have one query and very many keys.
+    future = torch.full((rows, longest), -torch.inf, dtype=dtype, device="cpu").triu_()  # Row n hides keys n on.
+    columns = torch.arange(longest, device="cpu")
     padded = []
     for bucket in buckets:
         members, height, width = bucket.members, bucket.height, bucket.width
@@ -97,7 +99,8 @@ def lay_out(
                 for top, bottom in _strip_edges(bucket)
             ]
         else:
-            mask = future[:, :width].index_select(0, widths[members].repeat_interleave(heads)).unsqueeze(1)
+            filler = columns[:width] >= widths[members].repeat_interleave(heads).view(-1, 1, 1)
+            mask = future[0, :width].where(filler, 0)
             strips = [Strip(queries.add(members, 0, height), height, width, mask)]
         padded.append(PaddedBucket(keys.add(members, 0, width), len(members) * heads, strips))
     return padded, queries.finish(), keys.finish()
