@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -52,6 +53,7 @@ class KernelCall:
 
 
 Call = KernelCall | PaddedCall
+AnyCall = TypeVar("AnyCall")
 
 
 def varlen_calls(stages: list[list[MaskBlock]], query_count: int, device: torch.device) -> list[list[Call]]:
@@ -79,16 +81,15 @@ def cpu_calls(stages: list[list[MaskBlock]], query_count: int, device: torch.dev
     return calls
 
 
-def backward_calls(calls: list[Call], device: torch.device) -> list[Call]:
+def backward_calls(calls: Sequence[AnyCall], device: torch.device) -> list[AnyCall | KernelCall]:
     """The same work for backward, which merges nothing. So on the CPU a wide block can be cut into columns."""
-    cut: list[Call] = []
+    cut: list[AnyCall | KernelCall] = []
     for call in calls:
-        block, *others = call.blocks
         if (
             device.type != "cpu"
-            or isinstance(call, PaddedCall)
-            or others
-            or block.causal
+            or not isinstance(call, KernelCall)
+            or len(call.blocks) > 1
+            or (block := call.blocks[0]).causal
             or block.width <= BACKWARD_WIDTH
         ):
             cut.append(call)

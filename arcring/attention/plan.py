@@ -4,6 +4,7 @@ At hop h a rank receives, straight from the rank h places behind it, the keys an
 Hops that are small enough travel together as one stage. Stage 0 is the rank's own keys.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from arcring.attention.bias import BiasCall, BiasPlan
 from arcring.attention.blocks import Band, MaskBlock, Window, find_blocks, visible_keys
 from arcring.attention.calls import Call, backward_calls, cpu_calls, varlen_calls
 from arcring.attention.layout import Layout
@@ -35,7 +37,7 @@ class DeviceStage(NamedTuple):
     sends: dict[int, Rows]
     receives: dict[int, int]
     order: Rows
-    calls: list[Call]
+    calls: list[Call | BiasCall]
 
     @property
     def exchanges(self) -> bool:
@@ -57,6 +59,7 @@ class Plan:
     stages: list[Stage]
     keeps_keys: bool
     """Whether received keys and values are kept for backward, in place of being sent again. The same on all ranks."""
+    bias: BiasPlan | None = None
     device: torch.device | None = None
     device_stages: list[DeviceStage] = field(default_factory=list)
     _by_device: dict[torch.device, "Plan"] = field(default_factory=dict, init=False, repr=False)
@@ -73,14 +76,18 @@ class Plan:
         return self._by_device[device]
 
     def packed(self, device: torch.device, *, varlen: bool) -> "Plan":
-        pack = varlen_calls if varlen else cpu_calls
-        calls = pack([stage.blocks for stage in self.stages], self.query_count, device)
+        calls: Sequence[Sequence[Call | BiasCall]]
+        if self.bias is None:
+            pack = varlen_calls if varlen else cpu_calls
+            calls = pack([stage.blocks for stage in self.stages], self.query_count, device)
+        else:
+            calls = self.bias.calls(self.query_count, device, varlen=varlen)
         device_stages = [
             DeviceStage(
                 {peer: Rows(spans, device) for peer, spans in stage.sends.items()},
                 stage.receives,
                 Rows(stage.order, device),
-                stage_calls,
+                list(stage_calls),
             )
             for stage, stage_calls in zip(self.stages, calls, strict=True)
         ]
@@ -107,17 +114,37 @@ class Plan:
 
 
 def plan_attention(
-    queries: Layout, keys: Layout, *, causal: bool, rank: int, window: Window = (None, None), may_keep: bool = True
+    queries: Layout,
+    keys: Layout,
+    *,
+    causal: bool,
+    rank: int,
+    window: Window = (None, None),
+    may_keep: bool = True,
+    bias_reach: int | None = None,
 ) -> Plan:
-    """Plan `rank`'s part in the attention of each sequence of `queries` to the same sequence of `keys`."""
+    """Plan `rank`'s part in the attention of each sequence of `queries` to the same sequence of `keys`.
+
+    With a `bias_reach`, it is self-attention with a position bias that is constant from that distance on.
+    """
     check_layouts(queries, keys)
+    if bias_reach is not None and (bias_reach < 1 or queries.lengths != keys.lengths):
+        raise ValueError(
+            "A position bias needs queries and keys of the same lengths and a reach of at least 1, but got "
+            f"{queries}, {keys} and {bias_reach}. Plan cross-attention without bias_reach."
+        )
     window = (window[0], 0) if causal else window
     bands = [Band.of(*lengths, window) for lengths in zip(queries.lengths, keys.lengths, strict=True)]
     own_queries, own_keys = queries._holding(rank), keys._holding(rank)
     stages = [Stage({}, {}, [], find_blocks(own_queries, own_keys, bands))]
-    stages += [_plan_stage(queries, keys, bands, rank, hops) for hops in _group_hops(queries, keys)]
+    stage_keys = [own_keys]
+    for hops in _group_hops(queries, keys):
+        stage, received_keys = _plan_stage(queries, keys, bands, rank, hops)
+        stages.append(stage)
+        stage_keys.append(received_keys)
+    bias = None if bias_reach is None else BiasPlan(bias_reach, window, keys.lengths, own_queries, stage_keys)
     keeps_keys = may_keep and keys.kind == "balanced" and len(stages) > 1 and _few_travel(queries, keys)
-    return Plan(rank, queries.ring_size, _count(own_queries), _count(own_keys), stages, keeps_keys)
+    return Plan(rank, queries.ring_size, _count(own_queries), _count(own_keys), stages, keeps_keys, bias)
 
 
 def check_layouts(queries: Layout, keys: Layout) -> None:
@@ -162,7 +189,8 @@ def _few_travel(queries: Layout, keys: Layout) -> bool:
     return bool(received.max() <= held.sum(1).max())
 
 
-def _plan_stage(queries: Layout, keys: Layout, bands: list[Band], rank: int, hops: list[int]) -> Stage:
+def _plan_stage(queries: Layout, keys: Layout, bands: list[Band], rank: int, hops: list[int]) -> tuple[Stage, Holding]:
+    """The stage, and the keys that it brings."""
     own_queries, own_keys = queries._holding(rank), keys._holding(rank)
     sends, receives = {}, {}
     arrivals = []  # (sequence, span of positions, row in the receive buffer)
@@ -182,7 +210,7 @@ def _plan_stage(queries: Layout, keys: Layout, bands: list[Band], rank: int, hop
     for sequence, span, row in sorted(arrivals):
         received_keys.setdefault(sequence, []).append(span)
         order.append((row, row + span[1] - span[0]))
-    return Stage(sends, receives, order, find_blocks(own_queries, received_keys, bands))
+    return Stage(sends, receives, order, find_blocks(own_queries, received_keys, bands)), received_keys
 
 
 def _rows_of(wanted: Holding, held: Holding) -> list[Span]:

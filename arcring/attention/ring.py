@@ -19,13 +19,38 @@ WaitForGradients = Callable[[], list[tuple[Rows, Tensor]]]  # Gives rows of this
 
 
 def planned_attention(
-    q: Tensor, k: Tensor, v: Tensor, plan: Plan, group: dist.ProcessGroup | None, scale: float | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    plan: Plan,
+    group: dist.ProcessGroup | None,
+    scale: float | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
-    """Differentiable attention on this rank's (tokens, heads, head_dim) tensors. `warm_up` a new group first."""
+    """Differentiable attention on this rank's (tokens, heads, head_dim) tensors. `warm_up` a new group first.
+
+    A plan with a `bias_reach` of R takes a `bias` of (heads, 2R + 1). The scaled score of the query at position i and
+    the key at position j gets `bias[head, clamp(j - i, -R, R) + R]`. Its gradient is that of this rank's queries.
+    """
     if torch.compiler.is_compiling():  # Tracing would compile anew for every plan.
-        return torch.compiler.disable(planned_attention)(q, k, v, plan, group, scale)
+        return torch.compiler.disable(planned_attention)(q, k, v, plan, group, scale, bias)
     check_rows(q, k, v, plan)
-    return RingAttention.apply(q, k, v, plan.to(q.device), partial(post_batch, group), scale)
+    _check_bias(q, k, plan, bias)
+    bias = None if bias is None else bias.to(accumulation_dtype(q.dtype))
+    return RingAttention.apply(q, k, v, plan.to(q.device), partial(post_batch, group), scale, bias)
+
+
+def _check_bias(q: Tensor, k: Tensor, plan: Plan, bias: Tensor | None) -> None:
+    expected = None if plan.bias is None else (q.shape[1], 2 * plan.bias.reach + 1)
+    if (shape := None if bias is None else tuple(bias.shape)) != expected:
+        raise ValueError(
+            f"The plan takes a position bias of shape {expected}, not {shape}. "
+            "Give a bias of (heads, 2 * bias_reach + 1) to a plan that has a bias_reach, and none to any other."
+        )
+    if bias is not None and k.shape[1] != q.shape[1]:
+        raise ValueError(
+            f"With a position bias, k and v need the {q.shape[1]} heads of q, not {k.shape[1]}. Repeat their heads."
+        )
 
 
 def check_rows(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> None:
@@ -38,31 +63,51 @@ def check_rows(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> None:
 
 class RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: Plan, post: Post, scale: float | None) -> Tensor:
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        plan: Plan,
+        post: Post,
+        scale: float | None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
         with no_autocast(q):
-            out, kept = ring_forward(q, k, v, plan, post, scale)
+            out, kept = ring_forward(q, k, v, plan, post, scale, bias=bias)
         ctx.save_for_backward(q, k, v, out, *kept)
         ctx.plan, ctx.post, ctx.scale = plan, post, scale
+        ctx.bias_shape = None if bias is None else bias.shape
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, *kept = ctx.saved_tensors
+        dbias = None if ctx.bias_shape is None else q.new_zeros(ctx.bias_shape, dtype=accumulation_dtype(q.dtype))
         with no_autocast(q):
-            return *ring_backward(dout, q, k, v, out, kept, ctx.plan, ctx.post, ctx.scale), None, None, None
+            grads = ring_backward(dout, q, k, v, out, kept, ctx.plan, ctx.post, ctx.scale, dbias)
+        return *grads, None, None, None, dbias
 
 
 def ring_forward(
-    q: Tensor, k: Tensor, v: Tensor, plan: Plan, post: Post, scale: float | None = None, *, keep: bool = True
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    plan: Plan,
+    post: Post,
+    scale: float | None = None,
+    *,
+    keep: bool = True,
+    bias: Tensor | None = None,
 ) -> tuple[Tensor, list[Tensor]]:
     """The output, and what backward needs.
 
     That is the log-sum-exp of each query's scores, the received keys and values if the plan keeps them, and whatever
-    the calls `keep`.
+    the calls `keep`, which starts with the `bias` if there is one.
     """
     scale = scale or q.shape[2] ** -0.5
-    kept: list[Tensor] = []
+    kept = [] if bias is None else [bias]
     calls = [call for stage in plan.device_stages for call in stage.calls]
     if len(plan.device_stages) == len(calls) == 1 and calls[0].queries.covers(len(q)):
         out, lse = calls[0].forward(q, k, v, scale, kept if keep else None)
@@ -95,8 +140,9 @@ def ring_backward(
     plan: Plan,
     post: Post,
     scale: float | None = None,
+    dbias: Tensor | None = None,
 ) -> Gradients:
-    """dq, dk and dv, given what `ring_forward` returned."""
+    """dq, dk and dv, given what `ring_forward` returned. The gradient of its bias is added to `dbias`."""
     scale = scale or q.shape[2] ** -0.5
     count = 2 * plan.keeps_keys * sum(stage.exchanges for stage in plan.device_stages)
     lse, received, kept = saved[0], saved[1 : 1 + count], saved[1 + count :]
@@ -110,10 +156,12 @@ def ring_backward(
     for stage, keys, values in stages:
         dkeys, dvalues = (_GradientSum(keys), _GradientSum(values)) if stage.exchanges else (dk, dv)
         for call in stage.calls:
-            grads = call.backward(dout, q, keys, values, out, lse, scale, kept)
+            grads: Sequence[Tensor] = call.backward(dout, q, keys, values, out, lse, scale, kept)
             dq.add(call.queries, grads[0])
             dkeys.add(call.keys, grads[1])
             dvalues.add(call.keys, grads[2])
+            if dbias is not None:
+                dbias += grads[3]
         for rows, returned in wait_for_gradients():
             dk.add(rows, returned[:, 0])
             dv.add(rows, returned[:, 1])
