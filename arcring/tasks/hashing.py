@@ -40,11 +40,13 @@ def recoloured_hashes(pair: GridPair) -> tuple[int, int]:
 
 def _least_hashes(pair: GridPair, recolour: Callable[[bytes], bytes]) -> tuple[int, int]:
     """The hashes of the orientation whose bytes come first, once `recolour` has been applied to its cells."""
-    split = _SHAPE.size
-    given = [_grid_bytes(_dihedral(pair[0], transform)) for transform in range(8)]
-    inputs = [grid[:split] + recolour(grid[split:]) for grid in given]
-    first, answers = min(inputs), []
-    for transform, grid in enumerate(inputs):
+    split, shape = _SHAPE.size, pair[0].shape
+    shapes = [_SHAPE.pack(*shape), _SHAPE.pack(*shape[::-1])]  # The bytes begin with these, so the larger cannot win.
+    transforms = [transform for transform in range(8) if shapes[transform >> 2] == min(shapes)]
+    given = {transform: _grid_bytes(_dihedral(pair[0], transform)) for transform in transforms}
+    inputs = {transform: grid[:split] + recolour(grid[split:]) for transform, grid in given.items()}
+    first, answers = min(inputs.values()), []
+    for transform, grid in inputs.items():
         if grid == first:  # For a symmetric input several transforms give the minimum. The output breaks the tie.
             output = _grid_bytes(None if pair[1] is None else _dihedral(pair[1], transform))
             answers.append(output[:split] + recolour(given[transform][split:] + output[split:])[pair[0].size :])

@@ -161,7 +161,7 @@ def test_the_best_of_other_tasks_or_of_another_metric_is_kept_aside(tiny, run, t
     forge((run / "latest").resolve(), STATE, json.dumps(state).encode())
 
     def is_same_set(*changes):
-        setup = setup_of(*flags, *changes, checkpoint=run / "latest")
+        setup = setup_of(*flags, *changes, "--steps", 3, checkpoint=run / "latest")
         return setup.position.best_on == setup.eval_sets[0].tasks.fingerprint
 
     other = write_tasks(tmp_path / "other", 3, 2)
