@@ -394,8 +394,8 @@ class LaunchSettings:
     """Where submissions and scores go. The default is `results` in the run folder."""
     eval_only: bool = False
     """Validate and evaluate a checkpoint, and change none."""
-    checkpoint: str | None = None
-    """For --eval-only: a run folder, a checkpoint or an export. The default is the run folder's latest."""
+    checkpoint: str | int | None = None
+    """For --eval-only: a step of the run or `best`, or the path of a run folder, a checkpoint or an export."""
     init_from: str | None = None
     """Start a new run from the weights of this run folder, checkpoint or export."""
     rewind: int | str | None = None

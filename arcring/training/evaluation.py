@@ -274,8 +274,8 @@ def evaluate_checkpoint(
 
 def _named_checkpoint(launch: LaunchSettings) -> Path:
     """A step, `best` or `latest` means that checkpoint of the run folder if it has one. `./best` is always a path."""
-    run_dir, name = run_folder(launch), launch.checkpoint
-    if name is None:
+    run_dir, name = run_folder(launch), str(launch.checkpoint)
+    if launch.checkpoint is None:
         return run_dir
     if name not in (BEST, LATEST) and not name.isdecimal():
         return user_path(name)

@@ -30,7 +30,7 @@ def refuse_urls(request: Request) -> None:
     launch, values = request.launch, request.config_values | request.flags
     sources = [re.sub(r"^[^/:=]+=", "", each) for name in ("train_data", "eval_data") for each in values.get(name, ())]
     for path in filter(None, [launch.results_dir, launch.checkpoint, launch.init_from, *sources]):
-        refuse_url(path)
+        refuse_url(str(path))
 
 
 def warn_of_gpu_preset(launch: LaunchSettings, device: torch.device) -> None:

@@ -61,7 +61,7 @@ def test_eval_only_takes_an_export_or_an_earlier_checkpoint(unbroken, tiny, tmp_
 def test_an_earlier_step_makes_the_runs_results_a_backup_and_fit_still_returns_them(finished, unbroken):
     results, own = finished / "results/eval", read_json(unbroken / "results/eval/scores.json")
     for _ in range(2):
-        assert fit(eval_only=True, out_dir=finished, checkpoint="3", threads=1).scores["eval"]["step"] == 3
+        assert fit(eval_only=True, out_dir=finished, checkpoint=3, threads=1).scores["eval"]["step"] == 3
     assert list(results.glob("scores.json.*")) == [results / "scores.json.1"]
     assert fit(out_dir=finished).scores == {"eval": own} == {"eval": read_json(results / "scores.json.1")}
     assert fit(out_dir=finished, steps=9, test_every_steps=1, threads=1).scores["eval"]["step"] == 9
