@@ -217,6 +217,12 @@ def own_scores(setup: Setup) -> Scores:
         for summary in map(_read_summary, [path, *sorted(backups, key=lambda backup: -int(backup.suffix[1:]))]):
             if _is_runs_own(summary, record.run_id, fingerprint, step) or _was_logged(summary, record, fingerprint):
                 scores[each.name] = summary
+                if "run_id" not in summary and (leaked := record.found_pairs.exposure(each.tasks).leaked_ids):
+                    logger.warning(
+                        "%s: an older release wrote this score, which counts %d leaked tasks. --eval-only scores "
+                        "them apart.",
+                        *(each.name, len(leaked)),
+                    )
                 break
     return scores
 

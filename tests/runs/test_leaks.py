@@ -52,7 +52,7 @@ def test_leaks_are_known_through_init_from_and_exports_without_the_data(tmp_path
     assert "tasks 1; leaked: " in last and " on 1 task " in last
     with messages() as lines:
         arcring.Solver(members[1]).solve(scored)
-    assert "The weights were trained on a test pair of 1 task: side2." in lines
+    assert any(line.startswith("leaked: ") and line.endswith("side2.") for line in lines)
 
 
 def test_older_weights_tell_only_while_their_data_can_be_found(tmp_path, monkeypatch):
