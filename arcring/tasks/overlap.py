@@ -144,7 +144,7 @@ def _keys(tasks: TaskSet) -> Hashes:
     for hashes, bits in zip(tasks.recoloured_hashes.T[::-1], (_BITS_BELOW_PAIR, _BITS_BELOW_INPUT), strict=True):
         keys = (hashes >> bits << bits) | (keys & np.uint64((1 << bits) - 1))
     # A test that repeats a demonstration gets a key of its own, so that the demonstration does not make it leaked.
-    return keys ^ _repeats_a_demo(tasks, keys).astype(np.uint64)
+    return np.bitwise_xor(keys, _repeats_a_demo(tasks, keys))
 
 
 def _distinct(hashes: Iterable[Hashes]) -> tuple[int, ...]:
