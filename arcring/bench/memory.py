@@ -1,9 +1,11 @@
 """`arcring bench memory`: the bytes that torch's allocator hands out during a step. These are counted, not timed."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -19,7 +21,6 @@ from arcring.data.episodes import Episode
 from arcring.errors import UserError
 from arcring.runtime.world import Topology, local
 from arcring.tasks.task import Pair
-from arcring.training.dry_run.activations import allocations
 from arcring.training.trainer import Trainer
 
 MIB = 1 << 20
@@ -58,7 +59,22 @@ def peak_bytes(work: Callable[[], Any], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
-    return max(accumulate(allocations(work), initial=0))
+    with _without_stderr(), torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    assert profile.kineto_results is not None
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate((event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())), initial=0))
+
+
+@contextmanager
+def _without_stderr() -> Iterator[None]:
+    """The profiler's C++ announces each start and stop, and each freed tensor that is older than the profile."""
+    with Path(os.devnull).open("wb") as nowhere, os.fdopen(os.dup(2), "wb") as stderr:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
 
 
 def _by_ring_size(workload: Workload, side: int, repeats: int) -> Iterator[Measurement]:

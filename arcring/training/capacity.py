@@ -16,6 +16,7 @@ import torch
 from arcring.config.settings import Settings
 from arcring.errors import UserError
 from arcring.models.family import Family, family_of
+from arcring.runtime.device import compute_dtype
 from arcring.runtime.world import World
 from arcring.telemetry.machine import MachineMonitor
 
@@ -45,6 +46,48 @@ def state_bytes(settings: Settings, parameters: int, world: World) -> float:
     optim = settings.optim
     moments = (2 if optim.optimizer == "adamw" else 1) * getattr(torch, optim.optimizer_dtype).itemsize
     return parameters * (4 + moments + 4 * bool(optim.ema_decay)) / world.size
+
+
+class WeightBytes(NamedTuple):
+    """All of a rank's memory that follows from the model's size."""
+
+    state: float
+    """As `state_bytes`. A save copies that much."""
+    gradients: float
+    gathered: float
+    """The whole weights and gradients of the FSDP units that are running, and the optimizer's own space."""
+    building: float
+    """Each rank builds the whole model on its CPU, and then keeps its shard."""
+    unsharded: float
+    """The weights and the model of an evaluation."""
+    is_offloaded: bool
+
+    @property
+    def at_rest(self) -> float:
+        """On the device, between steps."""
+        return 0 if self.is_offloaded else self.state
+
+    def in_step(self, accumulates: bool) -> float:
+        """What a step adds on the device, apart from its activations."""
+        return self.gathered + (0 if self.is_offloaded else self.gradients * (1 + accumulates))
+
+    @property
+    def offloaded(self) -> float:
+        return self.state + self.gradients if self.is_offloaded else 0
+
+
+def weight_bytes(settings: Settings, parameters: int, world: World) -> WeightBytes:
+    itemsize, shard = compute_dtype(settings.speed.precision, world.device).itemsize, 4 * parameters / world.size
+    unit = min(parameters, settings.speed.fsdp_unit_size)
+    whole = min(parameters, 3 * unit) if settings.speed.reshard_after_forward else parameters
+    return WeightBytes(
+        state=state_bytes(settings, parameters, world),
+        gradients=shard,
+        gathered=itemsize * whole + (itemsize + 8) * unit + 2 * shard * (settings.optim.optimizer != "adamw"),
+        building=4 * parameters + shard,
+        unsharded=(4 + itemsize) * parameters,
+        is_offloaded=world.device.type == "cuda" and settings.launch.cpu_offload,
+    )
 
 
 def require_room(family: Family, task_rows: int, world: World) -> None:
@@ -77,12 +120,28 @@ def resident_bytes() -> float:
     """What this process has in use, without the freed memory that glibc keeps."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
-    return resident_and_peak()[0]
-
-
-def resident_and_peak() -> tuple[float, float]:
     sample = MachineMonitor(torch.device("cpu")).sample()
-    return sample.get("memory_resident", sample["memory_peak"]), sample["memory_peak"]
+    return sample.get("memory_resident", sample["memory_peak"])
+
+
+def in_use(world: World) -> Bytes:
+    """Collective. On the fullest rank."""
+    host = resident_bytes()
+    device = torch.cuda.memory_allocated(world.device) if world.device.type == "cuda" else host
+    return Bytes(*world.largest(int(device), int(host)))
+
+
+def peak_in_use(world: World) -> int:
+    """Collective. The `memory_peak` that a run logs, on the fullest rank."""
+    return world.largest(int(MachineMonitor(world.device).sample()["memory_peak"]))[0]
+
+
+def reset_peak(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    else:
+        with suppress(OSError):  # Only Linux can. Elsewhere an earlier peak makes a forecast too high.
+            Path("/proc/self/clear_refs").write_text("5")
 
 
 def free_host_bytes(node_size: int) -> float:

@@ -6,15 +6,15 @@ from functools import partial
 import pytest
 
 from arcring.telemetry.records import read_records
-from arcring.training.capacity import capacity
-from arcring.training.dry_run import timing
+from arcring.training import capacity
+from arcring.training.dry_run import steps
 from tests.runs.jobs import contents, launch, read_json, wrap
 
 MIB = 1 << 20
 
 
 def short_trials(_rank):
-    timing.MOST_REPEATS, timing.LONGEST_BATCH_S = 2, 1.0
+    steps.MOST_REPEATS, steps.LONGEST_BATCH_S = 2, 1.0
 
 
 def with_room(room, _rank):
@@ -69,7 +69,7 @@ def test_a_model_that_is_too_large_is_not_built_and_gets_a_smaller_size(tiny, ru
 
 
 def steps_take_two_seconds(_rank):
-    wrap("arcring.training.dry_run.forecast:time_steps", lambda original, *arguments: (0.75, 0.5))
+    wrap("arcring.training.dry_run:take_steps", lambda original, *arguments: (0.75, 0.5))
 
 
 def test_the_time_is_that_of_the_steps_that_are_left(finished):

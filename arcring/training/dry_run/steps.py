@@ -1,39 +1,45 @@
-"""The batches that a run will meet, and scaled-down ones to measure on. Nothing here communicates."""
+"""The batches that a run will meet, and real steps on them, which show its time and its memory."""
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import cycle, islice
+from statistics import fmean, median
+from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from arcring.config.settings import ModelSettings, Settings
 from arcring.data.batches import Lengths, share_out
 from arcring.data.episodes import Episode
+from arcring.data.loader import default_workers
 from arcring.models.family import family_of
-from arcring.runtime.world import Topology
+from arcring.runtime.stopping import StopSignal
+from arcring.runtime.world import Topology, World
 from arcring.tasks.task import Grid
+from arcring.training.dry_run.memory import Memory, extrapolate
 from arcring.training.setup import Setup
+from arcring.training.trainer import Trainer
 
 SAMPLED_EPISODES = 10_000
 MOST_RESHUFFLES = 1000
 TYPICAL_AMONG = 200
+FEWEST_TOKENS = 32  # For each rank.
+LONGEST_BATCH_S = 12.0
+"""A batch that would take longer is not run. Its time and memory are extrapolated from parts of it."""
+REPEAT_FOR_S, MOST_REPEATS = 3.0, 30
 
 Rows = NDArray[np.intp]
 """A batch, as places in the sample."""
-
-
-def layer_counts(model: ModelSettings) -> NDArray[np.float64]:
-    """What an encoder token and a decoder token add to a rank's load. Activation memory is proportional to the load."""
-    return np.array([1 + model.encoder_layers, 1 + 1.3 * model.decoder_layers])
 
 
 class UpcomingBatches:
     """A sample of the run's next micro-batches. For a short run it is all of them."""
 
     def __init__(self, setup: Setup, topology: Topology) -> None:
-        self._setup, self._topology, self._model = setup, topology, setup.record.settings.model
-        self.family = family_of(setup.record.settings)
+        self._setup, self._topology, self.family = setup, topology, family_of(setup.record.settings)
         numbers: list[int] = []
         self.batches: list[Rows] = []
         steps_left = setup.total_steps - setup.position.step
@@ -45,8 +51,9 @@ class UpcomingBatches:
                 break
         self._numbers, start = np.array(numbers), time.perf_counter()
         self.lengths = np.array([self.family.tokenizer.lengths(setup.sampler.episode(number)) for number in numbers])
-        self.seconds_to_draw = (time.perf_counter() - start) / len(self.batches)
-        self._loads = self.lengths @ layer_counts(self._model)
+        self.seconds_to_draw = (time.perf_counter() - start) / len(numbers)
+        """For one episode."""
+        self._loads = self.lengths @ self.family.activations().saved
 
     def episodes(self, rows: Rows) -> list[Episode]:
         return [self._setup.sampler.episode(int(number)) for number in self._numbers[rows]]
@@ -102,12 +109,66 @@ def _cropped(episode: Episode, scale: float) -> Episode:
     return episode._replace(context=context, query=crop(episode.query), answer=crop(episode.answer))
 
 
-def fullest_pass(batches: Sequence[NDArray[np.intp]], settings: Settings, topology: Topology) -> tuple[float, int]:
-    """A rank's largest load in one forward pass, and the most passes. A batch is lengths of shape (episodes, 2)."""
-    load, passes = 0.0, 1
-    for lengths in batches:
-        shares = share_out(lengths.tolist(), topology, settings.speed.token_budget)
-        loads = lengths @ layer_counts(settings.model)
-        load = max(load, *(loads[share].sum() / topology.ring_size for share in shares))
-        passes = max(passes, len(shares) // topology.rings)
-    return load, passes
+def take_steps(
+    trainer: Trainer, upcoming: UpcomingBatches, memory: Memory, stop_signal: StopSignal
+) -> tuple[float, float]:
+    """Collective. Returns the seconds of the run's mean micro-batch and of an update. `memory` records each step.
+
+    The steps take parts of the largest batch that double in size, for as long as they are quick and fit in memory.
+    """
+    world, (mean_flops, typical), largest = trainer.world, upcoming.typical(), upcoming.largest()
+    seconds_to_draw = max(world.gather(upcoming.seconds_to_draw))
+    workers = trainer.settings.launch.data_workers
+    preparers = max(1, default_workers(world) if workers is None else workers)
+    updates: list[float] = []
+
+    def lengths(episodes: Sequence[Episode]) -> Lengths:
+        return [upcoming.family.tokenizer.lengths(episode) for episode in episodes]
+
+    def step(episodes: Sequence[Episode]) -> tuple[float, float]:
+        """Returns the FLOPs and seconds of the micro-batch."""
+        world.stop_if_asked(stop_signal)
+        prepared = []
+        preparing = seconds_of(lambda: prepared.append(trainer.prepare(episodes)), world)
+        preparing += seconds_to_draw * len(episodes)
+        if trainer.settings.speed.compile or not updates:  # The first pass loads kernels, and a new size may compile.
+            trainer.accumulate(prepared[0], 0)
+            trainer.model.zero_grad()
+        computing = seconds_of(partial(trainer.accumulate, prepared[0], 0), world)
+        if not updates or updates[-1] < REPEAT_FOR_S:
+            updates.append(seconds_of(partial(trainer.update, 0.0), world))
+        trainer.model.zero_grad()
+        memory.record(lengths(episodes))
+        flops = upcoming.flops(lengths(episodes))
+        if world.device.type == "cpu":  # The same cores do both.
+            return flops, preparing + computing
+        return flops, max(computing, preparing / preparers - median(updates))
+
+    def seconds_for(flops: float) -> float:
+        last_flops, last_seconds = timed[-1]
+        return extrapolate(timed, flops, least_slope=last_seconds / last_flops / 10)
+
+    tokens = FEWEST_TOKENS * world.size
+    timed = [step(upcoming.shrunk(largest, tokens))]
+    while tokens < upcoming.lengths[largest].sum():
+        episodes = upcoming.shrunk(largest, tokens := 2 * tokens)
+        if seconds_for(upcoming.flops(lengths(episodes))) > LONGEST_BATCH_S or not memory.fits(lengths(episodes)):
+            break
+        timed.append(step(episodes))
+    # The first batch of each size also pays for new pages of memory, so time typical ones while they are cheap.
+    repeats = min(MOST_REPEATS, int(REPEAT_FOR_S / (seconds_for(mean_flops) + median(updates))))
+    again = map(upcoming.episodes, islice(cycle(typical[: 1 + len(typical) // 2]), repeats))
+    if samples := [step(episodes) for episodes in again if memory.fits(lengths(episodes))]:
+        flops, seconds = map(fmean, zip(*samples, strict=True))
+        return seconds * mean_flops / flops, median(updates)
+    return seconds_for(mean_flops), median(updates)
+
+
+def seconds_of(work: Callable[[], Any], world: World) -> float:
+    """Collective. On the slowest rank."""
+    world.largest(0)
+    start = time.perf_counter()
+    work()
+    if world.device.type == "cuda":
+        torch.cuda.synchronize(world.device)
+    return world.largest(round(1e6 * (time.perf_counter() - start)))[0] / 1e6
