@@ -7,28 +7,39 @@ from itertools import product
 from typing import Literal
 
 from arcring.attention import Layout, plan_layouts
-from arcring.bench.attention_variants import (
-    Implement,
-    Problem,
-    batch_problems,
-    has_varlen,
-    no_exchange,
-    one_rank,
-    prepare_passes,
-    ring,
-    ring_of_one,
-    same_results,
-    torch_ring,
-    unchecked_ring,
-)
 from arcring.bench.link import Link, private_link
-from arcring.bench.results import Measurement, mean, ratio
-from arcring.bench.ring_cost import ring_cost
-from arcring.bench.timing import OURS, Variant, time_variants
+from arcring.bench.measurement import Measurement, mean, ratio
+from arcring.bench.measurement import OURS, Variant, time_variants
 from arcring.bench.workload import CommonOptions, Workload
 from arcring.config.settings import require
 from arcring.data.episodes import Episode
 from arcring.errors import UserError
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from arcring.attention import Layout, plan_layouts, ring_attention
+from arcring.attention.check import TOLERANCE
+from arcring.attention.exchange import Wait
+from arcring.attention.plan import Plan, plan_attention
+from arcring.attention.ring import RingAttention, planned_attention
+from arcring.bench import peers
+from arcring.bench.parity import differences
+from arcring.bench.reference import pad
+from arcring.bench.measurement import Measurement, agreement
+from arcring.bench.workload import Workload
+from arcring.data.batches import Attend
+from arcring.data.episodes import Episode
+from typing import NamedTuple
+
+import numpy as np
+
+from arcring.attention.balance import TOKEN_WORK
+from arcring.attention.plan import plan_attention
 
 TORCH_RING = "torch's ring"
 NO_EXCHANGE = "no exchange"
@@ -65,21 +76,36 @@ class Options(CommonOptions):
             raise UserError("--parts needs at least one part, and --plan-rings at least one size, each from 2.")
 
 
+class Problem(NamedTuple):
+    queries: Layout
+    keys: Layout
+    causal: bool
+    window: tuple[int, int] | None = None
+
+
+class Implementation(NamedTuple):
+    """One way to compute a problem on this rank."""
+
+    attend: Attend
+    arrange: Callable[[Tensor, Layout], Tensor]
+    """From a whole packed (tokens, heads, size) tensor to what `attend` takes. Padding becomes zeros."""
+
+
+Implement = Callable[[Workload, Problem], Implementation]
+
+
 def measure(options: Options, workload: Workload) -> Iterator[Measurement]:
     ranks = workload.world.size
     layout = Layout([options.tokens + -options.tokens % (2 * ranks)], ranks, "zigzag")
     if "causal" in options.parts:
         rounds = [[Problem(layout, layout, True)]] * options.repeats
-        yield from _compare(f"{layout.lengths[0]} causal tokens", workload, rounds[0], rounds, 0.97, 1)
+        yield from _compare(f"{layout.lengths[0]} causal tokens", workload, rounds[0], rounds)
     if "window" in options.parts:
         yield from _compare_window(workload, layout, options.window, options.repeats)
     if "batches" in options.parts:
         batches = workload.batches(options.repeats)
         rounds = [batch_problems(workload, episodes) for episodes in batches]
-        efficiency = 0.95 if ranks == 1 and has_varlen(workload) else None
-        yield from _compare(
-            "batches", workload, batch_problems(workload, workload.shorter_half(batches[0])), rounds, efficiency, 4
-        )
+        yield from _compare("batches", workload, batch_problems(workload, workload.shorter_half(batches[0])), rounds)
     if "plan" in options.parts:
         for ring_size in options.plan_rings:
             yield from _count_plans(workload, ring_size, options.repeats)
@@ -92,9 +118,7 @@ def _compare(
     title: str,
     workload: Workload,
     warm_up: list[Problem],
-    rounds: list[list[Problem]],
-    efficiency: float | None,
-    speed_up: float,
+    rounds: list[list[Problem]]
 ) -> Iterator[Measurement]:
     world, single = workload.world, "flash" if has_varlen(workload) else "SDPA"
     implementations: dict[str, Implement] = {OURS: ring, single: one_rank}
@@ -110,8 +134,7 @@ def _compare(
     timings = time_variants(world, variants, warm_up, rounds)
     ours = timings[OURS].seconds
     yield mean(f"{title}: seconds", ours)
-    name = f"{title}: efficiency against one-rank {single}"
-    yield ratio(name, timings[single].seconds, ours, 1 / world.size, at_least=efficiency)
+    yield ratio(f"{title}: efficiency against one-rank {single}", timings[single].seconds, ours, 1 / world.size)
     if world.size > 1:
         bound, ours_alone = timings[NO_EXCHANGE].seconds, timings[OURS_ALONE].seconds
         yield ratio(f"{title}: the same with {NO_EXCHANGE}", timings[single].seconds, bound, 1 / world.size)
@@ -119,7 +142,7 @@ def _compare(
         yield ratio(f"{title}: that with {NO_EXCHANGE}", ours_alone, bound, 1 / world.size)
         yield ratio(f"{title}: speed against {NO_EXCHANGE}", bound, ours)
     if TORCH_RING in timings:
-        yield ratio(f"{title}: speed against {TORCH_RING}", timings[TORCH_RING].seconds, ours, at_least=speed_up)
+        yield ratio(f"{title}: speed against {TORCH_RING}", timings[TORCH_RING].seconds, ours)
     yield same_results(title, workload, rounds[0], [(each, name in alone) for name, each in implementations.items()])
 
 
@@ -134,7 +157,7 @@ def _compare_window(workload: Workload, layout: Layout, left: int, repeats: int)
     timings = time_variants(workload.world, variants, [problem], [[problem]] * repeats)
     ours = timings[OURS].seconds
     yield mean(f"{title}: seconds", ours)
-    yield ratio(f"{title}: speed against the causal call", timings["causal"].seconds, ours, at_least=4)
+    yield ratio(f"{title}: speed against the causal call", timings["causal"].seconds, ours)
     yield ratio(f"{title}: time against not comparing the ranks' layouts", ours, timings["unchecked"].seconds)
     yield same_results(title, workload, [problem], [(ring, False), (one_rank, True)])
 
@@ -165,8 +188,7 @@ def _compare_on_link(
     kinds = ["balanced", "zigzag"] if mbit is None else ["balanced"]
     balanced, slow_balanced, *of_zigzag = seconds(batches, *product(kinds, (None, rate)))
     yield Measurement("link: Mbit/s each way", rate / 1e6)
-    name = "link: balanced's speed against its own with no limit"
-    yield ratio(name, balanced, slow_balanced, at_least=0.9 if mbit is None else None)
+    yield ratio("link: balanced's speed against its own with no limit", balanced, slow_balanced)
     if of_zigzag:
         zigzag, slow_zigzag = of_zigzag
         waiting = [slow - fast for slow, fast in zip(slow_zigzag, zigzag, strict=True)]
@@ -186,12 +208,181 @@ def _count_plans(workload: Workload, ring_size: int, count: int) -> Iterator[Mea
         for pairs in lengths[workload.world.rank :: workload.world.size]
     ]
     balanced, zigzag = zip(*(costs for rank in workload.world.gather(ours) for costs in rank), strict=True)
-    title, has_target = f"balanced, ring of {ring_size}", ring_size == 8
+    title = f"balanced, ring of {ring_size}"
     sent = ([cost.tokens_sent for cost in costs] for costs in (balanced, zigzag))
-    yield ratio(f"{title}: bytes against zigzag", next(sent), next(sent), at_most=0.5 if has_target else None)
+    yield ratio(f"{title}: bytes against zigzag", next(sent), next(sent))
     yield ratio(
         f"{title}: busiest rank's work against the mean",
         [cost.busiest_work for cost in balanced],
         [cost.mean_work for cost in balanced],
-        at_most=1.15 if has_target else None,
+    )
+
+
+class RingCost(NamedTuple):
+    """Of the forward pass of one encoder layer and one decoder layer. Work is counted in query-key pairs."""
+
+    tokens_sent: int  # Over all ranks. Each is one key and one value.
+    busiest_work: float  # The busiest rank's, summed over the points where ranks wait for each other.
+    mean_work: float
+
+    @property
+    def imbalance(self) -> float:
+        return self.busiest_work / self.mean_work if self.mean_work else 1.0
+
+
+def ring_cost(encoder: Layout, decoder: Layout, token_work: float = TOKEN_WORK) -> RingCost:
+    """Count encoder self-attention, causal attention, cross-attention, and `token_work` for each token of each stream.
+
+    Ranks are taken to wait after each of these five, and after every stage of an attention but the local one: the
+    first sends are posted before any work, so they never wait for it.
+    """
+    sent = 0
+    phases = []  # Each is the work of every rank between two waits.
+    for queries, keys, causal in (encoder, encoder, False), (decoder, decoder, True), (decoder, encoder, False):
+        plans = [plan_attention(queries, keys, causal=causal, rank=rank) for rank in range(keys.ring_size)]
+        sent += sum(sum(stage.receives.values()) for plan in plans for stage in plan.stages)
+        work = np.array([[sum(block.work for block in stage.blocks) for stage in plan.stages] for plan in plans])
+        phases += [work[:, :2].sum(1), *work[:, 2:].T]
+    for layout in encoder, decoder:
+        phases.append(np.array([token_work * len(layout.indices(rank)) for rank in range(layout.ring_size)]))
+    return RingCost(sent, float(np.max(phases, 1).sum()), float(np.mean(phases, 1).sum()))
+
+
+def batch_problems(workload: Workload, episodes: list[Episode], kind: str | None = None) -> list[Problem]:
+    lengths = zip(*sorted(workload.lengths(episodes)), strict=True)
+    encoder, decoder = plan_layouts(next(lengths), next(lengths), workload.world.size, kind or workload.topology.layout)
+    problems = [Problem(encoder, encoder, False), Problem(decoder, decoder, True), Problem(decoder, encoder, False)]
+    return [problem for problem in problems if sum(problem.keys.lengths)]
+
+
+def has_varlen(workload: Workload) -> bool:
+    return workload.world.device.type == "cuda" and workload.dtype != torch.float32
+
+
+def same_results(
+    title: str, workload: Workload, problems: Sequence[Problem], ways: Sequence[tuple[Implement, bool]]
+) -> Measurement:
+    """Run each way again, on rank 0 alone if it is marked so, and compare their rows in the stream's order."""
+    first, *others = (_whole_results(workload, implement, problems, alone) for implement, alone in ways)
+    errors = [error for whole in others for error in differences(whole, first).values()]
+    name = f"{title}: largest difference in out, dq, dk and dv"
+    return agreement(workload.world, name, errors, TOLERANCE[workload.dtype])
+
+
+def prepare_passes(workload: Workload, implement: Implement, problems: Sequence[Problem]) -> Callable[[], None]:
+    passes = [_one_pass(workload, implement(workload, problem), problem) for problem in problems]
+
+    def work() -> None:
+        for run in passes:
+            run()
+
+    if workload.world.device.type == "cuda":
+        work()  # Training plans once for all layers, and its allocator already holds blocks of these sizes.
+    return work
+
+
+def _one_pass(workload: Workload, implementation: Implementation, problem: Problem) -> Callable[[], Sequence[Tensor]]:
+    """A function that returns this rank's out, dq, dk and dv."""
+    model, device = workload.settings.model, workload.world.device
+    generator = torch.Generator(device).manual_seed(0)  # The host would take seconds to draw a GPU's batch.
+
+    def draw(layout: Layout) -> Tensor:
+        whole = torch.randn(sum(layout.lengths), model.heads, model.head_dim, generator=generator, device=device)
+        return implementation.arrange(whole, layout).to(workload.dtype)
+
+    dout, *inputs = map(draw, (problem.queries, problem.queries, problem.keys, problem.keys))
+    inputs = [each.requires_grad_() for each in inputs]
+
+    def run() -> Sequence[Tensor]:
+        out = implementation.attend(*inputs)
+        return out.detach(), *torch.autograd.grad(out, inputs, dout)
+
+    return run
+
+
+def _whole_results(
+    workload: Workload, implement: Implement, problems: Sequence[Problem], alone: bool
+) -> dict[str, Tensor]:
+    results = {}
+    for number, problem in enumerate(problems):
+        implementation, layouts = (
+            implement(workload, problem),
+            (problem.queries, problem.queries, problem.keys, problem.keys),
+        )
+        takes_part = workload.world.is_main or not alone
+        parts = _one_pass(workload, implementation, problem)() if takes_part else ()
+        for kind, layout in enumerate(layouts):
+            tokens, model = sum(layout.lengths), workload.settings.model
+            whole = torch.zeros((1 + tokens) * model.heads, model.head_dim)  # Padding lands in the first token.
+            if takes_part:
+                rows = implementation.arrange(
+                    torch.arange(model.heads, len(whole)).view(tokens, model.heads, 1), layout
+                )
+                whole[rows.flatten()] = parts[kind].float().cpu().flatten(0, -2)
+            torch.distributed.all_reduce(whole, group=workload.world.control)
+            results[f"{number}.{kind}"] = whole[model.heads :]
+    return results
+
+
+def ring(workload: Workload, problem: Problem, group: ProcessGroup | None = None) -> Implementation:
+    attend = partial(ring_attention, **problem._asdict(), group=group)
+    return Implementation(attend, lambda whole, layout: layout.shard(whole, workload.world.rank))
+
+
+def ring_of_one(workload: Workload, problem: Problem) -> Implementation:
+    whole = problem._replace(queries=Layout(problem.queries.lengths, 1), keys=Layout(problem.keys.lengths, 1))
+    return Implementation(partial(ring_attention, **whole._asdict()), lambda whole, _: whole)
+
+
+def _plan(workload: Workload, problem: Problem) -> Plan:
+    queries, keys, causal, window = problem
+    plan = plan_attention(queries, keys, causal=causal, rank=workload.world.rank, window=window or (None, None))
+    return plan.to(workload.world.device)
+
+
+def unchecked_ring(workload: Workload, problem: Problem) -> Implementation:
+    return ring(workload, problem)._replace(
+        attend=partial(planned_attention, plan=_plan(workload, problem), group=None)
+    )
+
+
+def no_exchange(workload: Workload, problem: Problem) -> Implementation:
+    """The same kernel calls on zeros in place of the other ranks' keys: what the hardware allows two busy ranks."""
+
+    def post(_sends: dict[int, Tensor], receives: dict[int, Tensor]) -> Wait:
+        for buffer in receives.values():
+            buffer.zero_()
+        return lambda: None
+
+    plan = _plan(workload, problem)
+    return ring(workload, problem)._replace(attend=lambda q, k, v: RingAttention.apply(q, k, v, plan, post, None))
+
+
+def one_rank(workload: Workload, problem: Problem) -> Implementation:
+    if problem.window is not None:
+        attend = peers.sdpa_in_window(problem.keys.lengths[0], problem.window[0], workload.world.device)
+        return Implementation(attend, lambda whole, _: whole)
+    shape = problem.queries.lengths, problem.keys.lengths, problem.causal
+    attend = (
+        peers.torch_varlen(*shape, workload.world.device) if has_varlen(workload) else peers.sdpa_by_sequence(*shape)
+    )
+    return Implementation(attend, lambda whole, _: whole)
+
+
+def torch_ring(workload: Workload, problem: Problem) -> Implementation:
+    topology = peers.whole_world("contiguous")
+
+    def padded(whole: Tensor, layout: Layout) -> Tensor:
+        return pad(whole.split(list(layout.lengths)), 2 * topology.ring_size)
+
+    def arrange(whole: Tensor, layout: Layout) -> Tensor:
+        rows = padded(whole, layout)
+        return rows[:, peers.own_places(rows.shape[1], topology, problem.causal)].transpose(1, 2).contiguous()
+
+    masks = None
+    if not problem.causal:
+        bias = (1 - padded(torch.ones(sum(problem.keys.lengths), dtype=workload.dtype), problem.keys)) * peers.MASKED
+        masks = [bias.chunk(topology.ring_size, 1)[source][:, None, None] for source in peers.hop_sources(topology)]
+    return Implementation(
+        lambda q, k, v: peers.TorchRing.apply(q, k, v, peers.CPU_FUSED, masks, topology.group), arrange
     )

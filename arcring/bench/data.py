@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from statistics import median
 
-from arcring.bench.results import Measurement
+from arcring.bench.measurement import Measurement
 from arcring.bench.workload import CommonOptions, Workload
 from arcring.data.batches import micro_batch
 from arcring.data.sampler import Sampler

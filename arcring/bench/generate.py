@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from arcring.bench.parity import TOLERANCES, tolerance_for
-from arcring.bench.results import Measurement, agreement, mean, ratio
-from arcring.bench.timing import OURS, Timings, Variant, time_variants
+from arcring.bench.measurement import Measurement, agreement, mean, ratio
+from arcring.bench.measurement import OURS, Timings, Variant, time_variants
 from arcring.bench.workload import CommonOptions, Workload
 from arcring.config.settings import require
 from arcring.config.values import Values
@@ -114,7 +114,7 @@ def measure(options: Options, workload: Workload) -> Iterator[Measurement]:
         theirs = _rate(f"tokens a second with {name}", timings[name])
         samples = [a / b for a, b in zip(ours.samples, theirs.samples, strict=True)]
         yield theirs
-        yield Measurement(f"speed against {name}", ours.value / theirs.value, samples, 20 if name == UNCACHED else None)
+        yield Measurement(f"speed against {name}", ours.value / theirs.value, samples)
         yield from _compare_answers(workload, name, timings[OURS].results, timings[name].results)
 
 

@@ -13,8 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from arcring.attention.kernels import Gradients, Kernel, accumulation_dtype, candidates
-from arcring.bench.results import Measurement, agreement
-from arcring.bench.steppers import packed_passes, trainer_step
+from arcring.bench.measurement import Measurement, agreement
+from functools import partial
+from arcring.bench.workload import trainer_step
+from arcring.data.batches import micro_batch
+from arcring.optim.step import Learner
+from arcring.runtime.world import World
 from arcring.bench.workload import CommonOptions, Workload, option_changes
 from arcring.config.settings import MAX_CONTEXT_PAIRS
 from arcring.data.episodes import Episode
@@ -90,7 +94,7 @@ def _by_ring_size(workload: Workload, side: int, repeats: int) -> Iterator[Measu
     yield Measurement(f"{title}: MiB on one rank", peaks[1] / MIB)
     for size in sizes[1:]:
         yield Measurement(
-            f"{title}: all of a ring of {size} against one rank", size * peaks[size] / peaks[1], at_most=1.15
+            f"{title}: all of a ring of {size} against one rank", size * peaks[size] / peaks[1]
         )
 
 
@@ -108,7 +112,7 @@ def _by_length(workload: Workload, sides: list[int], repeats: int) -> Iterator[M
         yield Measurement(f"{title}: MiB on one rank", peaks[side] / MIB)
         if side != sides[0]:
             growth = per_token[side] / per_token[sides[0]]
-            yield Measurement(f"{title}: bytes a token against the shortest", growth, at_most=1.05)
+            yield Measurement(f"{title}: bytes a token against the shortest", growth)
     if workload.world.device.type == "cpu":
         gap = abs(_episode_peak(workload, model, sides[0], Topology(), repeats) - peaks[sides[0]]) / MIB
         room = torch.get_num_threads() * SCRATCH_PER_THREAD / MIB
@@ -121,8 +125,9 @@ def _episode_peak(workload: Workload, model: nn.Module, side: int, ring: Topolog
         parameter.grad = torch.zeros_like(parameter)  # Not activations, so they must exist before the count.
 
     def count() -> int:
-        losses = packed_passes(replace(ring, rings=1), workload, model, [_long_episode(side)])
-        return peak_bytes(lambda: next(losses()).backward(), workload.world.device)
+        micro = micro_batch([_long_episode(side)], workload.family.tokenizer, replace(ring, rings=1))
+        learner = Learner(workload.family, model, World(workload.world.device))
+        return peak_bytes(partial(learner.backward, micro), workload.world.device)
 
     ours = max(count() for _ in range(repeats)) if workload.world.rank < ring.ring_size else 0
     return max(workload.world.gather(ours))

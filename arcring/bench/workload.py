@@ -1,5 +1,10 @@
 """What every benchmark is given."""
 
+import signal
+from collections.abc import Callable, Sequence
+from arcring.config.settings import LaunchSettings, flag
+from arcring.errors import UserError
+from arcring.runtime.stopping import SIGNALS
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -17,6 +22,9 @@ from arcring.runtime.world import Topology, World
 from arcring.training.setup import Setup, find_parent, prepare
 from arcring.training.trainer import Trainer
 
+Step = Callable[[], tuple[float, float]]
+"""One optimizer step on a prepared batch. It returns the mean loss and the gradient's norm."""
+
 
 @dataclass(frozen=True)
 class CommonOptions:
@@ -32,6 +40,19 @@ class CommonOptions:
 
     def __post_init__(self) -> None:
         require(self, "ranks repeats", 1)
+
+
+def refuse_flags_of_runs(launch: LaunchSettings) -> None:
+    for name in ("eval_only", "checkpoint", "dry_run", "profile", "time_limit"):
+        if getattr(launch, name):
+            remedy = "Name trained weights with --init-from." if name == "checkpoint" else "Leave it out."
+            raise UserError(f"{flag(name)} works only with `arcring train`. {remedy}")
+
+
+def restore_signals() -> None:
+    """A measurement has nothing to save, so a signal ends it at once."""
+    for number in SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
 
 
 def new_setup(request: Request, world: World) -> Setup:
@@ -116,6 +137,17 @@ class Workload:
             "batch_size": settings.training.batch_size,
             "train_data": " ".join(settings.data.train_data),
         }
+
+
+def trainer_step(trainer: Trainer, episodes: Sequence[Episode]) -> Step:
+    micro = trainer.prepare(episodes)
+
+    def step() -> tuple[float, float]:
+        trainer.accumulate(micro, 0)
+        metrics, grad_norm = trainer.update(trainer.settings.optim.lr)
+        return metrics.loss / metrics.target_tokens, grad_norm
+
+    return step
 
 
 def option_changes(settings: Settings) -> dict[str, Values]:

@@ -15,8 +15,12 @@ import torch
 import tyro
 
 from arcring.bench import attention, checkpoint, data, generate, memory, step
-from arcring.bench.launch import refuse_flags_of_runs, restore_signals, run_on_ranks
-from arcring.bench.results import Measurement
+import socket
+import subprocess
+import sys
+import time
+from arcring.bench.workload import refuse_flags_of_runs, restore_signals
+from arcring.bench.measurement import Measurement
 from arcring.bench.workload import CommonOptions, Workload
 from arcring.config.request import Request
 from arcring.errors import UserError
@@ -55,7 +59,7 @@ def _run(argv: Sequence[str], _stop_signal: StopSignal) -> None:
         if options.ranks not in (None, int(os.environ["WORLD_SIZE"])):
             raise UserError(f"this benchmark has --ranks {options.ranks}, but torchrun started another number.")
     elif (ranks := options.ranks or _default_ranks(request)) > 1:
-        os._exit(run_on_ranks(["bench", *argv], ranks))  # The ranks have said all, and their status stands.
+        os._exit(_run_on_ranks(["bench", *argv], ranks))  # The ranks have said all, and their status stands.
     configure_logging(is_main_process() and not options.json)
     _measure(name, BENCHMARKS[name], options, request)
 
@@ -80,6 +84,30 @@ def _default_ranks(request: Request) -> int:
     return torch.cuda.device_count() if on_gpu else 2
 
 
+def _run_on_ranks(arguments: Sequence[str], ranks: int) -> int:
+    """Run `arcring ARGUMENTS` on ranks of this machine. Unlike torchrun, this returns a failed rank's exit status."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    environment["TORCHELASTIC_RUN_ID"] = "bench"  # A rank that sees this dies with its launcher.
+    processes = []
+    for rank in range(ranks):
+        names = {name: str(value) for name, value in (environment | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+        processes.append(subprocess.Popen([sys.executable, "-m", "arcring", *arguments], env=os.environ | names))
+    try:
+        while True:
+            statuses = [process.poll() for process in processes]
+            if any(statuses) or None not in statuses:
+                status = next(filter(None, statuses), 0)
+                return status if status >= 0 else 128 - status
+            time.sleep(0.1)
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
 def _measure(name: str, benchmark: ModuleType, options: CommonOptions, request: Request) -> None:
     launch = request.launch
     with join_world(launch.device, launch.timeout, launch.threads) as world:
@@ -92,7 +120,7 @@ def _measure(name: str, benchmark: ModuleType, options: CommonOptions, request: 
     if benchmark is data:
         about["tokens_per_s"] = round(results[0].value)
     if options.json:
-        print(json.dumps({"format": FORMAT, "benchmark": name, **about, "figures": [f.as_json() for f in results]}))
+        print(json.dumps({"format": FORMAT, "benchmark": name, **about, "figures": [f._asdict() for f in results]}))
     else:
         print(", ".join(f"{key.replace('_', ' ')} {value}" for key, value in about.items()))
         width = max(len(figure.name) for figure in results)

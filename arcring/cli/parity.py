@@ -13,7 +13,7 @@ from pathlib import Path
 
 import tyro
 
-from arcring.bench.launch import refuse_flags_of_runs, restore_signals
+from arcring.bench.workload import refuse_flags_of_runs, restore_signals
 from arcring.bench.parity import Tensors, compare_dumps, compare_steps, differences, tolerance_for, write_dump
 from arcring.bench.workload import new_setup
 from arcring.config.request import PRESETS, Request

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from arcring.attention import Layout, plan_layouts, split_ranges
 from arcring.attention.balance import episode_cost, spread
 from arcring.attention.layout import KINDS
-from arcring.bench.ring_cost import ring_cost
+from arcring.bench.attention import ring_cost
 
 EPISODES = st.lists(st.tuples(st.integers(0, 900), st.integers(0, 300)), max_size=6)
 

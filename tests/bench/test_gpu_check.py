@@ -6,11 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from arcring.bench.gpu_check import __main__ as gpu_check
-from arcring.bench.gpu_check import kernels as kernel_check
-from arcring.bench.gpu_check import presets
-from arcring.bench.gpu_check.__main__ import run_checks
-from arcring.bench.gpu_check.machine import Failed, Machine
+from arcring.bench import gpu_check
+from arcring.bench.gpu_check import Failed, Machine, run_checks
 
 SCRIPT = Path(__file__).parents[2] / "launch" / "gpu-check.sh"
 
@@ -46,12 +43,11 @@ def test_a_missed_speed_fails_only_on_the_gpu_that_it_was_set_for(tmp_path):
         Machine("cuda", 1, tmp_path, "NVIDIA H100 80GB HBM3").require_speed("share: 0.3", 0.3, 0.4)
 
 
-def test_the_kernel_check_passes_here_and_fails_on_a_wrong_ring(capsys, monkeypatch):
-    kernel_check.main("cpu")
-    assert "CPU flash: errors at most" in capsys.readouterr().out
-    monkeypatch.setattr(kernel_check, "ring_error", lambda *args, **kwargs: 0.5)
+def test_the_kernel_check_passes_here_and_fails_on_a_wrong_ring(tmp_path, monkeypatch):
+    assert "CPU flash: errors at most" in gpu_check.kernels(Machine("cpu", 1, tmp_path, log=tmp_path / "log"))
+    monkeypatch.setattr(gpu_check, "ring_error", lambda *args, **kwargs: 0.5)
     with pytest.raises(SystemExit, match="is off by"):
-        kernel_check.main("cpu")
+        gpu_check.compare_kernels("cpu")
 
 
 def test_the_rehearsal_trains_stops_resumes_and_evaluates_a_preset(tmp_path, capsys):
@@ -63,8 +59,8 @@ def test_the_rehearsal_trains_stops_resumes_and_evaluates_a_preset(tmp_path, cap
 
 
 def test_on_a_gpu_a_preset_keeps_its_model_batch_and_options(tmp_path):
-    for preset in presets.MINUTES:
-        flags = [word for word in presets._command(preset, Machine("cuda", 8, tmp_path)).split() if word[0] == "-"]
+    for preset in gpu_check.MINUTES:
+        flags = [word for word in gpu_check._command(preset, Machine("cuda", 8, tmp_path)).split() if word[0] == "-"]
         assert flags == ["--config", "--train-minutes", "--eval-max-tasks", "--log-every-steps"]
 
 
