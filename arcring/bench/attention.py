@@ -1,45 +1,32 @@
 """`arcring bench attention`: forward and backward of attention alone, on one ring of all ranks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from arcring.attention import Layout, plan_layouts
-from arcring.bench.link import Link, private_link
-from arcring.bench.measurement import Measurement, mean, ratio
-from arcring.bench.measurement import OURS, Variant, time_variants
-from arcring.bench.workload import CommonOptions, Workload
-from arcring.config.settings import require
-from arcring.data.episodes import Episode
-from arcring.errors import UserError
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple
-
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from arcring.attention import Layout, plan_layouts, ring_attention
+from arcring.attention.balance import TOKEN_WORK
 from arcring.attention.check import TOLERANCE
 from arcring.attention.exchange import Wait
 from arcring.attention.plan import Plan, plan_attention
 from arcring.attention.ring import RingAttention, planned_attention
 from arcring.bench import peers
+from arcring.bench.link import Link, private_link
+from arcring.bench.measurement import OURS, Measurement, Variant, agreement, mean, ratio, time_variants
 from arcring.bench.parity import differences
 from arcring.bench.reference import pad
-from arcring.bench.measurement import Measurement, agreement
-from arcring.bench.workload import Workload
+from arcring.bench.workload import CommonOptions, Workload
+from arcring.config.settings import require
 from arcring.data.batches import Attend
 from arcring.data.episodes import Episode
-from typing import NamedTuple
-
-import numpy as np
-
-from arcring.attention.balance import TOKEN_WORK
-from arcring.attention.plan import plan_attention
+from arcring.errors import UserError
 
 TORCH_RING = "torch's ring"
 NO_EXCHANGE = "no exchange"
@@ -115,10 +102,7 @@ def measure(options: Options, workload: Workload) -> Iterator[Measurement]:
 
 
 def _compare(
-    title: str,
-    workload: Workload,
-    warm_up: list[Problem],
-    rounds: list[list[Problem]]
+    title: str, workload: Workload, warm_up: list[Problem], rounds: list[list[Problem]]
 ) -> Iterator[Measurement]:
     world, single = workload.world, "flash" if has_varlen(workload) else "SDPA"
     implementations: dict[str, Implement] = {OURS: ring, single: one_rank}

@@ -11,8 +11,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from arcring.bench.measurement import Measurement, agreement, mean, ratio
-from arcring.bench.measurement import OURS, Variant, time_variants
+from arcring.bench.measurement import OURS, Measurement, Variant, agreement, mean, ratio, time_variants
 from arcring.bench.workload import CommonOptions, Workload
 from arcring.checkpoint import Saver, open_checkpoint
 from arcring.files import user_path

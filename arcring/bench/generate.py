@@ -11,9 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from arcring.bench.measurement import OURS, Measurement, Timings, Variant, agreement, mean, ratio, time_variants
 from arcring.bench.parity import TOLERANCES, tolerance_for
-from arcring.bench.measurement import Measurement, agreement, mean, ratio
-from arcring.bench.measurement import OURS, Timings, Variant, time_variants
 from arcring.bench.workload import CommonOptions, Workload
 from arcring.config.settings import require
 from arcring.config.values import Values

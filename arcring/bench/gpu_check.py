@@ -1,53 +1,31 @@
 """The checks of launch/gpu-check.sh. Each runs the real commands in new processes, so a crash spoils no other."""
 
+import json
+import math
+import re
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise, product
 from pathlib import Path
-from typing import Literal
+from statistics import fmean
+from typing import Any, Literal
 
 import torch
 import tyro
 
-from arcring.config.settings import require
-from arcring.errors import ArcringError, UserError
-import sys
-from itertools import product
-
-import torch
-
 from arcring.attention.check import TOLERANCE, check_kernels, ring_error
 from arcring.attention.kernels import candidates
-from arcring.runtime.device import compute_dtype
-import json
-import math
-import subprocess
-import sys
-import tempfile
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
-
-from arcring.telemetry.records import METRICS_FILE, Record, read_records
-import json
-import re
-from itertools import pairwise
-from pathlib import Path
-from statistics import fmean
-
-from arcring.telemetry.records import EVENTS_FILE, METRICS_FILE, read_records, read_status
-import json
-from pathlib import Path
-
-import torch
-
 from arcring.checkpoint import open_checkpoint
+from arcring.config.settings import require
+from arcring.errors import ArcringError, UserError
+from arcring.runtime.device import compute_dtype
+from arcring.telemetry.records import EVENTS_FILE, METRICS_FILE, Record, read_records, read_status
 
 TORCHRUN = "-m torch.distributed.run --standalone --local-addr=127.0.0.1"  # Offline, the host's name may not resolve.
 SMALL_DATA = "--train-data arc1:train@max_side=10 --eval-data arc1:eval@max_side=10 --max-side 10"

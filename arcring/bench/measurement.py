@@ -1,20 +1,15 @@
 """Timing variants of the same work against each other, and the figures that a benchmark reports."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
-
-from arcring.errors import ArcringError
-from arcring.runtime.world import World
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 
+from arcring.errors import ArcringError
 from arcring.runtime.world import World
 
 logger = logging.getLogger(__name__)
@@ -44,9 +39,7 @@ def _short(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
-def ratio(
-    name: str, numerators: Sequence[float], denominators: Sequence[float], scale: float = 1.0
-) -> Measurement:
+def ratio(name: str, numerators: Sequence[float], denominators: Sequence[float], scale: float = 1.0) -> Measurement:
     """The ratio of the sums, so that a large batch counts for more than a small one."""
     samples = [scale * a / b for a, b in zip(numerators, denominators, strict=True) if b]
     value = scale * sum(numerators) / sum(denominators) if sum(denominators) else 0.0

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal
@@ -14,16 +15,13 @@ from torch import Tensor, nn
 
 from arcring.attention.kernels import Gradients, Kernel, accumulation_dtype, candidates
 from arcring.bench.measurement import Measurement, agreement
-from functools import partial
-from arcring.bench.workload import trainer_step
-from arcring.data.batches import micro_batch
-from arcring.optim.step import Learner
-from arcring.runtime.world import World
-from arcring.bench.workload import CommonOptions, Workload, option_changes
+from arcring.bench.workload import CommonOptions, Workload, option_changes, trainer_step
 from arcring.config.settings import MAX_CONTEXT_PAIRS
+from arcring.data.batches import micro_batch
 from arcring.data.episodes import Episode
 from arcring.errors import UserError
-from arcring.runtime.world import Topology, local
+from arcring.optim.step import Learner
+from arcring.runtime.world import Topology, World, local
 from arcring.tasks.task import Pair
 from arcring.training.trainer import Trainer
 
@@ -93,9 +91,7 @@ def _by_ring_size(workload: Workload, side: int, repeats: int) -> Iterator[Measu
     title = _title(workload, side)
     yield Measurement(f"{title}: MiB on one rank", peaks[1] / MIB)
     for size in sizes[1:]:
-        yield Measurement(
-            f"{title}: all of a ring of {size} against one rank", size * peaks[size] / peaks[1]
-        )
+        yield Measurement(f"{title}: all of a ring of {size} against one rank", size * peaks[size] / peaks[1])
 
 
 def _by_length(workload: Workload, sides: list[int], repeats: int) -> Iterator[Measurement]:

@@ -1,42 +1,29 @@
 """`arcring bench step`: forward, backward and update, on the batches that training would see."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, Literal
-
-from arcring.bench.parity import tolerance_for
-from arcring.bench.measurement import Measurement, agreement, mean, ratio
-from arcring.bench.measurement import OURS, Variant, time_variants
-from arcring.bench.workload import CommonOptions, Workload, option_changes
-from arcring.config.values import Values
-from arcring.data.episodes import Episode
-from arcring.runtime.world import Topology
-from arcring.telemetry.machine import matmul_peak
-from arcring.training.trainer import Trainer
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from arcring.bench import peers
+from arcring.bench.measurement import OURS, Measurement, Variant, agreement, mean, ratio, time_variants
+from arcring.bench.parity import tolerance_for
 from arcring.bench.reference import GROUP_TOKENS, PaddedBatch, heads_first, pad_episodes, tokens_first
-from arcring.bench.workload import Workload
-from arcring.data.batches import NO_TARGET, Attend, Attention, micro_batch
+from arcring.bench.workload import CommonOptions, Step, Workload, option_changes, trainer_step
+from arcring.config.values import Values
+from arcring.data.batches import NO_TARGET, Attend, Attention, Batch, micro_batch
 from arcring.data.episodes import Episode
 from arcring.errors import UserError
 from arcring.optim.optimizer import Optimizer
 from arcring.optim.step import Learner
 from arcring.runtime.world import Topology, World
+from arcring.telemetry.machine import matmul_peak
 from arcring.training.trainer import Trainer
-from arcring.bench.workload import Step, trainer_step
-from arcring.data.batches import Batch, MicroBatch
-from arcring.optim.metrics import Metrics
-from typing import Any
-from contextlib import AbstractContextManager
 
 BASELINES = {"padded": "padded masked SDPA", "dense-ring": "a padded ring with dense masks", "one-rank": "one rank"}
 PEAK_TRIES = 5

@@ -2,9 +2,6 @@
 
 import signal
 from collections.abc import Callable, Sequence
-from arcring.config.settings import LaunchSettings, flag
-from arcring.errors import UserError
-from arcring.runtime.stopping import SIGNALS
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -13,11 +10,13 @@ import torch
 from torch import nn
 
 from arcring.config.request import Request
-from arcring.config.settings import Settings, require
+from arcring.config.settings import LaunchSettings, Settings, flag, require
 from arcring.config.values import Values, build, flatten
 from arcring.data.episodes import Episode
+from arcring.errors import UserError
 from arcring.models.family import Family, family_of
 from arcring.runtime.device import compute_dtype
+from arcring.runtime.stopping import SIGNALS
 from arcring.runtime.world import Topology, World
 from arcring.training.setup import Setup, find_parent, prepare
 from arcring.training.trainer import Trainer

@@ -6,6 +6,10 @@ torchrun --nproc-per-node 8 -m arcring bench step --config gpu --json
 
 import json
 import os
+import socket
+import subprocess
+import sys
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,13 +19,8 @@ import torch
 import tyro
 
 from arcring.bench import attention, checkpoint, data, generate, memory, step
-import socket
-import subprocess
-import sys
-import time
-from arcring.bench.workload import refuse_flags_of_runs, restore_signals
 from arcring.bench.measurement import Measurement
-from arcring.bench.workload import CommonOptions, Workload
+from arcring.bench.workload import CommonOptions, Workload, refuse_flags_of_runs, restore_signals
 from arcring.config.request import Request
 from arcring.errors import UserError
 from arcring.runtime.device import choose_device

@@ -13,9 +13,8 @@ from pathlib import Path
 
 import tyro
 
-from arcring.bench.workload import refuse_flags_of_runs, restore_signals
 from arcring.bench.parity import Tensors, compare_dumps, compare_steps, differences, tolerance_for, write_dump
-from arcring.bench.workload import new_setup
+from arcring.bench.workload import new_setup, refuse_flags_of_runs, restore_signals
 from arcring.config.request import PRESETS, Request
 from arcring.config.settings import require
 from arcring.errors import ArcringError, UserError

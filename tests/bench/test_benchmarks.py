@@ -1,4 +1,3 @@
-import json
 import math
 import socket
 import subprocess
@@ -10,9 +9,8 @@ import torch
 import torch.distributed as dist
 
 from arcring.bench.link import private_link
+from arcring.bench.measurement import Variant, agreement, ratio, time_variants
 from arcring.bench.memory import peak_bytes
-from arcring.bench.measurement import Measurement, agreement, ratio
-from arcring.bench.measurement import Variant, time_variants
 from arcring.errors import ArcringError, UserError
 from arcring.runtime.world import World, join_world
 from tests.bench.commands import run, run_all, toy_flags
