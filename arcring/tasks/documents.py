@@ -21,9 +21,11 @@ from arcring.tasks.values import names_of, outline, shorten, some
 
 MAX_FILES = 2_000_000
 MAX_DEPTH = 32
-# The next two limit one JSON value: a whole file, or a line of JSON Lines. Small grids cost far more than their text.
+# The next three limit one JSON value, which is a whole file or a line of JSON Lines. Tiny grids take far more memory
+# than their text, so lists and objects are limited too. Grids of 10x10 or more reach the limit on characters first.
 MAX_CHARACTERS = 256 << 20
-MAX_BRACKETS = 5_000_000
+MAX_LISTS = 16_000_000
+MAX_OBJECTS = 1_000_000
 MAX_RATIO = 500  # Of unpacked to packed bytes, beyond FREE_BYTES.
 FREE_BYTES = 4 << 20
 JSON_SUFFIX = re.compile(r"\.(json|jsonl|ndjson)(\.txt|\.gz|\.zip)?$", re.IGNORECASE)
@@ -319,9 +321,9 @@ class Text:
             raise UserError(f"{place}: not valid JSON at {found!r}: {error.msg.removesuffix(' at')}.") from None
 
     def _decode(self, text: str) -> Any:
-        if (brackets := text.count("[") + text.count("{")) > MAX_BRACKETS:
+        if text.count("[") > MAX_LISTS or text.count("{") > MAX_OBJECTS:
             raise UserError(
-                f"{self.name}: one JSON value has {brackets:,} lists and objects, over the limit of {MAX_BRACKETS:,}, "
+                f"{self.name}: one JSON value is over the limit of {MAX_LISTS:,} lists or {MAX_OBJECTS:,} objects, "
                 f"and would take gigabytes of memory. {_SPLIT_IT}"
             )
         try:

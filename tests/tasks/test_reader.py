@@ -272,9 +272,16 @@ def test_a_file_of_another_kind_is_told_what_it_holds_and_what_is_expected(tmp_p
 
 
 def test_too_many_small_pairs_are_refused_before_they_are_parsed(tmp_path, monkeypatch):
-    path = write(tmp_path / "a.json", "[" + '{"input":[[1]],"output":[[2]]},' * 999_999 + json.dumps(PAIR) + "]")
     monkeypatch.setattr(json, "loads", None)
-    assert "has 5,000,001 lists and objects, over the limit of 5,000,000" in refusal(path)
+    for pairs in ('{"input":[[1]],"output":[[2]]},' * 1_000_001, "[[[1]],[[2]]]," * 3_200_000):
+        path = write(tmp_path / "a.json", f"[{pairs[:-1]}]")
+        assert "over the limit of 16,000,000 lists or 1,000,000 objects" in refusal(path)
+
+
+def test_ordinary_grids_meet_no_limit_before_that_on_the_size_of_the_file():
+    pair = json.dumps(dict.fromkeys(("input", "output"), [[0] * 10] * 10), separators=(",", ":"))
+    pairs = documents.MAX_CHARACTERS // len(pair)
+    assert pairs * pair.count("[") < documents.MAX_LISTS and pairs < documents.MAX_OBJECTS
 
 
 def test_running_out_of_memory_names_the_file(tmp_path, monkeypatch):
