@@ -12,7 +12,7 @@ import tyro
 from arcring.config.request import parse_flags
 from arcring.errors import UserError
 from arcring.files import user_path
-from arcring.tasks.scoring import score_submission, size_label, task_scores
+from arcring.tasks.scoring import interval_text, score_submission, size_label, task_scores
 from arcring.tasks.sources import load_source
 from arcring.tasks.submission import read_submission, refuse_other_tasks
 from arcring.tasks.values import count
@@ -27,7 +27,7 @@ class Options:
     tasks: Annotated[str, tyro.conf.arg(metavar="SRC")]
     """The tasks with their solutions: arc1:train, arc1:eval, arc2:train, arc2:eval, a folder or a file."""
     json: tyro.conf.FlagCreatePairsOff[bool] = False
-    """Print one JSON object, with the scores as fractions, and each task's score."""
+    """Print one JSON object, which also lists each task's score."""
 
 
 def main(argv: Sequence[str]) -> None:
@@ -43,20 +43,15 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _as_text(scores: dict[str, Any]) -> str:
+    tests, tasks = scores["test_inputs"], scores["tasks"]
     notes = {
-        "score": _interval(scores),
+        "score": f"95% interval {interval_text(scores)}",
         "pass_at_1": "with the first attempt only",
-        "per_output": f"{round(scores['per_output'] * scores['test_inputs']):,} of "
-        + count(scores["test_inputs"], "test input"),
-        "fully_solved": f"{round(scores['fully_solved'] * scores['tasks']):,} of {count(scores['tasks'], 'task')}",
+        "per_output": f"{round(scores['per_output'] * tests):,} of {count(tests, 'test input')}",
+        "fully_solved": f"{round(scores['fully_solved'] * tasks):,} of {count(tasks, 'task')}",
     }
     rows = [(name, scores[name], note) for name, note in notes.items()]
-    rows += [
-        (f"side {size_label(group)}", group["score"], f"{_interval(group)}, on {count(group['tasks'], 'task')}")
-        for group in scores["by_size"]
-    ]
-    return "\n".join(f"{name:<14}{share:>7.2%}   {note}" for name, share, note in rows)
-
-
-def _interval(scores: dict[str, Any]) -> str:
-    return "95% interval {:.2%} to {:.2%}".format(*scores["score_interval"])
+    for group in scores["by_size"]:
+        note = f"95% interval {interval_text(group)}, on {count(group['tasks'], 'task')}"
+        rows.append((f"side {size_label(group)}", group["score"], note))
+    return "\n".join(f"{name:<14}{share:.4f}   {note}" for name, share, note in rows)

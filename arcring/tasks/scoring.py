@@ -53,11 +53,15 @@ def task_scores(submission: Submission, tasks: TaskSet) -> list[dict[str, Any]]:
 
 def describe_by_size(by_size: Sequence[Mapping[str, Any]]) -> str:
     """The `by_size` of `score_submission` as one line for a log."""
-    groups = []
-    for group in by_size:
-        (low, high), tasks = group["score_interval"], count(group["tasks"], "task")
-        groups.append(f"{size_label(group)} {group['score']:.3f} ({low:.2f} to {high:.2f}, {tasks})")
+    groups = [
+        f"{size_label(group)} {group['score']:.4f} ({interval_text(group)}, {count(group['tasks'], 'task')})"
+        for group in by_size
+    ]
     return f"score by largest side (95% interval): {'; '.join(groups)}"
+
+
+def interval_text(scores: Mapping[str, Any]) -> str:
+    return "{:.4f} to {:.4f}".format(*scores["score_interval"])
 
 
 def size_label(group: Mapping[str, Any]) -> str:

@@ -21,9 +21,9 @@ def test_scores_are_printed_as_json_or_as_a_table(submission, capsys):
     assert [scores[name] for name in ("score", "per_output", "fully_solved", "tasks")] == [0.5 / 3, 0.25, 0, 3]
     assert scores["per_task"] == [{"id": "crop", "score": 0}, {"id": "fall", "score": 0}, {"id": "frame", "score": 0.5}]
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    assert lines[0].startswith("score 16.67% 95% interval")
+    assert lines[0].startswith("score 0.1667 95% interval")
     side = lines[0].replace("score", "side 1-10") + ", on 3 tasks"
-    assert lines[2:] == ["per_output 25.00% 1 of 4 test inputs", "fully_solved 0.00% 0 of 3 tasks", side]
+    assert lines[2:] == ["per_output 0.2500 1 of 4 test inputs", "fully_solved 0.0000 0 of 3 tasks", side]
 
 
 def test_tasks_without_solutions_and_a_missing_file_give_status_2(submission, tmp_path, capsys):

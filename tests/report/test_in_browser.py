@@ -275,6 +275,10 @@ def test_the_page_says_what_a_score_cannot_tell(browser, show, tmp_path):
     assert "Leaks are unknown" in first and "0.5000by the model with task networks" in first
     assert "no score, since every task has leaked" in second and "unknown" not in second
     assert facts(browser, ".score:last-child") == {"On 5 leaked tasks": "0.5000"}
+    older = write_run(tmp_path / "older")
+    edit_json(older / "results/eval/scores.json", protocol={"test_inputs_trained_on": 0})
+    show(older)
+    assert "Leaks are unknown" in texts(browser, ".score")[0]
 
 
 def test_a_run_that_was_evaluated_without_solutions_is_scored_and_compared(browser, show, tmp_path):

@@ -50,8 +50,9 @@ def test_scores_by_size_group_tasks_by_their_largest_grid():
     tasks = parse_tasks({str(side): task(side) for side in (10, 11, 15, 30, 31)}, "tasks")
     groups = score_submission({name: [(WRONG, WRONG)] for name in ("10", "15")}, tasks)["by_size"]
     assert describe_by_size(groups) == (
-        "score by largest side (95% interval): 1-10 1.000 (0.21 to 1.00, 1 task); 11-15 0.500 (0.09 to 0.91, 2 tasks); "
-        "21-30 0.000 (0.00 to 0.79, 1 task); over 30 0.000 (0.00 to 0.79, 1 task)"
+        "score by largest side (95% interval): 1-10 1.0000 (0.2065 to 1.0000, 1 task); "
+        "11-15 0.5000 (0.0945 to 0.9055, 2 tasks); 21-30 0.0000 (0.0000 to 0.7935, 1 task); "
+        "over 30 0.0000 (0.0000 to 0.7935, 1 task)"
     )
     assert [group["tasks"] for group in score_submission({}, load_source("arc1:eval"))["by_size"]] == [77, 112, 93, 118]
 

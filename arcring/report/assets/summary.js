@@ -68,8 +68,8 @@ function sourceAndProtocol({ source, solutions, protocol = {} }) {
 /** What could make the score too high, besides the leaked tasks that it leaves out. */
 function leakWarnings({ protocol = {}, leaked_ids }) {
   const warnings = [];
-  // Older results have no list of leaked tasks, and did not look at the data behind --init-from.
-  if (protocol.test_inputs_trained_on == null || (protocol.initialised_from && !leaked_ids)) {
+  // Older results have no list of leaked tasks, and looked neither for recoloured copies nor behind --init-from.
+  if (protocol.test_inputs_trained_on == null || !leaked_ids) {
     warnings.push("Leaks are unknown: nothing here records all that the model was trained on.");
   }
   if (protocol.test_inputs_trained_on > 0 && !leaked_ids?.length) {
