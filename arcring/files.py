@@ -12,7 +12,7 @@ from arcring.errors import UserError, is_wrong_path
 
 
 def refuse_url(text: str | os.PathLike[str]) -> None:
-    """As a path, gs://bucket/run would be a local folder named `gs:`. Path has by then dropped one of the slashes."""
+    """As a path, gs://bucket/run would be a local folder named `gs:`. One slash counts, since Path drops the other."""
     if re.match(r"\s*[A-Za-z][A-Za-z0-9+.:_-]+:/", name := os.fspath(text)):
         raise UserError(
             f"{re.sub(':/+', '://', name, count=1)} is a URL, but arcring reads and writes only paths. "
@@ -53,17 +53,28 @@ def sync_path(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
+def numbered_paths(folder: Path, pattern: str | re.Pattern[str]) -> list[tuple[int, Path]]:
+    """The entries whose names match, each with the number that the pattern's first group finds, highest first."""
+    matches = filter(None, map(re.compile(pattern).fullmatch, os.listdir(folder)))  # noqa: PTH208  (It is much faster.)
+    return sorted(((int(match[1]), folder / match[0]) for match in matches), reverse=True)
+
+
+def last_number(folder: Path, pattern: str | re.Pattern[str], default: int = 0) -> int:
+    return next((number for number, _ in numbered_paths(folder, pattern)), default)
+
+
+def temporary(path: Path) -> Path:
+    """A new hidden name beside `path`."""
+    return path.with_name(f".{path.name[:50]}.{uuid.uuid4().hex[:8]}.tmp")
+
+
+def write_json(path: Path, value: Any) -> None:
     """Replace `path` so that a reader finds the old content or the new, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    staged = temporary(path)
     try:
-        temporary.write_bytes(content.encode() if isinstance(content, str) else content)
-        sync_path(temporary)
-        temporary.replace(path)
+        staged.write_text(json.dumps(value, indent=2) + "\n")
+        sync_path(staged)
+        staged.replace(path)
     finally:
-        temporary.unlink(missing_ok=True)
-
-
-def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
-    write_atomically(path, json.dumps(value, indent=indent) + "\n")
+        staged.unlink(missing_ok=True)

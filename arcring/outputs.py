@@ -12,13 +12,12 @@ import os
 import re
 import select
 import tempfile
-import uuid
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from arcring.errors import ArcringError, UserError, is_wrong_path
-from arcring.files import require_writable, sync_path
+from arcring.files import last_number, require_writable, sync_path, temporary
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ def check_output(
 ) -> None:
     """Refuse, before the work is done, a path that cannot be written or that the command reads.
 
-    `inputs` need not exist. `is_read` knows those that cannot be listed, such as the files of a source of tasks.
+    The `inputs` need not exist. `is_read` recognises inputs that cannot be listed, such as a source's task files.
     """
     with _naming(path):
         if path.is_dir():
@@ -43,7 +42,7 @@ def check_output(
                 f"{flag} {path} would overwrite an input of this command, or be read as one. Name another file."
             )
         if is_stream(path):
-            _open_stream(path)  # It stays open, since a pipe's reader would take a close for the end.
+            _open_stream(path)  # It stays open, because closing a pipe tells its reader that the data has ended.
         else:
             folder = next(filter(Path.exists, _target(path).parents))
             if not folder.is_dir():
@@ -52,23 +51,23 @@ def check_output(
 
 
 def write_outputs(files: Mapping[Path, Content | None], unfinished: Container[Path] = ()) -> None:
-    """Write files that belong together, so that their backups share one number. None only moves a file away.
+    """Write files that belong together, so that their backups share one number. A content of None writes no new file.
 
-    At the paths in `unfinished` lies the same work's unfinished file, which needs no backup.
+    The files at the paths in `unfinished` are earlier drafts of the same work, so they get no backup.
     Nothing is moved until all new files are on the disk, so a kill or a full disk loses nothing.
     """
     with ExitStack() as stack:
         new: dict[Path, Path | None] = {}
         for path, content in files.items():
             with _naming(path):
-                new[path] = None if content is None else stack.enter_context(_temporary(path, content))
+                new[path] = None if content is None else stack.enter_context(_staged(path, content))
         number = 1 + max((_last_backup(_target(path)) for path in files if not is_stream(path)), default=0)
-        for path, temporary in new.items():
+        for path, staged in new.items():
             with _naming(path):
                 if not is_stream(path):
-                    _replace(path, temporary, None if path in unfinished else number)
-                elif temporary is not None:
-                    _send(path, temporary.read_bytes())
+                    _replace(path, staged, None if path in unfinished else number)
+                elif staged is not None:
+                    _send(path, staged.read_bytes())
 
 
 def back_up_folder(folder: Path) -> None:
@@ -95,7 +94,7 @@ def _target(path: Path) -> Path:
 
 @contextmanager
 def _naming(path: Path) -> Iterator[None]:
-    """The system's error would name a temporary file, or none."""
+    """Report an error of the system under the output's path. By itself it names a temporary file, or no file."""
     try:
         yield
     except OSError as error:
@@ -105,30 +104,27 @@ def _naming(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _temporary(path: Path, content: Content) -> Iterator[Path]:
-    folder = Path(tempfile.gettempdir()) if is_stream(path) else _target(path).parent
-    folder.mkdir(parents=True, exist_ok=True)
-    temporary = folder / f".{path.name[:50]}.{uuid.uuid4().hex[:8]}.tmp"
+def _staged(path: Path, content: Content) -> Iterator[Path]:
+    staged = temporary(Path(tempfile.gettempdir(), path.name) if is_stream(path) else _target(path))
+    staged.parent.mkdir(parents=True, exist_ok=True)
     try:
         if callable(content):
-            content(temporary)
+            content(staged)
         else:
-            temporary.write_bytes(content.encode() if isinstance(content, str) else content)
-        sync_path(temporary)
-        yield temporary
+            staged.write_bytes(content.encode() if isinstance(content, str) else content)
+        sync_path(staged)
+        yield staged
     finally:
-        temporary.unlink(missing_ok=True)
+        staged.unlink(missing_ok=True)
 
 
 def _last_backup(path: Path) -> int:
-    pattern = re.compile(rf"{re.escape(path.name)}\.([0-9]+)")
-    found = (pattern.fullmatch(other.name) for other in path.parent.glob("*.[0-9]*"))
-    return max((int(match[1]) for match in found if match), default=0)
+    return last_number(path.parent, rf"{re.escape(path.name)}\.([0-9]+)") if path.parent.is_dir() else 0
 
 
-def _replace(path: Path, temporary: Path | None, backup_number: int | None) -> None:
+def _replace(path: Path, staged: Path | None, backup_number: int | None) -> None:
     target = _target(path)
-    if target.is_file() and backup_number and not (temporary and filecmp.cmp(target, temporary, shallow=False)):
+    if target.is_file() and backup_number and not (staged and filecmp.cmp(target, staged, shallow=False)):
         named = target if path.is_symlink() else path
         backup = named.with_name(f"{named.name}.{backup_number}")
         try:
@@ -138,15 +134,15 @@ def _replace(path: Path, temporary: Path | None, backup_number: int | None) -> N
         except OSError:  # Not every file system has hard links.
             target.rename(backup)
         logger.warning("The earlier %s is now %s", path, backup)
-    if temporary is not None:
-        temporary.replace(target)
+    if staged is not None:
+        staged.replace(target)
         sync_path(target.parent)
     elif target.is_file():
         target.unlink()
 
 
 def _own_descriptor(path: Path) -> int | None:
-    """Where the shell sends the output to a file, /dev/stdout is a link to that file."""
+    """1 or 2 if the path is the standard output or error. After `> file`, /dev/stdout looks like a regular file."""
     for descriptor in (1, 2):
         with suppress(OSError):
             if os.path.samestat(path.stat(), os.fstat(descriptor)):

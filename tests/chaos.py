@@ -20,7 +20,7 @@ from tests.runs.jobs import Job, assert_same_run, ending, saved_steps, tiny_flag
 
 # Where several are under way, a kill counts for the first.
 PLACES = {
-    "save": "arcring.checkpoint.saver:Saver._run",
+    "save": "arcring.checkpoint.writing:Saver._run",
     "evaluation": "arcring.training.evaluation:Evaluator.measure",
     "update": "arcring.training.run:Run.update",
     "micro-batch": "arcring.training.run:Run.accumulate",

@@ -4,6 +4,6 @@ from arcring.checkpoint.export import write_export
 from arcring.checkpoint.lease import Lease
 from arcring.checkpoint.reading import Checkpoint, CheckpointVanished
 from arcring.checkpoint.recovery import open_checkpoint, recover
-from arcring.checkpoint.saver import Saver
+from arcring.checkpoint.writing import Saver
 
 __all__ = ["Checkpoint", "CheckpointVanished", "Lease", "Saver", "open_checkpoint", "recover", "write_export"]

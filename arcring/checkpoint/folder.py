@@ -1,4 +1,4 @@
-"""A run folder's names and links, which are those of `cycling_utils.AtomicDirectory`, and the run that owns it."""
+"""The names and links in a run folder, which follow `cycling_utils.AtomicDirectory`, and the run that owns it."""
 
 import itertools
 import json
@@ -6,12 +6,12 @@ import logging
 import os
 import re
 import shutil
-import uuid
 from contextlib import suppress
 from pathlib import Path
 
 from arcring.checkpoint.reading import STATE, NewerFormat, Unusable, check_contents, is_saved, read_manifest
 from arcring.errors import UserError
+from arcring.files import last_number, numbered_paths, temporary
 
 LATEST = "latest"
 BEST = "best"
@@ -23,8 +23,7 @@ CONFIG_FILE = "config.json"
 _CHECKPOINT = re.compile(r"AtomicDirectory_checkpoint_([0-9]+)(_force)?")
 _ASIDE = "damaged_"
 _EARLIER = re.compile(r"earlier_([0-9]+)")
-_EARLIER_BEST = re.compile(r"earlier_best_[0-9]+")
-# Only what a run itself leaves, since a user's file may have the same form.
+# Only the temporary files of these names are cleared, since a user's file may be named in the same way.
 _STAGED = ("saving", "probe", "config.json", "status.json", "metrics.jsonl", *LINKS)
 _TEMPORARY = re.compile(rf"\.({'|'.join(map(re.escape, _STAGED))}|{_CHECKPOINT.pattern})\.[0-9a-f]{{8}}\.tmp")
 _RUN_ID = re.compile(rb'"run_id": "([^"]*)"')
@@ -47,22 +46,9 @@ def is_checkpoint_name(name: str) -> bool:
     return bool(_CHECKPOINT.fullmatch(name))
 
 
-def numbered_names(run_dir: Path) -> list[str]:
-    """Everything named as a checkpoint, ours or not, newest first."""
-    return _newest_first(run_dir, _CHECKPOINT)
-
-
 def numbered(run_dir: Path) -> list[Path]:
-    return [run_dir / name for name in numbered_names(run_dir)]
-
-
-def _newest_first(run_dir: Path, pattern: re.Pattern[str]) -> list[str]:
-    return [match[0] for match in sorted(_matches(run_dir, pattern), key=lambda each: int(each[1]), reverse=True)]
-
-
-def _matches(run_dir: Path, pattern: re.Pattern[str]) -> list[re.Match[str]]:
-    """Every save lists the folder, and making a Path of each name would take most of that time."""
-    return list(filter(None, map(pattern.fullmatch, os.listdir(run_dir))))  # noqa: PTH208
+    """Everything that is named like a checkpoint, whether arcring wrote it or not, newest first."""
+    return [path for _, path in numbered_paths(run_dir, _CHECKPOINT)]
 
 
 def saved(run_dir: Path) -> list[Path]:
@@ -76,16 +62,15 @@ def kept_aside(run_dir: Path) -> list[Path]:
 
 
 def next_number(run_dir: Path) -> int:
-    matches = _matches(run_dir, re.compile(f"(?:{_ASIDE})*{_CHECKPOINT.pattern}"))
-    return 1 + max((int(match[1]) for match in matches), default=-1)
+    return 1 + last_number(run_dir, f"(?:{_ASIDE})*{_CHECKPOINT.pattern}", default=-1)
 
 
 def next_earlier_folder(run_dir: Path) -> Path:
-    return run_dir / f"earlier_{1 + max((int(match[1]) for match in _matches(run_dir, _EARLIER)), default=0)}"
+    return run_dir / f"earlier_{1 + last_number(run_dir, _EARLIER)}"
 
 
 def earlier_best_links(run_dir: Path) -> list[str]:
-    return [match[0] for match in _matches(run_dir, _EARLIER_BEST)]
+    return [path.name for _, path in numbered_paths(run_dir, r"earlier_best_([0-9]+)")]
 
 
 def keep_best_aside(run_dir: Path) -> Path | None:
@@ -128,10 +113,6 @@ def set_aside(folder: Path) -> Path:
     return folder.rename(aside)
 
 
-def temporary(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
-
-
 def remove(folder: Path) -> None:
     """Rename first, so that a half-deleted folder never has a checkpoint's name."""
     _delete(folder.rename(temporary(folder)))
@@ -172,9 +153,8 @@ def configured_run_id(run_dir: Path) -> str | None:
 
 
 def left_behind(run_dir: Path, run_id: str | None) -> Path | None:
-    """The newest checkpoint that this run left behind when it went back."""
-    earlier = (run_dir / name for name in _newest_first(run_dir, _EARLIER))
-    paths = (path for each in earlier if each.is_dir() for path in saved(each))
+    """The newest checkpoint of this run that --rewind moved to a folder `earlier_N`."""
+    paths = (path for _, each in numbered_paths(run_dir, _EARLIER) if each.is_dir() for path in saved(each))
     return next((path for path in paths if run_id_of(path) == run_id), None)
 
 
@@ -182,7 +162,7 @@ def of_other_runs(run_dir: Path, paths: list[Path]) -> dict[Path, str]:
     """Those of the checkpoints `paths` that are not of this folder's run, each with a sentence that says so."""
     ids = {path: run_id for path in paths if (run_id := run_id_of(path)) is not None}
     own = configured_run_id(run_dir)
-    # A damaged id must not make a checkpoint another run's.
+    # Damage can change an id, so another run's id counts only if its file matches its checksum.
     if len({*ids.values(), own} - {None}) > 1:
         ids = {path: run_id for path, run_id in ids.items() if run_id == own or _has_intact_state(path)}
     if own is None or not (own in ids.values() or left_behind(run_dir, own)):

@@ -1,14 +1,13 @@
 """The lock that keeps two jobs out of one run folder.
 
 The holder is the process that made the file `.lock.N` with the highest N. It rewrites a counter there every second.
-Taking over means creating the next N, which only one contender can do. `flock` would outlive a vanished node on NFS,
-and is absent from some Lustre mounts. A waiter times the counter by its own clock, so clocks need not agree.
+Taking over means creating the next N, which only one job can do. A waiting job times the counter by its own clock, so
+clocks need not agree. `flock` is not used: on NFS it outlives a node that has vanished, and some Lustre mounts lack it.
 """
 
 import json
 import logging
 import os
-import re
 import socket
 import threading
 import time
@@ -19,12 +18,13 @@ from pathlib import Path
 from typing import Any
 
 from arcring.errors import ArcringError, UserError, is_wrong_path
+from arcring.files import numbered_paths
 
 FORMAT = 1
 HEARTBEAT_SECONDS = 1.0
 EXPIRY_SECONDS = 30.0
 _POLL_SECONDS = 0.1
-_LOCK = re.compile(r"\.lock\.([0-9]+)")
+_LOCK = r"\.lock\.([0-9]+)"
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Lease:
         try:
             self._run_dir.mkdir(parents=True, exist_ok=True)
             while True:
-                number, path = max(self._locks(), default=(-1, None))
+                number, path = max(numbered_paths(self._run_dir, _LOCK), default=(-1, None))
                 if path and not self._wait_for_holder(path, should_stop):
                     return False
                 if self._claim(number + 1):
@@ -62,7 +62,7 @@ class Lease:
     def check(self) -> None:
         """Raise unless this job still holds the lease."""
         try:
-            _, path = max(self._locks(), default=(-1, None))
+            _, path = max(numbered_paths(self._run_dir, _LOCK), default=(-1, None))
             holder = _read(path) if path else None
         except OSError as error:
             raise ArcringError(f"cannot read the lock of {self._run_dir}: {error}. Check its disk.") from error
@@ -85,9 +85,6 @@ class Lease:
             if self._path and self._is_ours(self._path):
                 self._path.unlink()
         self._path = self._heartbeat = None
-
-    def _locks(self) -> list[tuple[int, Path]]:
-        return [(int(match[1]), path) for path in self._run_dir.iterdir() if (match := _LOCK.fullmatch(path.name))]
 
     def _is_ours(self, path: Path) -> bool:
         return (_read(path) or {}).get("token") == self._holder["token"]
@@ -127,7 +124,7 @@ class Lease:
             path.unlink(missing_ok=True)
             raise
         # Numbers restart after a release, so a slow contender can create its file while another holds the lease.
-        rivals = [(n, other) for n, other in self._locks() if other != path]
+        rivals = [(n, other) for n, other in numbered_paths(self._run_dir, _LOCK) if other != path]
         if any(n > number or (n < number - 1 and _has_heartbeat(other)) for n, other in rivals):
             path.unlink(missing_ok=True)
             return False
@@ -137,7 +134,7 @@ class Lease:
         return True
 
     def _record(self, counter: int) -> bytes:
-        """Always the same length, so that rewriting it needs no new space on a full disk."""
+        """The lock file's content. Its length never changes, so it can be rewritten on a full disk."""
         return json.dumps(self._holder | {"format": FORMAT, "beat": f"{counter:012d}"}).encode()
 
     def _keep_alive(self) -> None:
@@ -183,7 +180,7 @@ def _this_process() -> dict[str, Any]:
 
 
 def _machine() -> str | None:
-    """Equal for two processes only if a process id means the same to both. A host name does not ensure that."""
+    """A name that two processes share only if they see the same process ids, which containers on one host do not."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').readlink()}"
@@ -192,7 +189,7 @@ def _machine() -> str | None:
 
 
 def _start_time(pid: int) -> str | None:
-    """Tells a process from a later one with its id. "dead" for a zombie, and None if /proc does not show it."""
+    """When the process began, since ids are reused. It is "dead" for a zombie, and None if /proc does not show it."""
     try:
         state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except OSError:

@@ -206,13 +206,13 @@ class Checkpoint(ABC):
     def _fill(self, tensors: Mapping[str, Tensor]) -> None: ...
 
 
-def _own_rows(tensor: Tensor) -> range:
+def own_rows(tensor: Tensor) -> range:
     """The rows of a tensor that this rank holds. A scalar counts as one row."""
     rows = tensor.shape[0] if tensor.ndim else 1
     if not isinstance(tensor, DTensor) or tensor.placements == (Replicate(),):
         return range(rows)
     if tensor.placements != (Shard(0),):
-        raise ValueError(f"a checkpoint fills tensors that are split by rows, not as {tensor.placements}")
+        raise ValueError(f"a checkpoint holds tensors that are split by rows, not as {tensor.placements}")
     return shard_rows(rows, tensor.device_mesh.get_local_rank(), tensor.device_mesh.size())
 
 
@@ -260,7 +260,7 @@ class Sharded(Checkpoint):
         with reading(self.path), ExitStack() as stack:
             opened = functools.cache(lambda name: stack.enter_context((self.path / name).open("rb")))
             for name, tensor in tensors.items():
-                own, target = _own_rows(tensor), local(tensor)
+                own, target = own_rows(tensor), local(tensor)
                 values = torch.empty(target.shape, dtype=self._dtypes[name], device="cpu")
                 content, row_bytes = bytes_of(values), values.nbytes // max(len(own), 1)
                 for piece in self._pieces[name]:
@@ -347,7 +347,7 @@ class Export(Checkpoint):
     def _fill(self, tensors: Mapping[str, Tensor]) -> None:
         with self._open() as file:
             for name, tensor in tensors.items():
-                rows, whole = _own_rows(tensor), torch.atleast_1d(file.get_tensor(name.removeprefix("model.")))
+                rows, whole = own_rows(tensor), torch.atleast_1d(file.get_tensor(name.removeprefix("model.")))
                 torch.atleast_1d(local(tensor)).copy_(whole[rows.start : rows.stop])
 
     @contextmanager

@@ -118,7 +118,7 @@ def refuse_single(run_dir: Path) -> None:
 
 
 def own_checkpoints(run_dir: Path) -> list[Path]:
-    """Those of the folder's own run, including damaged ones, newest first."""
+    """The checkpoints of the folder's own run, including damaged ones, newest first."""
     paths = folder.saved(run_dir)
     others = of_other_runs(run_dir, paths)
     return [path for path in paths if path not in others]
@@ -140,7 +140,7 @@ def _recover(run_dir: Path, lease: Lease | None) -> Checkpoint | None:
         _warn_of_passing_over(_foreign(run_dir, None))
         return None
     best = newest if newest.path in bests else _first_sound([path for path in bests if path not in faults], faults)
-    if lease:  # The checksums take time, and a job that is stopped meanwhile does not wait for them.
+    if lease:  # The checksums take time. A job that was stopped meanwhile has already given up its lease.
         lease.check()
     _repair_links(newest.path, best.path if best else None)
     for path in [path for path in faults if is_saved(path)]:
@@ -202,7 +202,7 @@ def _refuse_if_any_existed(run_dir: Path, faults: Faults) -> None:
 
 def _repair_links(newest: Path, best: Path | None) -> None:
     run_dir = newest.parent
-    # cycling_utils deletes every folder above its link, so that link stays on a newer save of its own.
+    # cycling_utils deletes every checkpoint that is newer than its link. So if its own save is newest, the link stays.
     theirs = folder.link_target(run_dir, CYCLING_LINK)
     folder.point(CYCLING_LINK, theirs if theirs in _foreign(run_dir, newest) else newest)
     folder.point(LATEST, newest)
@@ -220,7 +220,7 @@ def _foreign(run_dir: Path, newest: Path | None) -> Faults:
 
 
 def _adopt(copy: Path) -> None:
-    """Move away a folder that has a link's name. It may be the only good copy of its checkpoint."""
+    """Free a link's name from the folder that a copy made of it, which may be the only sound copy of its checkpoint."""
     faults: Faults = {}
     checkpoint = _first_sound([copy], faults)
     if checkpoint is None:
@@ -266,7 +266,7 @@ def leave_behind(run_dir: Path, kept: Path | None, destination: Path) -> None:
     number = -1 if kept is None else folder.number_of(kept)
     later = [path for path in own_checkpoints(run_dir) if folder.number_of(path) > number]
     if kept is None:
-        later += folder.kept_aside(run_dir)  # They would show that checkpoints have been lost.
+        later += folder.kept_aside(run_dir)  # If they stayed, the next start would refuse to begin at step 0.
     if not later:
         return
     destination.mkdir(exist_ok=True)

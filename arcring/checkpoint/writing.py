@@ -1,27 +1,32 @@
-"""Writing a checkpoint: each rank's copy and file, then rank 0's manifest, rename, links and pruning."""
+"""Saving a checkpoint in the format of `torch.distributed.checkpoint`.
+
+Training pauses while each rank copies its shards. Then a thread writes each rank's file, and rank 0 adds the index and
+the manifest, renames the folder, moves the links and prunes.
+"""
 
 import functools
 import hashlib
 import io
-import itertools
 import json
 import logging
 import os
 import pickle
+import shutil
 import struct
+import threading
 import time
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from datetime import timedelta
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
+from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from arcring.checkpoint import folder
@@ -39,160 +44,16 @@ from arcring.checkpoint.reading import (
     checksum_label,
     find_values,
     manifest_checksum,
+    own_rows,
     read_manifest,
 )
 from arcring.errors import ArcringError
-from arcring.files import sync_path
+from arcring.files import sync_path, temporary
 from arcring.runtime.world import local
 
 LAG_SECONDS = 30.0  # How long a shared file system may take to show another node's file.
 
 log = logging.getLogger(__name__)
-
-
-class Snapshot(dcp.DefaultSavePlanner):
-    """CPU copies of this rank's shards, and the plan for writing them. Both are reused while the tensors fit.
-
-    `dcp.async_save` makes its copies tensor by tensor, and pauses training many times as long. torch's own plan cache
-    is shared by all savers of a process.
-    """
-
-    def __init__(self, tensors: dict[str, Tensor]) -> None:
-        super().__init__(dedup_save_to_lowest_rank=True)
-        self._signature = _signature(tensors)
-        self._unplanned = dict(tensors)  # Only their shapes and placements are read.
-        self._devices = {shard.device for shard in map(local, tensors.values()) if shard.is_cuda}
-        self._copies = {
-            name: torch.empty(shard.shape, dtype=shard.dtype, device="cpu", pin_memory=shard.is_cuda)
-            for name, shard in zip(tensors, map(local, tensors.values()), strict=True)
-        }
-        self.archives: list[_Archive] = []  # What this rank writes, in the order of its plan.
-        self._global_plan: tuple[list[dcp.SavePlan], dcp.Metadata] | None = None
-        self._index = b""
-
-    def fits(self, tensors: dict[str, Tensor]) -> bool:
-        return _signature(tensors) == self._signature
-
-    def take(self, tensors: dict[str, Tensor]) -> None:
-        if tensors:
-            torch._foreach_copy_(list(self._copies.values()), list(map(local, tensors.values())), non_blocking=True)
-        for device in self._devices:
-            torch.cuda.current_stream(device).synchronize()
-
-    @torch.no_grad()
-    def create_local_plan(self) -> dcp.SavePlan:
-        """Empty after the first save."""
-        tensors, self._unplanned = self._unplanned, {}
-        plan = create_default_local_save_plan(tensors, self.is_coordinator)
-        return replace(plan, planner_data={name: (name,) for name in tensors})
-
-    def create_global_plan(self, all_plans: list[dcp.SavePlan]) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
-        if any(plan.planner_data != all_plans[0].planner_data for plan in all_plans):
-            raise ValueError("the ranks are saving different tensors")
-        self._global_plan = self._global_plan or super().create_global_plan(all_plans)
-        # `dcp.save` broadcasts the metadata that is returned here, and no rank needs it.
-        return self._global_plan[0] if all_plans[0].planner_data else all_plans, dcp.Metadata({})
-
-    def finish_plan(self, new_plan: dcp.SavePlan) -> dcp.SavePlan:
-        self.archives = self.archives or [_Archive(self._copies[item.index.fqn]) for item in new_plan.items]
-        return new_plan
-
-    def index(self, lengths: list[list[int]]) -> bytes:
-        """The content of `.metadata`, given the lengths of each rank's archives. Only rank 0 has it."""
-        if not self._index and self._global_plan:
-            plans, metadata = self._global_plan
-            places = {
-                item.index: _StorageInfo(_data_file(rank), end - length, length)
-                for rank, (plan, sizes) in enumerate(zip(plans, lengths, strict=True))
-                for item, length, end in zip(plan.items, sizes, itertools.accumulate(sizes), strict=True)
-            }
-            self._index = pickle.dumps(replace(metadata, storage_data=places, version="1.0.0"))
-        return self._index
-
-
-def _signature(tensors: dict[str, Tensor]) -> list[tuple]:
-    return [(name, type(tensor), tensor.shape, tensor.dtype, tensor.is_cuda) for name, tensor in tensors.items()]
-
-
-class Writer(dcp.FileSystemWriter):
-    """Each rank writes, flushes and checksums its file. Then rank 0 calls `publish`, or sets `failure`.
-
-    Errors travel as text. torch drops their cause on the way, and torch 2.11 cannot send them on Python 3.13.
-    """
-
-    def __init__(self, partial: Path, publish: Callable[[Files], None]) -> None:
-        super().__init__(partial)
-        self._partial, self._publish = partial, publish
-        self.failure: str | None = None
-
-    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
-        return plan  # `_write` makes the folder, where an error is caught.
-
-    def write_data(self, plan: dcp.SavePlan, planner: Any) -> torch.futures.Future:
-        self._snapshot: Snapshot = planner
-        report: torch.futures.Future = torch.futures.Future()
-        try:
-            report.set_result(self._write())
-        except Exception as error:
-            report.set_result(_explain(error))
-        return report
-
-    def _write(self) -> tuple[list[int], Files]:
-        self._partial.mkdir(parents=True, exist_ok=True)
-        if not self._snapshot.archives:
-            return [], {}
-        path = self._partial / _data_file(dist.get_rank())
-        with path.open("wb", buffering=1 << 20) as file:
-            lengths = [archive.write(file) for archive in self._snapshot.archives]
-        return lengths, {path.name: flush_file(path)}
-
-    def finish(self, metadata: dcp.Metadata, results: list[Any]) -> None:
-        self.failure = next((report for report in results if isinstance(report, str)), None)
-        if self.failure is None:
-            try:
-                index = self._snapshot.index([lengths for lengths, _ in results])
-                files = {name: entry for _, written in results for name, entry in written.items()}
-                self._publish(files | {METADATA: write_file(self._partial / METADATA, index)})
-            except Exception as error:
-                self.failure = _explain(error)
-
-
-def _data_file(rank: int) -> str:
-    return f"__{rank}_0.distcp"
-
-
-class _Archive:
-    """Writes what `torch.save` would for a contiguous CPU tensor. A call of that for each takes most of a save."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._values = bytes_of(tensor)
-        self._head, tail, self._crc_places = _frame(tensor.dtype, tensor.shape)
-        self._tail = bytearray(tail)
-
-    def write(self, file: BinaryIO) -> int:
-        crc = zlib.crc32(self._values)
-        for place in self._crc_places:
-            struct.pack_into("<I", self._tail, place, crc)
-        return file.write(self._head) + file.write(self._values) + file.write(self._tail)
-
-
-@functools.cache
-def _frame(dtype: torch.dtype, shape: torch.Size) -> tuple[bytes, bytes, tuple[int, ...]]:
-    """The bytes of an archive before and after its values, and where the latter hold the values' CRC."""
-    torch.save(torch.zeros(shape, dtype=dtype, device="cpu"), stream := io.BytesIO())
-    archive = stream.getvalue()
-    values = find_values(archive)
-    head, tail = archive[: values.start], archive[values.stop :]
-    # A zip has the CRC 4 bytes after the values, and again in its directory, 30 bytes before the entry's name.
-    return head, tail, (4, tail.rindex(b"archive/data/0") - 30) if values else ()
-
-
-def _explain(error: BaseException) -> str:
-    if isinstance(error, ArcringError):
-        return str(error)
-    if isinstance(error, OSError):
-        return f"{error.strerror or error} on rank {dist.get_rank()}. Free some space, or check the disk."
-    return f"{error!r} on rank {dist.get_rank()}."
 
 
 class SaveRequest(NamedTuple):
@@ -206,17 +67,232 @@ class SaveRequest(NamedTuple):
     diverged: bool
 
 
+class Saver:
+    """Every rank builds one and calls it at the same points. Only rank 0 has a lease."""
+
+    def __init__(
+        self,
+        run_dir: Path | str,
+        lease: Lease | None,
+        *,
+        keep_last: int,
+        keep_every: int | None,
+        background: bool,
+        timeout: timedelta,
+        spared: Path | None = None,
+        trained_on: bytes = b"",
+    ) -> None:
+        """`spared` is a checkpoint that is never pruned."""
+        self._run_dir = Path(run_dir).resolve()
+        self._publisher = Publisher(self._run_dir, lease, keep_last, keep_every, spared, trained_on)
+        self._background = background
+        self._rank = dist.get_rank()
+        self._group: Any = dist.new_group(backend="gloo", timeout=timeout)
+        self._snapshot: Snapshot | None = None
+        self._thread: threading.Thread | None = None
+        self._failure: str | None = None
+
+    def save(
+        self,
+        tensors: dict[str, Tensor],
+        state: dict[str, Any],
+        *,
+        step: int,
+        epoch: int,
+        best: bool = False,
+        diverged: bool = False,
+    ) -> None:
+        """Wait for the previous save, and copy the tensors. They and `state` may change as soon as this returns.
+
+        If the weights have `diverged`, this save prunes no checkpoint from before they did.
+        """
+        self.wait()
+        with torch.no_grad():
+            if self._snapshot is None or self._snapshot.signature != _signature(tensors):
+                self._snapshot = None  # Free the old copies first.
+                self._snapshot = Snapshot(tensors)
+            self._snapshot.take(tensors)
+        content = json.dumps(state).encode() if self._rank == 0 else b""
+        request = SaveRequest(temporary(self._run_dir / "saving"), content, step, epoch, best, diverged)
+        self._thread = threading.Thread(target=self._run, args=(request,), name="arcring-save", daemon=True)
+        self._thread.start()
+        if not self._background:
+            self.wait()
+
+    @property
+    def failed(self) -> bool:
+        """Whether a save has failed and `wait` has not yet raised. Ranks may learn it a moment apart."""
+        return self._failure is not None
+
+    def wait(self) -> None:
+        """Return once the last save is published. If it failed on any rank, raise on all of them, once."""
+        if self._thread:
+            self._thread.join()
+        failure, self._thread, self._failure = self._failure, None, None
+        if failure:
+            raise ArcringError(failure)
+
+    def let_finish(self, seconds: float) -> None:
+        """Wait a limited time for the current save. This is for a failing job, whose other ranks may never answer."""
+        if self._thread:
+            self._thread.join(seconds)
+
+    def close(self) -> None:
+        try:
+            self.wait()
+        finally:
+            if self._group is not None and dist.is_initialized():
+                dist.destroy_process_group(self._group)
+            self._group = self._snapshot = None
+
+    def _run(self, request: SaveRequest) -> None:
+        """Errors travel between the ranks as text, so that every rank reports the same one."""
+        snapshot = self._snapshot
+        assert snapshot is not None
+        try:
+            partial = self._run_dir / self._broadcast(request.partial.name)
+            reports = [None] * dist.get_world_size() if self._rank == 0 else None
+            dist.gather_object(_attempt(snapshot.write, partial), reports, 0, self._group)
+            cause = self._broadcast(reports and _attempt(self._publish, request, snapshot, reports))
+        except Exception as error:
+            cause = f"a rank died or did not answer in time ({error})."
+        if cause:
+            self._snapshot = None  # The index may be missing, so every rank lists its shards again next time.
+            if self._rank == 0:
+                shutil.rmtree(request.partial, ignore_errors=True)  # The next start removes what is left.
+            self._failure = (
+                f"could not save step {request.step} in {self._run_dir}: {cause} "
+                "Earlier checkpoints are intact, and the same command resumes from the newest."
+            )
+
+    def _publish(self, request: SaveRequest, snapshot: "Snapshot", reports: list[Any]) -> None:
+        if failures := [report for report in reports if isinstance(report, str)]:
+            raise ArcringError(failures[0])
+        if any(report.signature != reports[0].signature for report in reports):
+            raise ArcringError("the ranks are saving different tensors.")
+        snapshot.index = snapshot.index or _index(reports)
+        files = {name: entry for report in reports for name, entry in report.files.items()}
+        self._publisher.publish(request, files | {METADATA: write_file(request.partial / METADATA, snapshot.index)})
+
+    def _broadcast(self, value: Any) -> Any:
+        box = [value]
+        dist.broadcast_object_list(box, 0, self._group)
+        return box[0]
+
+
+def _attempt(action: Callable[..., object], *arguments: object) -> object:
+    """The action's result, or a sentence that says why it failed."""
+    try:
+        return action(*arguments)
+    except ArcringError as error:
+        return str(error)
+    except OSError as error:
+        return f"{error.strerror or error} on rank {dist.get_rank()}. Free some space, or check the disk."
+    except Exception as error:
+        return f"{error!r} on rank {dist.get_rank()}."
+
+
+class _Report(NamedTuple):
+    """What a rank wrote. Only a snapshot's first report describes the tensors, since later ones would repeat it."""
+
+    files: Files
+    signature: list[tuple]
+    shards: list[tuple[str, int, torch.Size, _StorageInfo]]
+    """Each one's name, first row, shape and place in the file."""
+
+
+class Snapshot:
+    """CPU copies of this rank's shards. Later saves of the same tensors reuse them.
+
+    `dcp.async_save` copies tensor by tensor and plans each save anew, which pauses training many times as long.
+    """
+
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        self.signature = _signature(tensors)
+        self.index = b""  # On rank 0, the content of `.metadata`.
+        self._is_reported = False
+        # Rank 0 writes all that begins at row 0, so a tensor that is not sharded is stored once.
+        rows = {name: own_rows(tensor) for name, tensor in tensors.items()}
+        self._first_rows = {name: own.start for name, own in rows.items() if not dist.get_rank() or (own and own.start)}
+        shards = {name: local(tensors[name]) for name in self._first_rows}
+        self._devices = {shard.device for shard in shards.values() if shard.is_cuda}
+        self._copies = {
+            name: torch.empty(shard.shape, dtype=shard.dtype, device="cpu", pin_memory=shard.is_cuda)
+            for name, shard in shards.items()
+        }
+        self._values = {name: bytes_of(copy) for name, copy in self._copies.items()}
+
+    def take(self, tensors: dict[str, Tensor]) -> None:
+        if shards := [local(tensors[name]) for name in self._copies]:
+            torch._foreach_copy_(list(self._copies.values()), shards, non_blocking=True)
+        for device in self._devices:
+            torch.cuda.current_stream(device).synchronize()
+
+    def write(self, partial: Path) -> _Report:
+        partial.mkdir(parents=True, exist_ok=True)
+        path, files, shards, offset = partial / f"__{dist.get_rank()}_0.distcp", {}, [], 0
+        if self._copies:
+            with path.open("wb", buffering=1 << 20) as file:
+                for name, copy in self._copies.items():
+                    length = _write_archive(file, copy, self._values[name])
+                    shards.append((name, self._first_rows[name], copy.shape, _StorageInfo(path.name, offset, length)))
+                    offset += length
+            files[path.name] = flush_file(path)
+        was_reported, self._is_reported = self._is_reported, True
+        return _Report(files, [], []) if was_reported else _Report(files, self.signature, shards)
+
+
+def _signature(tensors: dict[str, Tensor]) -> list[tuple]:
+    return [(name, tensor.shape, tensor.dtype, type(tensor), tensor.is_cuda) for name, tensor in tensors.items()]
+
+
+def _index(reports: list[_Report]) -> bytes:
+    """The content of `.metadata`, from the first report of each rank."""
+    tensors = {
+        name: dcp.TensorStorageMetadata(dcp.TensorProperties(dtype), shape, [])
+        for name, shape, dtype, *_ in reports[0].signature
+    }
+    places = {}
+    for name, row, shape, place in (shard for report in reports for shard in report.shards):
+        offsets = torch.Size([row, *[0] * len(shape)][: len(shape)])
+        tensors[name].chunks.append(dcp.ChunkStorageMetadata(offsets, shape))
+        places[dcp.MetadataIndex(name, offsets)] = place
+    index = dcp.Metadata({**tensors}, {name: (name,) for name in tensors}, places, version="1.0.0")
+    return pickle.dumps(index)
+
+
+def _write_archive(file: BinaryIO, tensor: Tensor, values: memoryview) -> int:
+    """Write what `torch.save` would for a contiguous CPU tensor. Calling it for each tensor takes most of a save."""
+    head, blank_tail, crc_places = _frame(tensor.dtype, tensor.shape)
+    tail, crc = bytearray(blank_tail), zlib.crc32(values)
+    for place in crc_places:
+        struct.pack_into("<I", tail, place, crc)
+    return file.write(head) + file.write(values) + file.write(tail)
+
+
+@functools.cache
+def _frame(dtype: torch.dtype, shape: torch.Size) -> tuple[bytes, bytes, tuple[int, ...]]:
+    """The bytes of an archive before and after its values, and the places in the second part that hold their CRC."""
+    torch.save(torch.zeros(shape, dtype=dtype, device="cpu"), stream := io.BytesIO())
+    archive = stream.getvalue()
+    values = find_values(archive)
+    head, tail = archive[: values.start], archive[values.stop :]
+    # A zip has the CRC 4 bytes after the values, and again in its directory, 30 bytes before the entry's name.
+    return head, tail, (4, tail.rindex(b"archive/data/0") - 30) if values else ()
+
+
 @dataclass(frozen=True)
 class Publisher:
+    """Rank 0's part of a save."""
+
     run_dir: Path
     lease: Lease | None
     keep_last: int
     keep_every: int | None
-    spared: Path | None = None
-    """A checkpoint that is never pruned."""
-    trained_on: bytes = b""
-    _manifests: dict[str, Manifest | None] = field(default_factory=dict)
-    """By name, so that a save reads no kept checkpoint again. None for a folder that is not ours to prune."""
+    spared: Path | None
+    trained_on: bytes
+    _manifests: dict[Path, Manifest | None] = field(default_factory=dict)
+    """Those already read, so that a save does not read every kept checkpoint again."""
 
     def publish(self, request: SaveRequest, files: Files) -> None:
         partial = request.partial
@@ -244,37 +320,40 @@ class Publisher:
             self.lease.check()
 
     def _prune(self, run_id: str | None, diverged: bool) -> None:
-        names = folder.numbered_names(self.run_dir)
-        for name in set(names) - self._manifests.keys():
-            self._manifests[name] = self._own_manifest(name, run_id)
-        for name in self._manifests.keys() - set(names):
-            del self._manifests[name]
-        ours = [(name, manifest) for name in names if (manifest := self._manifests[name])]
+        paths = folder.numbered(self.run_dir)
+        self._manifests.update({path: _own_manifest(path, run_id) for path in paths if path not in self._manifests})
+        ours = [(path, manifest) for path in paths if (manifest := self._manifests[path])]
         linked = [folder.link_target(self.run_dir, name) for name in (BEST, *folder.earlier_best_links(self.run_dir))]
         # A step is saved before it is measured, and again if it proves the best. The second save replaces the first.
         replaced = [old for (_, new), old in pairwise(ours) if new.get("best") and new["step"] == old[1]["step"]]
         ours = [each for each in ours if each not in replaced]
-        for name, manifest in replaced + (ours[max(self.keep_last, 1) :] if self.keep_last >= 0 else []):
-            if not _may_prune(name, manifest, diverged) or (path := self.run_dir / name) in (*linked, self.spared):
-                continue
-            if self._own_manifest(name, run_id):  # A user may have put another in its place meanwhile.
+        for path, manifest in replaced + (ours[max(self.keep_last, 1) :] if self.keep_last >= 0 else []):
+            # The manifest is read again, since a user may have put another checkpoint in this place meanwhile.
+            if (
+                _may_prune(path, manifest, diverged)
+                and path not in (*linked, self.spared)
+                and _own_manifest(path, run_id)
+            ):
                 self._remove(path, manifest)
-
-    def _own_manifest(self, name: str, run_id: str | None) -> Manifest | None:
-        try:
-            return read_manifest(self.run_dir / name) if run_id_of(self.run_dir / name) == run_id else None
-        except ArcringError:
-            return None  # Another program's, or damaged. The next start reports it.
 
     def _remove(self, path: Path, manifest: Manifest) -> None:
         self._check_lease()
+        del self._manifests[path]
         try:
             _rescue_additions(path, manifest)
             folder.remove(path)
         except FileNotFoundError:
-            pass  # Some clusters prune too.
+            pass  # Some clusters prune checkpoints themselves.
         except OSError as error:
             log.warning("Could not prune %s: %s.", path, error)
+
+
+def _own_manifest(path: Path, run_id: str | None) -> Manifest | None:
+    """None if the checkpoint is damaged, or is another run's or another program's. The next start reports those."""
+    try:
+        return read_manifest(path) if run_id_of(path) == run_id else None
+    except ArcringError:
+        return None
 
 
 def _rescue_additions(checkpoint: Path, manifest: Manifest) -> None:
@@ -291,11 +370,11 @@ def _rescue_additions(checkpoint: Path, manifest: Manifest) -> None:
         log.warning("%s is pruned. What was added to it is kept in %s: %s.", checkpoint, destination, ", ".join(names))
 
 
-def _may_prune(name: str, manifest: Manifest, diverged: bool) -> bool:
+def _may_prune(path: Path, manifest: Manifest, diverged: bool) -> bool:
     """A `_force` folder is pruned only if it was kept just for being the best. Users add the suffix to keep one."""
     if diverged and not manifest.get("diverged"):
         return False  # The run may have to go back to it.
-    return not name.endswith(FORCE) or bool(manifest.get("best") and not manifest.get("periodic"))
+    return not path.name.endswith(FORCE) or bool(manifest.get("best") and not manifest.get("periodic"))
 
 
 def _await_files(partial: Path, files: Files) -> None:

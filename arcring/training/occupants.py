@@ -45,7 +45,7 @@ def require_vacant(run_dir: Path, launch: LaunchSettings) -> None:
             raise UserError(f"the run would overwrite {path}, which it reads as --config. Choose another --out-dir.")
     locks = [path.name for path in run_dir.glob(".lock.*") if re.fullmatch(r"\.lock\.[0-9]+", path.name)]
     # A file named `best` is in the way only of a run that has kept a best checkpoint, or is about to.
-    has_best = any(name.endswith(folder.FORCE) for name in folder.numbered_names(run_dir))
+    has_best = any(path.name.endswith(folder.FORCE) for path in folder.numbered(run_dir))
     best = run_dir / folder.BEST
     links = [name for name in folder.LINKS if name != folder.BEST or has_best or best.is_symlink() or best.is_dir()]
     _refuse(run_dir, {**KEYS, **dict.fromkeys(locks, LOCK_KEYS), STOP_FILE: None}, links)

@@ -57,8 +57,8 @@ def test_we_and_torch_load_at_any_world_size(tmp_path):
 
 
 def save_while_training_goes_on(run_dir):
-    gate, write_data = threading.Event(), writing.Writer.write_data
-    writing.Writer.write_data = lambda *arguments: gate.wait() and write_data(*arguments)
+    gate, write = threading.Event(), writing.Snapshot.write
+    writing.Snapshot.write = lambda *arguments: gate.wait() and write(*arguments)
     saver = make_saver(run_dir)
     tensors, state = sharded_state(1), {"progress": {"step": 1 + dist.get_rank()}}
     saver.save(tensors, state, step=1, epoch=0)
