@@ -13,7 +13,7 @@ _MODULES = {
     "Solver": "arcring.inference.solver",
     "Tokenizer": "arcring.models.grid.tokenizer",
     "Transformer": "arcring.models.grid.transformer",
-    "fit": "arcring.training.fit",
+    "fit": "arcring.training.job",
 }
 
 

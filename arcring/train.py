@@ -27,8 +27,6 @@ def _run(argv: Sequence[str], stop_signal: StopSignal) -> None:
     request = Request.parse(argv, quiet=not is_main_process())
     if request.launch.json:  # Standard output holds the JSON alone.
         logging.getLogger("arcring").setLevel(max(logging.WARNING, logging.getLogger("arcring").level))
-    if request.launch.dry_run:
-        stop_signal.stop_catching()
     with phase("import torch"):
         from arcring.training.job import run_job
     run_job(request, stop_signal)

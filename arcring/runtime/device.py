@@ -10,7 +10,6 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -47,22 +46,17 @@ def choose_device(wanted: str, local_rank: int = 0, node_size: int = 1) -> torch
 
 
 def _unusable_gpu() -> str | None:
-    """Where torch finds no GPU: the cause and remedy, if the machine has one that the user has not hidden."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles") or not (gpu := _describe_gpu()):
-        return None
-    if torch.version.cuda is None:
-        cause = "it was built without CUDA"
-    else:
-        cause = f"it was built for CUDA {torch.version.cuda}, and the driver is too old for that or does not work"
-    return f"torch {torch.__version__} cannot use this machine's GPU ({gpu}): {cause}. {GET_TORCH}."
-
-
-def _describe_gpu() -> str | None:
+    """Why torch finds no GPU, and the remedy. None if the machine has none, or the user has hidden it."""
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-    with suppress(OSError, subprocess.SubprocessError):
-        if lines := subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout.splitlines():
-            return lines[0].replace(", ", ", driver ", 1)
-    return next(map(str, Path("/dev").glob("nvidia[0-9]*")), None)
+    with suppress(OSError, subprocess.SubprocessError, IndexError):
+        if os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1", "NoDevFiles"):
+            gpu = subprocess.check_output(query, text=True, timeout=10, stderr=subprocess.DEVNULL).splitlines()[0]
+            cause = f"for CUDA {torch.version.cuda}, and the driver is too old for that or does not work"
+            return (
+                f"torch {torch.__version__} cannot use this machine's GPU ({gpu.replace(', ', ', driver ', 1)}): "
+                f"it was built {cause if torch.version.cuda else 'without CUDA'}. {GET_TORCH}."
+            )
+    return None
 
 
 def _require_kernels(index: int) -> None:
@@ -92,7 +86,7 @@ def configure_arithmetic(settings: SpeedSettings, device: torch.device) -> None:
         if settings.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
-    # Tiny attention weights and moments become denormal, and a CPU is slow at those. Offload puts the moments there.
+    # A CPU is slow at denormal numbers, which attention weights and the optimizer's moments can become.
     torch.set_flush_denormal(True)
     _keep_freed_memory()
 
@@ -103,12 +97,12 @@ def _keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)
-        libc.mallopt(M_TOP_PAD, 64 << 20)  # Only this keeps the heaps of other threads than the main one.
+        libc.mallopt(M_TOP_PAD, 64 << 20)  # The two above do not keep the heaps of other threads.
 
 
 @contextmanager
 def preserved_process() -> Iterator[None]:
-    """Random generators are left to `run_job`, which knows the device. The denormal mode belongs to a thread."""
+    """Put back what a job changes in its process, except the random generators, which `run_job` puts back."""
     with ExitStack() as stack:
         stack.callback(gc.collect)  # A sharded model is full of cycles, and holds memory and sockets until they go.
         stack.callback(_restore_environment, dict(os.environ))
@@ -128,7 +122,7 @@ def preserved_arithmetic() -> Iterator[None]:
         if "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
             stack.callback(os.environ.pop, "CUBLAS_WORKSPACE_CONFIG", None)
         stack.callback(_restore_determinism, *_determinism())
-        # torch has an old switch for TF32, which also sets the new ones, and cannot be read once they disagree with it.
+        # torch has an old and a new switch for TF32. Reading the old one raises if the two disagree.
         for backend in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
             stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
         with suppress(RuntimeError):

@@ -2,16 +2,17 @@
 
 import os
 import re
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from arcring.errors import ArcringError, describe_os_error
 from arcring.runtime.network import interfaces
 
-SHARED_MEMORY = "/dev/shm"
-ENOUGH_SHARED_MEMORY = 1 << 30
-MORE_SHARED_MEMORY = "Enlarge it: --shm-size 16g in Docker, or an emptyDir of medium Memory in Kubernetes."
+MORE_SHARED_MEMORY = (
+    "NCCL may need a /dev/shm of 1 GiB or more: use --shm-size 16g in Docker, or an emptyDir of medium Memory in "
+    "Kubernetes."
+)
+NCCL_ADVICE = f"{MORE_SHARED_MEMORY} NCCL_DEBUG=INFO shows more."
 
 
 def explain(error: BaseException) -> ArcringError | None:
@@ -24,12 +25,10 @@ def explain(error: BaseException) -> ArcringError | None:
         return ArcringError(
             f"out of memory ({error}). Set --token-budget or --recompute, or use more ranks or a smaller model."
         )
-    if _lacks_shared_memory(error):
-        return ArcringError(f"out of shared memory ({_detail(error)}). {_shared_memory()} {MORE_SHARED_MEMORY}")
     if not _is_communication(error):
         return None
-    if re.search("ncclUnhandledCudaError|ncclInvalid", str(error)):
-        return ArcringError(f"NCCL failed on this rank ({_detail(error)}). NCCL_DEBUG=INFO shows more.")
+    if re.search("ncclUnhandledCudaError|ncclInvalid|/dev/shm", str(error)):
+        return ArcringError(f"NCCL failed on this rank ({_detail(error)}). {NCCL_ADVICE}")
     return ArcringError(
         f"another rank has died, or has not answered within --timeout ({_detail(error)}). "
         "Run the same command again to resume."
@@ -38,57 +37,29 @@ def explain(error: BaseException) -> ArcringError | None:
 
 @contextmanager
 def first_contact() -> Iterator[None]:
-    """Around a group's first exchange. A failure there comes from the cluster's set-up, so a restart would not help."""
+    """Explain a failure of a group's first exchange. Its cause is the cluster's set-up, so no restart would help."""
     try:
         yield
     except RuntimeError as error:
         if not _is_communication(error):
             raise
-        advice = _network_advice("NCCL" if "nccl" in str(error).lower() else "GLOO")
-        if _lacks_shared_memory(error):
-            advice = f"{_shared_memory()} {MORE_SHARED_MEMORY}"
-        raise ArcringError(f"the ranks never connected ({_detail(error)}). {advice}") from error
-
-
-def small_shared_memory() -> str | None:
-    """What to say if /dev/shm is as small as containers make it by default."""
-    with suppress(OSError):
-        if shutil.disk_usage(SHARED_MEMORY).total < ENOUGH_SHARED_MEMORY:
-            return f"{_shared_memory()} NCCL may need more. {MORE_SHARED_MEMORY}"
-    return None
-
-
-def _network_advice(library: str) -> str:
-    variable = f"{library}_SOCKET_IFNAME"
-    advice = (
-        f"Check that {variable} (here {os.environ.get(variable) or 'unset'}) names the network interface that leads "
-        f"to the other nodes (here one of {', '.join(interfaces())}), and that no firewall is between them."
-    )
-    return f"{advice} {small_shared_memory() or 'NCCL_DEBUG=INFO shows more.'}" if library == "NCCL" else advice
-
-
-def _shared_memory() -> str:
-    try:
-        total, _, free = shutil.disk_usage(SHARED_MEMORY)
-    except OSError:
-        return f"There is no {SHARED_MEMORY}."
-    return f"{SHARED_MEMORY} holds {total >> 20:,} MiB, of which {free >> 20:,} are free."
+        is_nccl = "nccl" in str(error).lower()
+        variable = "NCCL_SOCKET_IFNAME" if is_nccl else "GLOO_SOCKET_IFNAME"
+        raise ArcringError(
+            f"the ranks never connected ({_detail(error)}). Check that {variable} (here "
+            f"{os.environ.get(variable) or 'unset'}) names the network interface that leads to the other nodes (one of "
+            f"{', '.join(interfaces())}), and that no firewall is between them.{f' {NCCL_ADVICE}' * is_nccl}"
+        ) from error
 
 
 def _kinds(error: BaseException) -> set[str]:
-    """By name, since a program may fail before it has imported torch."""
+    """The names of the error's classes. Names are compared since torch may not have been imported yet."""
     return {kind.__name__ for kind in type(error).__mro__}
 
 
 def _is_communication(error: BaseException) -> bool:
     from_library = re.search("gloo/transport|Gloo connectFullMesh|NCCL [Ee]rror", str(error))
     return "DistError" in _kinds(error) or (isinstance(error, RuntimeError) and bool(from_library))
-
-
-def _lacks_shared_memory(error: BaseException) -> bool:
-    """In the words of NCCL, and of torch for a data worker's tensors."""
-    signs = r"/dev/shm/nccl|shared memory segment|shared memory ?\(?shm|your shared memory limit|file </torch_"
-    return isinstance(error, RuntimeError) and bool(re.search(signs, str(error)))
 
 
 def _detail(error: BaseException) -> str:

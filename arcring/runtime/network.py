@@ -48,7 +48,7 @@ class Route(NamedTuple):
 
 
 def route_to(host: str) -> Route:
-    """Both ends are empty if the name is unknown or has no route."""
+    """The addresses at both ends of a connection to `host`. They are empty if it is unknown or unreachable."""
     with suppress(OSError, UnicodeError):
         for family, kind, _, _, address in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
             with suppress(OSError), socket.socket(family, kind) as probe:
@@ -107,7 +107,7 @@ def choose_gloo_interface(routes: list[Route], rank: int) -> None:
         return
     by_name = route_to(socket.gethostname())
     if not by_name.source or is_loopback(by_name.source) or by_name.leaves_host:
-        # The host of the rendezvous may reach that over loopback, so it takes the route to another host.
+        # The host that runs the rendezvous may reach it over loopback, and then uses its route to another host.
         route = routes[rank] if routes[rank].leaves_host else route_to(remote)
         if route.source and (interface := interface_of(route.source)):
             os.environ["GLOO_SOCKET_IFNAME"] = interface
@@ -128,18 +128,18 @@ class Watchdog:
         self._reporting = threading.Lock()
 
     def serve(self, store: "Store", needed: int) -> None:
-        """On the first process. A loss counts if it leaves fewer than `needed` processes."""
+        """Called by the first process. A loss counts if it leaves fewer than `needed` processes."""
         dual = socket.has_dualstack_ipv6()
         listener = socket.create_server(
             ("", 0), family=socket.AF_INET6 if dual else socket.AF_INET, backlog=4096, dualstack_ipv6=dual
         )
-        self._sockets.add(listener)  # It stands for this process in the count.
+        self._sockets.add(listener)  # This makes the number of sockets that of the live processes.
         self._needed, token = needed, uuid.uuid4().hex
         store.set("watchdog", f"{listener.getsockname()[1]} {token}")
         threading.Thread(target=self._accept, args=(listener, token.encode()), daemon=True).start()
 
     def connect(self, store: "Store", host: str) -> None:
-        """On each of the others."""
+        """Called by each of the other processes."""
         port, token = store.get("watchdog").split()
         connection = socket.create_connection((host, int(port)), SILENT_SECONDS)
         connection.settimeout(None)
@@ -193,20 +193,20 @@ class Watchdog:
 
 
 def own_address(master: str) -> str:
-    """Empty if the route says nothing, which leaves torchrun with the host's name."""
+    """This node's address on the route to `master`. If it is empty, torchrun uses the host's name."""
     address = "" if is_loopback(master) else route_to(master).source
     # A name that leads to loopback is this host's own, and is how the others know it.
     return master if is_loopback(address) else address
 
 
 def watch(torchrun: int, master: str, port: int, is_master: bool, least_nodes: int) -> None:
-    """Lives as long as torchrun, which by itself waits up to ten minutes for a node that has gone."""
+    """End torchrun once a node is lost, for which it would wait ten minutes. This process ends when torchrun does."""
 
     def end(cause: str) -> None:
         print(f"multinode.sh: lost a node, so this one ends too: {cause}.", file=sys.stderr, flush=True)
         with suppress(ProcessLookupError):
             os.kill(torchrun, signal.SIGTERM)
-            time.sleep(SECONDS_BEFORE_KILL)  # It takes no signal while it waits on a dead link.
+            time.sleep(SECONDS_BEFORE_KILL)  # torchrun ignores SIGTERM while it waits on a dead link.
             os.kill(torchrun, signal.SIGKILL)
 
     def start() -> None:

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from arcring.errors import UserError
 from arcring.runtime.failures import explain
-from arcring.runtime.stopping import WORK_THREAD, StopSignal, die_with_launcher
+from arcring.runtime.stopping import WORK_THREAD, StopSignal, die_with_parent
 
 SECONDS_FOR_MAIN_TO_REPORT = 4.0
 
@@ -28,7 +28,8 @@ def run_program(body: Callable[[StopSignal], None]) -> None:
     stop_signal = StopSignal(on_lost_rank=_exit_for_lost_rank)
     stop_signal.catch_signals()
     stop_signal.listen_in_all_threads()
-    die_with_launcher()
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # A rank would otherwise go on running when torchrun dies.
+        die_with_parent()
     try:
         body(stop_signal)
     except SystemExit as exit_:  # The flag parser has printed its message, on rank 0.
@@ -66,7 +67,7 @@ def _exit_for_lost_rank(cause: str) -> None:
 
 
 def _another_reports(stop_signal: StopSignal) -> bool:
-    """Give rank 0, and then this node's first rank, time to report the same error. torchrun then signals the rest."""
+    """Wait for rank 0 or this node's first rank to print the error and exit, which torchrun tells us by a signal."""
     deadline = time.monotonic() + SECONDS_FOR_MAIN_TO_REPORT * (1 if _leads_node() else 2)
     while not is_main_process() and time.monotonic() < deadline:
         if stop_signal.signalled:

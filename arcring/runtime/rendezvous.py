@@ -59,15 +59,12 @@ def init_process_group(
     # Offloaded gradients are CPU tensors, so a CUDA job needs gloo too.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     connect = partial(dist.init_process_group, backend, store=store, rank=rank, world_size=size, timeout=timeout)
-    if several_hosts:
-        # All ranks are here, so this is quick. On an interface that leads nowhere gloo would wait several timeouts.
-        connecting, seconds = Background(connect), SECONDS_TO_CONNECT + size / 10
-        connecting.join(seconds)
-        if connecting.is_alive():
-            raise dist.DistNetworkError(f"gloo had not reached all ranks after {seconds:.0f} seconds")
-        connecting.result()
-    else:
-        connect()
+    # All ranks are here, so connecting is quick. On an interface that leads nowhere gloo would wait several timeouts.
+    connecting, seconds = Background(connect), SECONDS_TO_CONNECT + size / 10
+    connecting.join(seconds if several_hosts else None)
+    if connecting.is_alive():
+        raise dist.DistNetworkError(f"gloo had not reached all ranks after {seconds:.0f} seconds")
+    connecting.result()
     stack.callback(dist.destroy_process_group)
     return device
 
@@ -90,7 +87,7 @@ class Member:
 
     host: str
     route: tuple[str, str]
-    """To the rendezvous."""
+    """The rank's route to the rendezvous."""
     gloo_interface: str | None
     device: str
     failure: str | None
@@ -108,7 +105,7 @@ def meet(
     member = Member(socket.gethostname(), route_to(host), os.environ.get("GLOO_SOCKET_IFNAME"), device, failure)
     attempt = _wait_for_ranks(dist.PrefixStore("arcring", store), member, size, timeout, stop_signal)
     entries = store.multi_get([f"arcring/member/{attempt}/{rank}" for rank in range(size)])
-    # The store ends with rank 0's node, so that must not fail before the others have read the reason.
+    # The store lives on rank 0's node, so rank 0 must not exit with an error before the others have read its cause.
     store.set(f"arcring/read/{attempt}/{os.environ['RANK']}", "")
     if os.environ["RANK"] == "0":
         store.wait([f"arcring/read/{attempt}/{rank}" for rank in range(size)], timedelta(seconds=SECONDS_TO_REPORT))
@@ -135,7 +132,7 @@ def require_agreement(members: list[Member]) -> None:
 
 
 def report_failure(message: str) -> None:
-    """For a rank that fails before it has met the others, which would wait for it until --timeout."""
+    """Tell the other ranks that this one cannot start. They would otherwise wait for it until --timeout."""
     with suppress(ArcringError, RuntimeError):
         meet("", timedelta(seconds=SECONDS_TO_REPORT), None, message)
 
@@ -146,8 +143,8 @@ def has_tried_to_meet() -> bool:
 
 @functools.cache
 def _connect(host: str, port: int, timeout: timedelta) -> dist.Store:
-    """Kept for the process's next job: a rank could otherwise reach a store that rank 0 is about to close."""
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # Then it is up, and torch would retry in vain.
+    """The store is kept for the next job, in which a rank could otherwise reach one that rank 0 is about to close."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # torchrun's store is up, so retrying is no use.
         try:
             socket.create_connection((host, port), SECONDS_TO_REACH_TORCHRUN).close()
         except OSError as error:
@@ -173,7 +170,7 @@ def _wait_for_ranks(
     store.append("callers", f"{name} ")  # type: ignore[attr-defined]  # torch's stubs lack it.
     deadline = time.monotonic() + timeout.total_seconds()
     while True:
-        # Read before the count, since a rank that has seen it complete may already be calling for its next job.
+        # This is read before the count below. Once that is complete, new callers may belong to the next job.
         callers = set(store.get("callers").decode().split()) if rank == 0 else set()
         if attempt is None and store.check([f"answer/{name}"]):
             attempt = store.get(f"answer/{name}").decode()

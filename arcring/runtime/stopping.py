@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from enum import IntEnum
 from pathlib import Path
 from types import FrameType
@@ -91,19 +91,11 @@ class StopSignal:
                 signal.signal(number, self._on_signal)
 
     def listen_in_all_threads(self) -> None:
-        """Python runs handlers only in the main thread, which may be waiting. It writes to this pipe at once."""
+        """Python runs handlers only once the main thread is free, but it writes each signal to this pipe at once."""
         self._wakeups, writer = os.pipe()
         for end in (self._wakeups, writer):
             os.set_blocking(end, False)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-
-    def stop_catching(self) -> None:
-        """For work that has nothing to save: from now on a signal ends the process, as does one already caught."""
-        for number in SIGNALS:
-            if signal.getsignal(number) == self._on_signal:
-                signal.signal(number, signal.SIG_DFL)
-        if self.signalled:
-            signal.raise_signal(signal.SIGTERM)
 
     def _on_signal(self, number: int, _frame: FrameType | None) -> None:
         self.signalled = max(self.signalled, SIGNALS[signal.Signals(number)])
@@ -113,7 +105,7 @@ class StopSignal:
         return time.monotonic() - self.started
 
     def reason(self, ahead: float = 0.0) -> Reason:
-        """`ahead` is the time until the next chance to stop."""
+        """`ahead` is the number of seconds until the caller's next chance to stop."""
         if self._wakeups is not None:
             with suppress(BlockingIOError):
                 for number in SIGNALS.keys() & os.read(self._wakeups, 256):
@@ -127,7 +119,7 @@ class StopSignal:
 
 
 def _age_of_torchrun() -> float:
-    """Seconds since the torchrun that started this worker began, if any: its start and restarts are wall time too."""
+    """Seconds from the start of torchrun to that of this rank, which count towards the time limit. Else 0."""
     parent = Path(f"/proc/{os.getppid()}")
     try:
         words = (parent / "cmdline").read_bytes().split(b"\0")
@@ -139,17 +131,11 @@ def _age_of_torchrun() -> float:
     return max(0, ours - its) / os.sysconf("SC_CLK_TCK")
 
 
-def die_with_launcher() -> None:
-    """A rank would otherwise go on running when torchrun dies."""
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        die_with_parent()
-
-
 def die_with_parent() -> None:
     if sys.platform == "linux":
         parent = os.getppid()
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != parent:
+        if os.getppid() != parent:  # It died just before that call.
             os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -159,7 +145,7 @@ class Background(threading.Thread, Generic[T]):
     def __init__(self, action: Callable[[], T], name: str | None = None) -> None:
         super().__init__(name=name, daemon=True)
         self._action = action
-        self._variables = contextvars.copy_context()  # torch keeps the compiler's settings in these.
+        self._variables = contextvars.copy_context()  # torch keeps the compiler's settings in context variables.
         self._outcome: Future[T] = Future()
         self.start()
 
@@ -202,7 +188,7 @@ class Watcher:
         self._ended, self._is_last_round, self._has_stopped = threading.Event(), False, False
         self._worker: int | None = None
         self._worker_lock = threading.Lock()
-        self._section_lock, self._sections = threading.RLock(), 0
+        self._section_lock, self._passed_sections, self._open_sections = threading.RLock(), 0, 0
 
     def run(self, work: Callable[[], T]) -> T:
         """Collective. Do `work` in this thread. All ranks return their results, or all raise."""
@@ -213,7 +199,7 @@ class Watcher:
         return cast(T, watching.result())
 
     def run_in_thread(self, work: Callable[[], T], rescue: Callable[[], None] = lambda: None) -> T:
-        """As `run`, but it can raise while `work` is still inside a long call. Signals are caught meanwhile.
+        """Like `run`, but `work` gets a new thread, so this one can raise while `work` is inside a long call.
 
         If a stop abandons the work, all ranks first call `rescue`, while none is in an `uninterrupted` section.
         """
@@ -230,7 +216,7 @@ class Watcher:
                 self.thread.join()
 
     def check_cancel(self) -> None:
-        """For work that does not communicate, and so can leave before the other ranks do."""
+        """Raise `Stopped` on this rank alone. That is safe only in work that does not communicate."""
         if reason := self.reason or self.stop_signal.reason():
             raise Stopped(reason)
 
@@ -240,8 +226,10 @@ class Watcher:
         with self._section_lock:
             if self.abandoned:
                 raise SystemExit
-            self._sections += 1
-            yield
+            self._open_sections += 1
+            yield  # A section that raises stays open, so that what it has half changed is never rescued.
+            self._open_sections -= 1
+            self._passed_sections += 1
 
     def _do(self, work: Callable[[], object]) -> None:
         try:
@@ -256,24 +244,22 @@ class Watcher:
         self._ended.set()
 
     def _watch(self, rescue: Callable[[], None] = lambda: None) -> object:
-        deadline, paused, complete = math.inf, False, False
-        try:
-            while not complete:
-                self._ended.wait(SECONDS_BETWEEN_ROUNDS)
-                paused = time.monotonic() >= deadline and self._section_lock.acquire(blocking=False)
-                complete = self._round(paused, rescue)
-                if paused:
-                    paused = False
-                    self._section_lock.release()
-                if self.reason:
-                    # The time limit has been brought forward only by the time to save and exit.
-                    grace = min(self._grace, 1.0) if self.reason == Reason.TIME_LIMIT else self._grace
-                    deadline = min(deadline, time.monotonic() + grace)
-        except BaseException:
-            self._abandon()
-            if paused:
-                self._section_lock.release()
-            raise
+        deadline, complete = math.inf, False
+        while not complete:
+            with ExitStack() as stack:
+                try:
+                    self._ended.wait(SECONDS_BETWEEN_ROUNDS)
+                    # Holding the lock keeps the work out of its next section until the round is over.
+                    if paused := time.monotonic() >= deadline and self._section_lock.acquire(blocking=False):
+                        stack.callback(self._section_lock.release)
+                    complete = self._round(paused and not self._open_sections, rescue)
+                except BaseException:
+                    self._abandon()
+                    raise
+            if self.reason:
+                # The time limit has been brought forward only by the time to save and exit, so it allows less.
+                grace = min(self._grace, 1.0) if self.reason == Reason.TIME_LIMIT else self._grace
+                deadline = min(deadline, time.monotonic() + grace)
         if self._has_stopped:
             raise Stopped(self.reason)
         return self._result
@@ -284,7 +270,7 @@ class Watcher:
         error = self._report_error or (self._error if ended else None)
         stop = error.reason if isinstance(error, Stopped) else Reason.NONE
         ours = [ended, error is not None and not stop, stop, self.stop_signal.reason(), self.done]
-        ours.append(self._sections if paused else -1)
+        ours.append(self._passed_sections if paused else -1)
         all_ended, failed, stops, reasons, done, sections = self.world.gather_numbers(ours)
         if any(failed):
             self._raise_failure(None if stop else error)
@@ -293,7 +279,7 @@ class Watcher:
         if self._is_last_round:
             return True
         self._tell(sum(done))
-        self._is_last_round = all(all_ended)  # One more round carries an error of that report.
+        self._is_last_round = all(all_ended)  # One more round follows, in case that last report has raised.
         if not self._is_last_round and min(sections) == max(sections) >= 0:
             rescue()
             raise Stopped(self.reason)
@@ -315,7 +301,7 @@ class Watcher:
     def _abandon(self) -> None:
         self.abandoned = True
         with self._worker_lock:
-            if self._worker is not None:  # SystemExit passes `except Exception`, and ends a thread in silence.
+            if self._worker is not None:  # `except Exception` does not catch SystemExit, and it prints nothing.
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._worker), ctypes.py_object(SystemExit))
 
 

@@ -33,7 +33,7 @@ def map_in_workers(
             while idle and waiting:
                 worker = idle.pop()
                 busy[worker] = waiting.pop()
-                with suppress(ConnectionError):  # Receiving from it will fail too.
+                with suppress(ConnectionError):  # A dead worker is reported by `_receive`.
                     worker.send((function, busy[worker]))
             check_cancel()
             ready = wait(list(busy), SECONDS_BETWEEN_CHECKS)
@@ -44,10 +44,10 @@ def map_in_workers(
 
 def _start(stack: ExitStack) -> Connection:
     ours, theirs = Pipe()
-    path = os.pathsep.join(entry for entry in sys.path if isinstance(entry, str))  # Imports ignore the others too.
+    path = os.pathsep.join(entry for entry in sys.path if isinstance(entry, str))  # Python ignores other entries too.
     environment = {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}
     environment |= {f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS")}
-    # A worker inherits blocked signals, so one that goes to the whole job leaves it until the rank has stopped.
+    # The worker inherits this mask, so a signal to the whole job does not kill it before the rank has stopped.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     try:
         process = subprocess.Popen(

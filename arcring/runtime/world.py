@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -17,7 +18,7 @@ from torch.distributed.tensor import DTensor
 
 from arcring.attention.exchange import warm_up
 from arcring.errors import ArcringError, UserError, describe_os_error
-from arcring.runtime.failures import first_contact, small_shared_memory
+from arcring.runtime.failures import MORE_SHARED_MEMORY, first_contact
 from arcring.runtime.rendezvous import device_in_callers_group, init_process_group
 from arcring.runtime.stopping import Background, Reason, Stopped, StopSignal, Watcher
 
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
+SHARED_MEMORY = Path("/dev/shm")
 LONGEST_TIMEOUT = 2e6
 """Seconds. torch counts milliseconds in 32 bits, and hangs on more."""
 UNUSED_TAG = 1 << 30
@@ -34,7 +36,7 @@ SECONDS_TO_ABORT = 3.0
 
 @dataclass(frozen=True)
 class World:
-    """A world of one rank needs no process group."""
+    """All ranks of a job, as one of them sees them. The default is a single rank, which needs no process group."""
 
     device: torch.device
     rank: int = 0
@@ -65,18 +67,14 @@ class World:
     def gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
         """For each of `numbers`, every rank's value. This takes one exchange, and pickles nothing."""
         if self.size == 1:
-            return [[number] for number in numbers]
+            return [[int(number)] for number in numbers]
         values = torch.zeros(len(numbers), self.size, dtype=torch.int64)
         values[:, self.rank] = torch.tensor(numbers)
         return add_up(values, self).tolist()
 
     def largest(self, *numbers: int) -> list[int]:
         """The largest of each number over the ranks."""
-        if self.size == 1:
-            return list(numbers)
-        values = torch.tensor(numbers)
-        dist.all_reduce(values, dist.ReduceOp.MAX, group=self.control)
-        return values.tolist()
+        return [max(values) for values in self.gather_numbers(numbers)]
 
     def stop_if_asked(self, stop_signal: StopSignal) -> None:
         """Raise Stopped on every rank if any has a reason to stop."""
@@ -91,11 +89,16 @@ class World:
         return result
 
     def on_all_unless_stopped(self, action: Callable[[], T], stop_signal: StopSignal | None) -> T:
-        """As `on_all`, for a long action that does not communicate, and that a stop may abandon at once."""
+        """Like `on_all`, for a long action that does not communicate. It has no timeout, and a stop abandons it."""
         return Watcher(self, stop_signal, grace=0).run_in_thread(action)
 
+    def on_main_unless_stopped(self, action: Callable[[], T], stop_signal: StopSignal | None) -> T:
+        """The same for `on_main`."""
+        results = self.on_all_unless_stopped(lambda: [action()] if self.is_main else [], stop_signal)
+        return self.on_main(results.pop)
+
     def prepare_thread(self) -> None:
-        """The current GPU and the number of threads for matrix products belong to a thread."""
+        """Call this in a new thread, which inherits neither the current GPU nor torch's number of threads."""
         torch.init_num_threads()
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
@@ -129,7 +132,7 @@ def join_world(
     size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     node_size = min(size, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
     torch.set_num_threads(threads or default_threads(node_size))
-    torch.set_flush_denormal(True)  # Reading weights starts torch's threads, and they keep the mode that they began in.
+    torch.set_flush_denormal(True)  # It must be set early, since torch's threads keep the mode that they began in.
     limit = timedelta(seconds=min(timeout, LONGEST_TIMEOUT))
     cleanup = ExitStack()
     with first_contact():
@@ -140,12 +143,12 @@ def join_world(
         control = dist.new_group(backend="gloo", timeout=limit)
         group = dist.new_group(timeout=limit)
         if chosen.type == "cuda" and size > 1:
-            if node_size > 1 and (warning := small_shared_memory()):
-                logger.warning("%s", warning)
+            if node_size > 1 and SHARED_MEMORY.is_dir() and (total := shutil.disk_usage(SHARED_MEMORY).total) < 1 << 30:
+                logger.warning("%s holds only %d MiB. %s", SHARED_MEMORY, total >> 20, MORE_SHARED_MEMORY)
             dist.all_reduce(torch.zeros(1, device=chosen), group=group)  # NCCL connects at its first exchange.
             torch.cuda.synchronize(chosen)
     yield World(chosen, dist.get_rank(), size, node_size, limit, control, group)
-    cleanup.close()  # Not after an error: a peer may be gone, and NCCL would wait for it.
+    cleanup.close()  # This is skipped after an error, since NCCL would wait for a peer that may be gone.
 
 
 def abort_groups(groups: Iterable[dist.ProcessGroup | None]) -> None:
@@ -157,7 +160,7 @@ def abort_groups(groups: Iterable[dist.ProcessGroup | None]) -> None:
 
 def _abort(group: dist.ProcessGroup) -> None:
     group.abort()
-    # That does nothing in gloo, which however closes all of a group's connections when a receive times out.
+    # gloo ignores `abort`, but it closes all of a group's connections when a receive times out.
     for peer in set(range(group.size())) - {group.rank()}:
         with suppress(RuntimeError):
             group.recv([torch.zeros(1)], peer, UNUSED_TAG).wait(timedelta(milliseconds=1))

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import sys
 import threading
@@ -59,6 +60,16 @@ class _ConsoleHandler(logging.Handler):
     shown_at = 0.0
     """When the user last saw a line or a bar move."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        _ConsoleHandler.shown_at, self._ended = time.monotonic(), threading.Event()
+        self._timer = threading.Thread(target=self._break_silences, name="arcring-console", daemon=True)
+        self._timer.start()
+
+    def close(self) -> None:
+        self._ended.set()
+        self._timer.join()
+
     def emit(self, record: logging.LogRecord) -> None:
         is_problem = record.levelno >= logging.WARNING
         stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.created))
@@ -67,29 +78,26 @@ class _ConsoleHandler(logging.Handler):
         with _Bar.external_write_mode(_STDOUT):
             (_STDERR if is_problem else _STDOUT).write(f"{stamp} {level}{self.format(record)}\n")
 
-    def break_silences(self) -> None:
+    def _break_silences(self) -> None:
         """For as long as this handler is in use, say what is under way whenever nothing has been shown for a while."""
-        while self in logging.getLogger("arcring").handlers:
+        while not self._ended.wait(LONGEST_SILENCE_S / 8) and self in logging.getLogger("arcring").handlers:
             if time.monotonic() - self.shown_at >= LONGEST_SILENCE_S:
                 described = [f": {name()} ({time.monotonic() - began:.0f} s)" for name, began in _activities[-1:]]
                 logger.info("still working%s", "".join(described))
-            time.sleep(LONGEST_SILENCE_S / 8)
 
 
-def configure_logging(is_main: bool) -> None:
+def configure_logging(is_main: bool) -> logging.Handler:
     """Show the package's messages on the main rank, and none on the others."""
     package, handler = logging.getLogger("arcring"), _ConsoleHandler()
     package.handlers = [*(other for other in package.handlers if not isinstance(other, _ConsoleHandler)), handler]
     package.setLevel(logging.INFO if is_main else logging.CRITICAL + 1)
     package.propagate = False
-    if is_main:
-        _ConsoleHandler.shown_at = time.monotonic()
-        threading.Thread(target=handler.break_silences, name="arcring-console", daemon=True).start()
+    return handler
 
 
 @contextlib.contextmanager
 def activity(name: str | Callable[[], str]) -> Iterator[None]:
-    """Name the work inside for the lines that break a silence."""
+    """Name the work inside this block, for the line that is printed after a long silence."""
     _activities.append(entry := (name if callable(name) else lambda: name, time.monotonic()))
     try:
         yield
@@ -113,10 +121,6 @@ def describe_duration(seconds: float) -> str:
     return f"{seconds:.0f} seconds"
 
 
-def _describe(metrics: dict[str, Any]) -> str:
-    return "  ".join(f"{name} {_short(value)}" for name, value in metrics.items() if value is not None)
-
-
 def _short(value: Any) -> str:
     if not isinstance(value, float):
         return str(value)
@@ -130,9 +134,7 @@ class Progress:
         self._total, self._done, self._description, self._unit = total, initial, description, unit
         self._bar: tqdm | None = None
         self._origin: tuple[float, int] | None = None
-        self._shown_at: float | None = None
-        self._unshown: str | None = None
-        self._finished = False
+        self._line, self._shown_line, self._shown_at = "", "", -math.inf
         self._activity = activity(lambda: f"{self._count()} done")
 
     def __enter__(self) -> Self:
@@ -160,19 +162,19 @@ class Progress:
         """Set the number of finished units, counting the `initial` ones. By default their pace gives the time left."""
         now, self._done = time.monotonic(), done
         self._origin = self._origin or (now, done)  # The first unit includes warm-up, so the estimate leaves it out.
+        shown = [f"{name} {_short(value)}" for name, value in metrics.items() if value is not None]
         left = self._time_left(now - self._origin[0], done - self._origin[1], seconds_left)
         if self._bar is not None:
-            self._bar.set_postfix_str("  ".join(filter(None, [left, _describe(metrics)])), refresh=False)
+            self._bar.set_postfix_str("  ".join(left + shown), refresh=False)
             self._bar.update(done - self._bar.n)
             _ConsoleHandler.shown_at = now
-        elif not self._finished:
-            self._finished = 0 < self._total <= done
-            self._unshown = "  ".join(filter(None, [self._count(), _describe(metrics), left]))
-            if self._shown_at is None or self._finished or now - self._shown_at >= SECONDS_BETWEEN_LINES:
+        else:
+            self._line = "  ".join([self._count(), *shown, *left])
+            if 0 < self._total <= done or now - self._shown_at >= SECONDS_BETWEEN_LINES:
                 self._show()
 
     def report(self, done: int, total: int) -> None:
-        """As `update`, for work whose size is known only once it has begun."""
+        """Like `update`, for work whose size is known only once it has begun."""
         self._total = total
         if self._bar is not None:
             self._bar.total = total
@@ -181,13 +183,13 @@ class Progress:
     def _count(self) -> str:
         return f"{self._description} {self._unit} {self._done}{f'/{self._total}' if self._total else ''}".strip()
 
-    def _time_left(self, seconds: float, units: int, known: float | None) -> str:
+    def _time_left(self, seconds: float, units: int, known: float | None) -> list[str]:
         if units <= 0 or self._done >= self._total:
-            return ""
+            return []
         left = seconds / units * (self._total - self._done) if known is None else known
-        return f"{tqdm.format_interval(left) if left < 48 * 3600 else describe_duration(left)} left"
+        return [f"{tqdm.format_interval(left) if left < 48 * 3600 else describe_duration(left)} left"]
 
     def _show(self) -> None:
-        if self._unshown is not None:
-            logger.info("%s", self._unshown)
-            self._shown_at, self._unshown = time.monotonic(), None
+        if self._line != self._shown_line:
+            logger.info("%s", self._line)
+            self._shown_line, self._shown_at = self._line, time.monotonic()

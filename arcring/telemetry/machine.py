@@ -1,7 +1,8 @@
 """Readings of the machine: memory, GPU use, peak speed, and time by phase."""
 
 import contextlib
-import logging
+import functools
+import re
 import resource
 import sys
 import time
@@ -11,8 +12,6 @@ from pathlib import Path
 
 import torch
 
-logger = logging.getLogger(__name__)
-
 _CUDA_MEMORY = {
     "memory_allocated": "allocated_bytes.all.current",
     "memory_peak": "allocated_bytes.all.peak",
@@ -21,68 +20,37 @@ _CUDA_MEMORY = {
 }
 
 
-class MachineMonitor:
+def read_machine(device: torch.device) -> dict[str, float]:
     """This rank's memory in bytes and, with nvidia-ml-py, its GPU's use and power. Never waits for the device."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = torch.device(device)
-        self._gauges = _GpuGauges(self._device) if self._device.type == "cuda" else None
-
-    def sample(self) -> dict[str, float]:
-        readings = _process_memory()
-        if self._gauges is not None:
-            statistics = torch.cuda.memory_stats(self._device)
-            readings |= {name: statistics.get(key, 0) for name, key in _CUDA_MEMORY.items()}
-            readings |= self._gauges.read()
-        return readings
-
-
-def _process_memory() -> dict[str, float]:
-    try:
-        lines = Path("/proc/self/status").read_text(errors="replace").splitlines()
-    except OSError:
-        lines = []
-    names = {"VmRSS": "memory_resident", "VmHWM": "memory_peak"}
-    readings: dict[str, float] = {names[line[:5]]: int(line.split()[1]) * 1024 for line in lines if line[:5] in names}
-    if "memory_peak" not in readings:
-        unit = 1 if sys.platform == "darwin" else 1024
-        readings["memory_peak"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    readings = _process_memory()
+    if device.type == "cuda":
+        statistics = torch.cuda.memory_stats(device)
+        readings |= {name: statistics.get(key, 0) for name, key in _CUDA_MEMORY.items()}
+        readings |= _gpu_gauges(device, int(time.monotonic()))
     return readings
 
 
-class _GpuGauges:
-    """Use and power from NVML, asked at most once a second: the driver's own averages change no faster."""
+def _process_memory() -> dict[str, float]:
+    with contextlib.suppress(OSError, KeyError):
+        kib = dict(re.findall(rb"(Vm\w+):\s+(\d+)", Path("/proc/self/status").read_bytes()))
+        return {"memory_resident": 1024 * int(kib[b"VmRSS"]), "memory_peak": 1024 * int(kib[b"VmHWM"])}
+    return {
+        "memory_peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    }
 
-    def __init__(self, device: torch.device) -> None:
-        self._handle = None
-        self._readings: dict[str, float] = {}
-        self._read_at = -float("inf")
-        try:
-            import pynvml
-        except ImportError:
-            return
-        self._nvml = pynvml
-        try:
-            pynvml.nvmlInit()
-            # NVML's numbers ignore CUDA_VISIBLE_DEVICES. The UUID means the same GPU to both.
-            self._handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
-        except pynvml.NVMLError as error:
-            logger.info("GPU use and power will not be logged: NVML says %s.", error)
 
-    def read(self) -> dict[str, float]:
-        if self._handle is not None and time.monotonic() - self._read_at >= 1.0:
-            self._readings, self._read_at = {}, time.monotonic()
-            # Some GPUs have only one of the two gauges.
-            with contextlib.suppress(self._nvml.NVMLError):
-                self._readings["gpu_use"] = self._nvml.nvmlDeviceGetUtilizationRates(self._handle).gpu / 100
-            with contextlib.suppress(self._nvml.NVMLError):
-                self._readings["gpu_power_w"] = self._nvml.nvmlDeviceGetPowerUsage(self._handle) / 1000
-        return self._readings
+@functools.lru_cache(maxsize=1)
+def _gpu_gauges(device: torch.device, _second: int) -> dict[str, float]:
+    """The driver is asked once a second, since its own averages change no faster."""
+    readings = {}
+    for name, read, unit in (("gpu_use", torch.cuda.utilization, 100), ("gpu_power_w", torch.cuda.power_draw, 1000)):
+        with contextlib.suppress(Exception):  # nvidia-ml-py is an extra, and some GPUs have only one of the gauges.
+            readings[name] = read(device) / unit
+    return readings
 
 
 def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
     """The best FLOP/s of square matrix products on this rank, measured for about a tenth of a second."""
-    device = torch.device(device)
     largest, repeats = (4096, 8) if device.type == "cuda" else (2048, 1)
     generator = torch.Generator(device).manual_seed(0)
     first = largest if device.type == "cuda" else 64  # On a GPU each new size would spend the time loading kernels.
@@ -100,25 +68,20 @@ def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def _time_products(matrix: torch.Tensor, repeats: int) -> float:
-    product = torch.empty_like(matrix)
-    _synchronize(matrix.device)
+    product, synchronize = torch.empty_like(matrix), torch.get_device_module(matrix.device).synchronize
+    synchronize(matrix.device)
     start = time.perf_counter()
     for _ in range(repeats):
         torch.mm(matrix, matrix, out=product)
-    _synchronize(matrix.device)
+    synchronize(matrix.device)
     return time.perf_counter() - start
 
 
-def _synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
 class PhaseTimer:
-    """Seconds spent in each phase of a step. On CUDA they are the stream's, and nothing waits for it."""
+    """Seconds spent in each phase of a step. On CUDA they are measured by events, so the host never waits."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = torch.device(device)
+        self._device = device
         self._seconds: dict[str, float] = defaultdict(float)
         self._pending: deque[tuple[str, torch.cuda.Event, torch.cuda.Event]] = deque()
 

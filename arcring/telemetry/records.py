@@ -38,19 +38,15 @@ class MetricsLog:
             self._file = FileIO(self._path, "a")
 
     def write(self, record: Mapping[str, Any]) -> None:
-        record = plain(record)
+        line = plain(record)
         with _writing(self._path):
-            _write_all(self._file, encode(record))
-        if self._newest and self._newest[0].get("step") != record.get("step"):
-            self._newest = []
-        self._newest.append(dict(record))
+            _append(self._file, line)
+        self._newest = [*(each for each in self._newest if each["step"] == line["step"]), line]
 
     def find(self, kind: str, step: int, name: str | None = None) -> Record | None:
-        """The line of this kind, and of this name if one is given. Only the newest step's lines are remembered."""
-        for record in reversed(self._newest):
-            if record.get("kind") == kind and record.get("step") == step and name in (None, record.get("name")):
-                return record
-        return None
+        """A line of the newest step. Those of earlier steps are not remembered."""
+        lines = {(each.get("kind"), each["step"], each.get("name")): each for each in self._newest}
+        return lines.get((kind, step, name))
 
     def sync(self) -> None:
         with _writing(self._path):
@@ -66,14 +62,14 @@ def truncate_metrics(run_dir: Path, step: int, keep_in: Path | None = None) -> l
     path = Path(run_dir) / METRICS_FILE
     if not path.exists():
         return []
-    if path.is_symlink() or path.stat().st_nlink > 1:  # As after `cp -al`. The other run folder must not change.
+    if path.is_symlink() or path.stat().st_nlink > 1:  # A copy by `cp -al` shares the file, and must not change.
         staged = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
         shutil.copyfile(path, staged)
         sync_path(staged)
         staged.replace(path)
     with path.open("r+b") as file:
         size = file.seek(0, os.SEEK_END)
-        end, newest = _find_step(file, step) if step else (0, [])
+        end, newest = _find_step(file, step) if step and size else (0, [])
         if keep_in is not None and end < size:
             keep_in.mkdir(exist_ok=True)
             file.seek(end)
@@ -81,30 +77,21 @@ def truncate_metrics(run_dir: Path, step: int, keep_in: Path | None = None) -> l
                 shutil.copyfileobj(file, kept)
             sync_path(keep_in / METRICS_FILE)
         file.truncate(end)
-    return [record for record in newest if record["step"] == step]
-
-
-def last_record(run_dir: Path, step: int) -> Record:
-    """The last line of metrics.jsonl up to `step`. Empty if there is none."""
-    with contextlib.suppress(FileNotFoundError, IndexError), (Path(run_dir) / METRICS_FILE).open("rb") as file:
-        return _find_step(file, step)[1][-1]
-    return {}
+    return newest
 
 
 def _find_step(file: BinaryIO, step: int) -> tuple[int, list[Record]]:
-    """Where the lines up to `step` end, and those of the last such step. Only the end of the log is read."""
-    if not file.seek(0, os.SEEK_END):
-        return 0, []
+    """The offset at which the lines up to `step` end, and that step's lines. Only the end of the log is read."""
     with mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as log:
         end, found, start = 0, list[Record](), log.rfind(b"\n") + 1
         while stop := start:
             start = log.rfind(b"\n", 0, stop - 1) + 1
-            record = _decode(log[start:stop])
-            if record is None or not isinstance(record.get("step"), int) or record["step"] > step:
-                continue
-            if found and record["step"] != found[0]["step"]:
-                break
-            end, found = end or stop, [record, *found]
+            record = _decode(log[start:stop]) or {}
+            if isinstance(record.get("step"), int) and record["step"] <= step:
+                end = end or stop
+                if record["step"] < step:
+                    break
+                found.insert(0, record)
     return end, found
 
 
@@ -148,13 +135,10 @@ def read_status(run_dir: Path) -> Record | None:
 def log_event(run_dir: Path, event: str, step: int, **details: Any) -> None:
     """Add a start, a resume or an ending to events.jsonl."""
     path = Path(run_dir) / EVENTS_FILE
-    line = encode(plain({"format": FORMAT, "event": event, "step": step, "time": _now(), **details}))
-    with _writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileIO(path, "a+") as file:
-            size = file.seek(0, os.SEEK_END)
-            is_cut_short = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
-            _write_all(file, b"\n" + line if is_cut_short else line)
+    with _writing(path), FileIO(path, "a+") as file:
+        if (size := file.seek(0, os.SEEK_END)) and os.pread(file.fileno(), 1, size - 1) != b"\n":
+            file.write(b"\n")  # A kill has cut the last line short.
+        _append(file, plain({"format": FORMAT, "event": event, "step": step, "time": _now(), **details}))
 
 
 def refuse_newer_format(content: Record, path: Path) -> None:
@@ -176,10 +160,6 @@ def plain(value: Any) -> Any:
     return plain(value.tolist()) if hasattr(value, "tolist") else str(value)
 
 
-def encode(record: Mapping[str, Any]) -> bytes:
-    return json.dumps(record, allow_nan=False).encode() + b"\n"
-
-
 def _decode(text: bytes) -> Record | None:
     try:
         record = json.loads(text)
@@ -188,7 +168,8 @@ def _decode(text: bytes) -> Record | None:
     return record if isinstance(record, dict) else None
 
 
-def _write_all(file: FileIO, content: bytes) -> None:
+def _append(file: FileIO, record: Record) -> None:
+    content = json.dumps(record, allow_nan=False).encode() + b"\n"
     while content:
         content = content[file.write(content) :]
 

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import logging
+import math
 import os
 import queue
 import sys
@@ -14,15 +15,17 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from pathlib import Path
 from typing import Any
 
+from arcring.config.settings import LoggingSettings
 from arcring.errors import UserError
 from arcring.files import refuse_url, user_path, write_json
-from arcring.telemetry.records import AXES, Record, last_record, plain
+from arcring.runtime.stopping import Background
+from arcring.telemetry.records import AXES, Record, plain
 
 logger = logging.getLogger(__name__)
 
 CLOSE_SECONDS = 10.0
-MAX_BACKLOG = 10_000  # lines
 HANG_SECONDS = 300.0
+"""A tracker that falls this far behind the run is turned off."""
 
 # TensorBoard has one integer axis, so each of ours gets a folder: its name, the axis, its scale, and a prefix for tags.
 _TENSORBOARD_FOLDERS = (
@@ -38,7 +41,7 @@ def require_trackers(*, tensorboard: bool, wandb_project: str | None) -> None:
     """Refuse a tracker that is not installed, or that could not write its files."""
     for name in [name for name, wanted in {"tensorboard": tensorboard, "wandb": wandb_project}.items() if wanted]:
         found = importlib.util.find_spec(name)
-        # A folder of logs with the package's name is found too, but has no origin.
+        # A folder of logs with the package's name counts as a package too, but one with no origin.
         if found is None or found.origin is None:
             raise UserError(f"logging to {name} needs that package. Install the extra: pip install 'arcring[{name}]'.")
     if tensorboard:
@@ -46,29 +49,18 @@ def require_trackers(*, tensorboard: bool, wandb_project: str | None) -> None:
 
 
 class Trackers:
-    """The trackers of one run, on rank 0."""
+    """The trackers of one run, on rank 0. `config` is its config.json, and `clock` has the AXES that it resumes at."""
 
-    def __init__(
-        self,
-        run_dir: Path,
-        *,
-        run_id: str,
-        settings: dict[str, Any],
-        resume_step: int,
-        tensorboard: bool,
-        wandb_project: str | None,
-    ) -> None:
-        require_trackers(tensorboard=tensorboard, wandb_project=wandb_project)
-        run_dir = Path(run_dir).absolute()
+    def __init__(self, run_dir: Path, options: LoggingSettings, config: Record, clock: Record) -> None:
+        run_dir = run_dir.absolute()
         self._workers: list[_Worker] = []
-        if tensorboard:
-            self._workers.append(_Worker("tensorboard", run_dir, _tensorboard(run_dir, run_id, resume_step)))
-        if wandb_project:
+        if options.tensorboard:
+            self._workers.append(_Worker("tensorboard", run_dir, _tensorboard(run_dir, config["run_id"], clock)))
+        if project := options.wandb_project:
             # A service that the calling program started is left running.
             stop = _stop_wandb_service if "WANDB_SERVICE" not in os.environ else lambda: None
-            self._workers.append(
-                _Worker("wandb", run_dir, _wandb(run_dir, run_id, wandb_project, plain(settings)), stop)
-            )
+            session = _wandb(run_dir, config["run_id"], project, plain(config["settings"]))
+            self._workers.append(_Worker("wandb", run_dir, session, stop))
 
     def log(self, record: Mapping[str, Any]) -> None:
         for worker in self._workers:
@@ -76,11 +68,10 @@ class Trackers:
 
     def close(self) -> None:
         """Let the trackers finish, for at most CLOSE_SECONDS in all."""
-        workers, self._workers = self._workers, []
         deadline = time.monotonic() + CLOSE_SECONDS
-        for worker in workers:
-            worker.lines.put(None)
-        for worker in workers:
+        for worker in self._workers:
+            worker.send(None)
+        for worker in self._workers:
             worker.wait(deadline)
 
 
@@ -91,75 +82,57 @@ class _Worker:
         self, name: str, run_dir: Path, session: AbstractContextManager[Send], stop: Callable[[], None] = lambda: None
     ) -> None:
         self._name, self._log_path, self._stop = name, run_dir / f"{name}.log", stop
-        self.lines: queue.SimpleQueue[Record | None] = queue.SimpleQueue()
-        self._busy_since: float | None = time.monotonic()
+        self._lines: queue.SimpleQueue[tuple[float, Record | None]] = queue.SimpleQueue()
+        self._behind_since = time.monotonic()
+        """When the oldest line that it has not yet sent was logged."""
         self._is_off = False
         self._thread = threading.Thread(target=self._run, args=[session], name=f"arcring-{name}", daemon=True)
         self._thread.start()
 
-    def send(self, record: Record) -> None:
-        if self._is_off:
-            return
-        self.lines.put(record)
-        now = time.monotonic()
-        if now - (self._busy_since or now) > HANG_SECONDS or self.lines.qsize() > MAX_BACKLOG:
-            self._abandon()
+    def send(self, record: Record | None) -> None:
+        """None ends the session."""
+        if time.monotonic() - self._behind_since > HANG_SECONDS:
+            self._turn_off("it does not answer")
+        if not self._is_off:
+            self._lines.put((time.monotonic(), record))
 
     def wait(self, deadline: float) -> None:
         self._thread.join(0 if self._is_off else deadline - time.monotonic())
         if self._thread.is_alive():
-            self._abandon()
+            self._turn_off("it does not answer")
 
     def _run(self, session: AbstractContextManager[Send]) -> None:
-        self._write_log("started")
         try:
             with session as send:
-                self._feed(send)
+                records: list[Record | None] = []
+                while not self._is_off and None not in records:
+                    self._behind_since = math.inf
+                    waiting = [self._lines.get() for _ in range(min(max(1, self._lines.qsize()), 100))]
+                    self._behind_since, records = waiting[0][0], [record for _, record in waiting]
+                    send([record for record in records if record is not None])
         except BaseException as error:  # A library may call sys.exit.
-            self._write_log(traceback.format_exc())
-            self._turn_off(f"{type(error).__name__}: {error}")
+            self._turn_off(f"{type(error).__name__}: {error}", traceback.format_exc())
         self._stop()
 
-    def _feed(self, send: Send) -> None:
-        while not self._is_off:
-            self._busy_since = None
-            waiting = [self.lines.get()]
-            waiting += [self.lines.get() for _ in range(min(self.lines.qsize(), 100))]
-            self._busy_since = time.monotonic()
-            send([record for record in waiting if record is not None])
-            if None in waiting:
-                return
-
-    def _abandon(self) -> None:
-        if self._is_off:
-            return
-        self._write_log("it does not answer")
-        self._turn_off("it does not answer")
-        # Stopping can hang as the tracker does.
-        cleanup = threading.Thread(target=self._stop, daemon=True)
-        cleanup.start()
-        cleanup.join(0.5)
-
-    def _turn_off(self, cause: str) -> None:
+    def _turn_off(self, cause: str, details: str = "") -> None:
         was_off, self._is_off = self._is_off, True
-        if not was_off:
-            logger.warning(
-                "%s is off until the next start: %s. metrics.jsonl has every line. See %s.",
-                *(self._name, " ".join(cause.split()).rstrip("."), self._log_path),
-            )
-
-    def _write_log(self, text: str) -> None:
+        if was_off:
+            return
         with suppress(OSError), self._log_path.open("a", errors="replace") as file:
-            print(time.strftime("%Y-%m-%d %H:%M:%S"), text, file=file)
+            print(time.strftime("%Y-%m-%d %H:%M:%S"), details or cause, file=file)
+        logger.warning(
+            "%s is off until the next start: %s. metrics.jsonl has every line. See %s.",
+            *(self._name, " ".join(cause.split()).rstrip("."), self._log_path),
+        )
+        Background(self._stop).join(0.5)  # Stopping a tracker that hangs can hang too.
 
 
 @contextmanager
-def _tensorboard(run_dir: Path, run_id: str, resume_step: int) -> Iterator[Send]:
+def _tensorboard(run_dir: Path, run_id: str, clock: Record) -> Iterator[Send]:
     from torch.utils.tensorboard import SummaryWriter
 
     lossy = os.environ.get("LOSSY_ARTIFACT_PATH")
     root = user_path(lossy) / "tensorboard" / run_id if lossy else run_dir / "tensorboard"
-    resumed_at = dict.fromkeys(AXES, 0) | last_record(run_dir, resume_step) | {"step": resume_step}
 
     def send(records: list[Record]) -> None:
         for writer, (_, axis, scale, prefix) in zip(writers, _TENSORBOARD_FOLDERS, strict=True):
@@ -171,7 +144,7 @@ def _tensorboard(run_dir: Path, run_id: str, resume_step: int) -> Iterator[Send]
     with ExitStack() as stack:
         writers = []
         for folder, axis, scale, _ in _TENSORBOARD_FOLDERS:
-            purge_step = round(resumed_at[axis] * scale) + 1 if resume_step else 0
+            purge_step = round(clock[axis] * scale) + 1 if clock["step"] else 0
             writers.append(stack.enter_context(SummaryWriter(root / folder, purge_step=purge_step, max_queue=1000)))
         yield send
 

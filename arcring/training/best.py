@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from arcring.checkpoint import open_checkpoint
 from arcring.checkpoint.folder import BEST, keep_best_aside
@@ -14,10 +14,7 @@ from arcring.checkpoint.record import RunRecord
 from arcring.config.settings import InferenceSettings, Settings
 from arcring.errors import ArcringError, UserError
 from arcring.tasks.splits import EvalSet
-from arcring.training.cadence import Cadence
-
-if TYPE_CHECKING:
-    from arcring.training.schedule import Position
+from arcring.training.schedule import Cadence, Position
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +35,7 @@ def check_keep_best(settings: Settings, eval_sets: list[EvalSet]) -> None:
 
 
 def method(settings: Settings, kind: str) -> str:
-    """A checksum of the settings that decide what a validation or an evaluation makes of a checkpoint."""
+    """A checksum of the settings that affect the result of a validation or an evaluation of given weights."""
     episodes, inference = settings.episodes, settings.inference
     if kind == "validation":
         values: dict[str, Any] = {"loss": settings.training.loss}
@@ -53,12 +50,12 @@ def method(settings: Settings, kind: str) -> str:
 
 def judge(
     settings: Settings,
-    position: "Position",
+    position: Position,
     eval_set: EvalSet,
     run_dir: Path,
     find_line: Callable[[str, str], dict[str, Any] | None],
 ) -> dict[str, Any]:
-    """The fields of `position` that make this step the best, or none if it is not."""
+    """If this step is the best so far, the new values of the fields of `position`. Otherwise nothing."""
     metric, fingerprint = settings.saving.keep_best, eval_set.tasks.fingerprint
     assert metric is not None
     kind = "validation" if metric in VALIDATION_METRICS else "evaluation"
@@ -83,7 +80,7 @@ def judge(
 
 
 def _stored_method(run_dir: Path, kind: str) -> str | None:
-    """For a best that an older release chose. It was measured under the settings that its checkpoint holds."""
+    """Older releases stored no method, so it is derived from the settings in the best checkpoint."""
     try:
         return method(RunRecord.from_checkpoint(open_checkpoint(run_dir / BEST, verify=False)).settings, kind)
     except ArcringError:

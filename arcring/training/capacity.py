@@ -18,7 +18,7 @@ from arcring.errors import UserError
 from arcring.models.family import Family, family_of
 from arcring.runtime.device import compute_dtype
 from arcring.runtime.world import World
-from arcring.telemetry.machine import MachineMonitor
+from arcring.telemetry.machine import read_machine
 
 CGROUPS = Path("/sys/fs/cgroup")
 USABLE_GPU_SHARE = 0.9
@@ -120,7 +120,7 @@ def resident_bytes() -> float:
     """What this process has in use, without the freed memory that glibc keeps."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
-    sample = MachineMonitor(torch.device("cpu")).sample()
+    sample = read_machine(torch.device("cpu"))
     return sample.get("memory_resident", sample["memory_peak"])
 
 
@@ -133,7 +133,7 @@ def in_use(world: World) -> Bytes:
 
 def peak_in_use(world: World) -> int:
     """Collective. The `memory_peak` that a run logs, on the fullest rank."""
-    return world.largest(int(MachineMonitor(world.device).sample()["memory_peak"]))[0]
+    return world.largest(int(read_machine(world.device)["memory_peak"]))[0]
 
 
 def reset_peak(device: torch.device) -> None:

@@ -33,7 +33,7 @@ from arcring.tasks.splits import EvalSet, Splits
 from arcring.tasks.submission import submission_text
 from arcring.telemetry.console import phase
 from arcring.telemetry.records import METRICS_FILE, iterate_records
-from arcring.training.occupants import require_vacant_results
+from arcring.training.preflight import require_vacant_results
 from arcring.training.setup import MODEL_SETTINGS, Setup, continued_settings, report_changes, results_folder, run_folder
 from arcring.training.validation import validate, validation_episodes
 

@@ -1,47 +1,48 @@
-"""The three jobs of `arcring.train`, and a training job's life from taking the run folder to its last status."""
+"""One launch of `arcring.train` or call of `arcring.fit`, from joining the ranks to the run's last status."""
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from types import FrameType
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from arcring.checkpoint import Lease, Saver, folder
 from arcring.checkpoint.recovery import own_manifests
 from arcring.config.request import Request
 from arcring.errors import ArcringError, UserError
 from arcring.files import require_writable, user_path
+from arcring.runtime.device import preserved_process
 from arcring.runtime.failures import explain
-from arcring.runtime.stopping import SECONDS_TO_EXIT, Reason, Stopped, StopSignal, Watcher
+from arcring.runtime.program import is_main_process
+from arcring.runtime.stopping import SECONDS_TO_EXIT, SIGNALS, Background, Reason, Stopped, StopSignal, Watcher
 from arcring.runtime.world import Topology, World, abort_groups, join_world
-from arcring.telemetry.console import phase
+from arcring.telemetry.console import configure_logging, phase
 from arcring.telemetry.records import log_event, write_status
 from arcring.training import preflight
 from arcring.training.dry_run import print_plan
 from arcring.training.evaluation import evaluate_checkpoint, own_scores
-from arcring.training.occupants import STOP_FILE, require_vacant, require_vacant_for
+from arcring.training.reporter import introduce
 from arcring.training.run import Run, train
-from arcring.training.setup import (
-    Setup,
-    Start,
-    find_parent,
-    find_start,
-    keep_aside,
-    prepare,
-    results_folder,
-    run_folder,
-)
+from arcring.training.setup import Setup, find_parent, find_start, keep_aside, prepare, results_folder, run_folder
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 SECONDS_FOR_LAST_SAVE = 20.0
 SECONDS_TO_UNWIND = 2.0
+SECONDS_BETWEEN_INTERRUPTS = 2.0
+"""Two interrupts that come closer count as one Ctrl-C, since torchrun passes on what the terminal has already sent."""
+
+_one_at_a_time = threading.Lock()  # The default process group and torch's settings belong to the whole process.
 
 
 @dataclass(frozen=True)
@@ -56,86 +57,76 @@ class Result:
     """The job's own latest scores.json of each of its evaluation sets, by the set's name."""
 
 
-@dataclass(frozen=True)
-class Ranks:
-    """A job's work runs in a thread, while the calling thread watches it. Each has process groups of its own."""
-
-    work: World
-    topology: Topology
-    job: World
-    """For the calling thread. It stays usable when the work is abandoned."""
-    stop_signal: StopSignal
-
-    @contextmanager
-    def watching(self) -> Iterator[Watcher]:
-        watcher = Watcher(self.job, self.stop_signal)
-        try:
-            yield watcher
-        finally:
-            if watcher.abandoned and watcher.thread is not None:  # It may be waiting for a rank that has left.
-                abort_groups([self.work.control, self.work.group, self.topology.group])
-                watcher.thread.join(SECONDS_TO_UNWIND)
-
-
 def run_job(request: Request, stop_signal: StopSignal) -> Result:
     launch = request.launch
     if launch.checkpoint is not None and not launch.eval_only:
         raise UserError("--checkpoint goes with --eval-only. To train from its weights use --init-from.")
     if launch.eval_only and (launch.init_from is not None or launch.dry_run):
         raise UserError("--eval-only goes with neither --init-from nor --dry-run. Name the weights with --checkpoint.")
-    preflight.refuse_urls(request)
-    run_dir = run_folder(launch)
     stop_signal.time_limit, stop_signal.reserve = launch.time_limit, SECONDS_TO_EXIT
     with ExitStack() as stack:
         with phase("join the ranks"):
             world = stack.enter_context(join_world(launch.device, launch.timeout, launch.threads, stop_signal))
-            topology = Topology.connect(world, launch.ring_size, launch.layout)
-            ranks = Ranks(world, topology, world.with_own_control(), stop_signal)
+            job = Job(request, world, stop_signal)
         stack.enter_context(torch.random.fork_rng([world.device] if world.device.type == "cuda" else []))
         preflight.warn_of_gpu_preset(launch, world.device)
-        if launch.dry_run and (request.config_values | request.flags).get("compile"):
-            world.on_all(lambda: preflight.require_compiler(world.device))
-        try:
-            if launch.dry_run:
-                with ranks.watching() as watcher:
-                    watcher.run_in_thread(lambda: print_plan(request, world, topology, stop_signal))
-                return Result("planned", 0, run_dir, {})
-            if launch.eval_only:
-                with ranks.watching() as watcher:
-                    reason, step, scores = watcher.run_in_thread(
-                        lambda: evaluate_checkpoint(request, world, topology, stop_signal)
-                    )
-            else:
-                job = TrainingJob(run_dir, ranks)
-                reason, step = job.run(request)
-                scores = ranks.job.on_main(lambda: {} if job.setup is None else own_scores(job.setup))
-        except Stopped as stop:
-            if launch.dry_run:
-                logger.warning("the dry run was %s by %s", stop.reason.state, stop.reason)
-            else:
-                logger.info("%s by %s before the evaluation was complete", stop.reason.state, stop.reason)
-            return Result(stop.reason.state, 0, run_dir, {})
-        return Result(reason.state, step, run_dir, scores)
+        return job.plan() if launch.dry_run else job.evaluate() if launch.eval_only else job.train()
 
 
-class TrainingJob:
-    def __init__(self, run_dir: Path, ranks: Ranks) -> None:
-        self.run_dir, self.ranks, self.world, self.stop_signal = run_dir, ranks, ranks.job, ranks.stop_signal
-        self.lease = Lease(run_dir) if self.world.is_main else None
+class Job:
+    """The work runs in a thread and uses the groups of `work_world`. The calling thread watches it through `world`."""
+
+    def __init__(self, request: Request, work_world: World, stop_signal: StopSignal) -> None:
+        self.request, self.launch, self.stop_signal = request, request.launch, stop_signal
+        self.run_dir, self.results_dir = run_folder(self.launch), results_folder(self.launch)
+        self.topology = Topology.connect(work_world, self.launch.ring_size, self.launch.layout)
+        self.work_world, self.world = work_world, work_world.with_own_control()
+        self.lease = Lease(self.run_dir) if self.world.is_main else None
         self._run: Run | None = None
-        self.setup: Setup | None = None
 
-    def run(self, request: Request) -> tuple[Reason, int]:
-        """Returns what stopped the run, or `Reason.NONE`, and its step."""
-        self.world.on_main(lambda: require_vacant(self.run_dir, request.launch))
+    @contextmanager
+    def _watching(self, grace: float | None = None) -> Iterator[Watcher]:
+        watcher = Watcher(self.world, self.stop_signal, grace=grace)
+        try:
+            yield watcher
+        finally:
+            if watcher.abandoned and watcher.thread is not None:  # The work may be waiting for a rank that has left.
+                abort_groups([self.work_world.control, self.work_world.group, self.topology.group])
+                watcher.thread.join(SECONDS_TO_UNWIND)
+
+    def plan(self) -> Result:
+        try:
+            if (self.request.config_values | self.request.flags).get("compile"):
+                self._require_compiler()
+            with self._watching(grace=0) as watcher:
+                watcher.run_in_thread(
+                    lambda: print_plan(self.request, self.work_world, self.topology, self.stop_signal)
+                )
+        except Stopped as stop:
+            logger.warning("the dry run was %s by %s", stop.reason.state, stop.reason)
+            return Result(stop.reason.state, 0, self.run_dir, {})
+        return Result("planned", 0, self.run_dir, {})
+
+    def evaluate(self) -> Result:
+        try:
+            with self._watching() as watcher:
+                reason, step, scores = watcher.run_in_thread(
+                    lambda: evaluate_checkpoint(self.request, self.work_world, self.topology, self.stop_signal)
+                )
+        except Stopped as stop:
+            reason, step, scores = stop.reason, 0, {}
+            logger.info("%s by %s before the evaluation was complete", reason.state, reason)
+        return Result(reason.state, step, self.run_dir, scores)
+
+    def train(self) -> Result:
+        self.world.on_main(lambda: preflight.require_vacant(self.run_dir, self.launch))
         absent = [path for path in (self.run_dir, *self.run_dir.parents) if not os.path.lexists(path)]
         try:
             self._lock()
-            self.stop_signal.stop_file = self.run_dir / STOP_FILE if self.world.is_main else None
-            return self._run_locked(request)
+            return self._train_locked()
         except Stopped as stop:
             logger.info("%s by %s while waiting for the lock on %s", stop.reason.state, stop.reason, self.run_dir)
-            return stop.reason, 0
+            return Result(stop.reason.state, 0, self.run_dir, {})
         finally:
             if self.lease is not None:
                 self.lease.release()
@@ -144,7 +135,7 @@ class TrainingJob:
                         path.rmdir()
 
     def _lock(self) -> None:
-        """The ranks stay in touch meanwhile, since a dead job's lock may outlast --timeout."""
+        """A watcher keeps the ranks in touch meanwhile, since a dead job's lock may outlast --timeout."""
         watcher = Watcher(self.world, self.stop_signal)
 
         def acquire() -> None:
@@ -152,63 +143,75 @@ class TrainingJob:
                 raise Stopped(watcher.reason)
 
         watcher.run(acquire)
+        self.stop_signal.stop_file = self.run_dir / preflight.STOP_FILE if self.world.is_main else None
 
-    def _run_locked(self, request: Request) -> tuple[Reason, int]:
-        self.world.on_main(lambda: preflight.require_symlinks(self.run_dir))
-        preflight.require_shared(self.run_dir, self.world)
+    def _train_locked(self) -> Result:
         try:
-            with phase("find a checkpoint"):
-                start = self._on_main_unless_stopped(
-                    lambda: find_start(self.run_dir, self.lease, request.launch.rewind)
-                )
-                parent = self._on_main_unless_stopped(lambda: find_parent(request, resuming=not start.is_anew))
-            with phase("load the data"):
-                self.setup = setup = self.world.on_all_unless_stopped(
-                    lambda: prepare(request, start.checkpoint, parent, start.is_anew), self.stop_signal
-                )
-            if self.world.on_main(lambda: self._has_finished(setup)):
-                return Reason.NONE, setup.position.step
-            self.world.on_main(lambda: require_vacant_for(setup, self.run_dir, self.world.size))
-            if (launch := setup.record.settings.launch).results_dir:
-                self.world.on_main(lambda: require_writable(results_folder(launch), "--results-dir"))
-            if setup.record.settings.speed.compile:
-                self.world.on_all_unless_stopped(
-                    lambda: preflight.require_compiler(self.world.device), self.stop_signal
-                )
-            self.world.stop_if_asked(self.stop_signal)
+            setup = self._prepare()
         except Stopped as stop:
-            reason, step = stop.reason, self.world.on_main(self._saved_step)
-            self._record_end(reason, step)
+            step = self.world.on_main(lambda: next((each["step"] for _, each in own_manifests(self.run_dir)), 0))
+            self._record_end(stop.reason, step)
+            return Result(stop.reason.state, step, self.run_dir, {})
+        reason = Reason.NONE
+        if self.world.on_main(lambda: setup.has_finished):
+            logger.info(
+                "the run in %s has finished, at step %d. Raise --steps, --epochs or --train-minutes to extend it, "
+                "score it again with --eval-only%s, or give another --out-dir to begin anew.",
+                *(self.run_dir, setup.position.step, " in place of --init-from" if self.launch.init_from else ""),
+            )
         else:
-            self._move_to(start, setup)
-            reason, step = self._train(setup), setup.position.step
-        self._announce_end(reason, step)
-        return reason, step
+            reason = self._run_steps(setup)
+        return Result(reason.state, setup.position.step, self.run_dir, self.world.on_main(lambda: own_scores(setup)))
 
-    def _on_main_unless_stopped(self, action: Callable[[], T]) -> T:
-        results = self.world.on_all_unless_stopped(lambda: [action()] if self.world.is_main else [], self.stop_signal)
-        return self.world.on_main(results.pop)
-
-    def _saved_step(self) -> int:
-        return next((manifest["step"] for _, manifest in own_manifests(self.run_dir)), 0)
-
-    def _move_to(self, start: Start, setup: Setup) -> None:
-        self.world.on_main(lambda: keep_aside(self.run_dir, start))
+    def _prepare(self) -> Setup:
+        """Find where the run starts and load its data. Nothing is moved aside until every check has passed."""
+        world, run_dir, stop_signal = self.world, self.run_dir, self.stop_signal
+        world.on_main(lambda: preflight.require_symlinks(run_dir))
+        preflight.require_shared(run_dir, world)
+        with phase("find a checkpoint"):
+            start = world.on_main_unless_stopped(
+                lambda: find_start(run_dir, self.lease, self.launch.rewind), stop_signal
+            )
+            parent = world.on_main_unless_stopped(lambda: find_parent(self.request, not start.is_anew), stop_signal)
+        with phase("load the data"):
+            setup = world.on_all_unless_stopped(
+                lambda: prepare(self.request, start.checkpoint, parent, start.is_anew), stop_signal
+            )
+        if world.on_main(lambda: setup.has_finished):
+            return setup
+        introduce(setup, run_dir)
+        world.on_main(lambda: preflight.require_vacant_for(setup, run_dir, world.size))
+        if self.launch.results_dir:
+            world.on_main(lambda: require_writable(self.results_dir, "--results-dir"))
+        if setup.record.settings.speed.compile:
+            self._require_compiler()
+        world.stop_if_asked(stop_signal)
+        world.on_main(lambda: keep_aside(run_dir, start))
         if start.rewinds is not None:
             setup.position.rewinds = start.rewinds
-            if not self.world.on_main((self.run_dir / folder.BEST).is_symlink):  # The best of that time was pruned.
+            if not world.on_main((run_dir / folder.BEST).is_symlink):  # The best checkpoint up to that step is gone.
                 setup.position.best = {}
+        return setup
 
-    def _train(self, setup: Setup) -> Reason:
+    def _require_compiler(self) -> None:
+        self.world.on_all_unless_stopped(lambda: preflight.require_compiler(self.world.device), self.stop_signal)
+
+    def _run_steps(self, setup: Setup) -> Reason:
+        """Returns what stopped the run, or `Reason.NONE`."""
         position, event = setup.position, "resume" if setup.resumed else "start"
         saver, reason = self._saver(setup), Reason.NONE
+
+        def work() -> None:
+            self._run = Run(setup, self.run_dir, self.work_world, self.topology, watcher, saver, self.lease)
+            train(self._run)
+
         with ExitStack() as stack:
             stack.callback(lambda: self._run.reporter.close() if self._run else None)
-            watcher = stack.enter_context(self.ranks.watching())
+            watcher = stack.enter_context(self._watching())
             try:
                 self.world.on_main(lambda: self._record("running", event, position.step, world_size=self.world.size))
                 try:
-                    watcher.run_in_thread(lambda: self._work(setup, watcher, saver), rescue=self._save_finished_step)
+                    watcher.run_in_thread(work, rescue=lambda: self._run.save_finished_step() if self._run else None)
                 except Stopped as stop:
                     reason = stop.reason
                 saver.close()
@@ -221,8 +224,8 @@ class TrainingJob:
         return reason
 
     def _saver(self, setup: Setup) -> Saver:
-        """It makes a process group, which abandoned work might have done on only some ranks."""
-        saving, launch = setup.record.settings.saving, setup.record.settings.launch
+        """This makes a process group, so it must not run in work that may be abandoned on only some ranks."""
+        saving, launch = setup.record.settings.saving, self.launch
         parent = None if launch.init_from is None else user_path(launch.init_from)
         return Saver(
             self.run_dir,
@@ -235,34 +238,13 @@ class TrainingJob:
             trained_on=setup.record.trained_on_bytes if self.world.is_main else b"",
         )
 
-    def _work(self, setup: Setup, watcher: Watcher, saver: Saver) -> None:
-        self._run = Run(setup, self.run_dir, self.ranks.work, self.ranks.topology, watcher, saver, self.lease)
-        train(self._run)
-
-    def _save_finished_step(self) -> None:
-        if self._run is not None:
-            self._run.save_finished_step()
-
-    def _has_finished(self, setup: Setup) -> bool:
-        step = setup.position.step
-        if not setup.has_finished:
-            return False
-        logger.info(
-            "the run in %s has finished, at step %d. Raise --steps, --epochs or --train-minutes to extend it, "
-            "score it again with --eval-only%s, or give another --out-dir to begin anew.",
-            *(self.run_dir, step, " in place of --init-from" if setup.record.settings.launch.init_from else ""),
-        )
-        return True
-
     def _record_end(self, reason: Reason, step: int) -> None:
-        self._record(reason.state, reason.state, step, **({"reason": str(reason)} if reason else {}))
-        # A preempted run starts again by itself, so a STOP that came too late for this launch must stay for that one.
-        if reason.state != "preempted" and self.stop_signal.stop_file is not None:
-            self.stop_signal.stop_file.unlink(missing_ok=True)
-
-    def _announce_end(self, reason: Reason, step: int) -> None:
         if not self.world.is_main:
             return
+        self._record(reason.state, reason.state, step, **({"reason": str(reason)} if reason else {}))
+        # A preempted run starts again by itself, so a STOP that came too late for this launch must stay for that one.
+        if reason.state != "preempted":
+            (self.run_dir / preflight.STOP_FILE).unlink(missing_ok=True)
         if not reason:
             logger.info("finished at step %d; the run is in %s", step, self.run_dir)
         elif any(own_manifests(self.run_dir)):
@@ -278,3 +260,84 @@ class TrainingJob:
             self.lease.check()
             write_status(self.run_dir, state, step=step, **details)
             log_event(self.run_dir, event, step, **details)
+
+
+def fit(**settings: Any) -> Result:
+    """Train or resume a run, and say how it ended. The keywords are the keys of a settings file, and `config`.
+
+    Under torchrun, or in a process group, every rank must call it. Ctrl-C and SIGTERM save the run and return, so check
+    the result's `state`. Raises `UserError` for what cannot be used, and `ArcringError` for a failure.
+    """
+    if isinstance(threading.current_thread(), Background):  # This call would wait for ever for the job that made it.
+        raise UserError(
+            "arcring.fit was called by code that a job had imported or called, such as the module of its model_class. "
+            'Put that call under `if __name__ == "__main__":`.'
+        )
+    stop_signal = StopSignal()
+    stop_signal.started = time.monotonic()  # The time limit is this call's, however old torchrun is.
+    with _stop_on_signals(stop_signal):
+        # In a thread of its own, the job neither sees nor changes the caller's grad mode, autocast or denormal mode.
+        job = Background(lambda: _fit(settings, stop_signal))
+        while job.is_alive():
+            job.join(0.1)  # Python runs signal handlers in between.
+    return job.result()
+
+
+def _fit(settings: dict[str, Any], stop_signal: StopSignal) -> Result:
+    with _one_at_a_time, preserved_process(), _console_logging():
+        try:
+            return run_job(Request.from_values(settings, "fit"), stop_signal)
+        except Exception as error:
+            if (known := explain(error)) is None:
+                raise
+            # The traceback would hold the model's memory, and keep open the sockets on which other ranks wait.
+            traceback.clear_frames(error.__traceback__)
+            if known is error:
+                raise
+            raise known from error
+
+
+@contextmanager
+def _stop_on_signals(stop_signal: StopSignal) -> Iterator[None]:
+    """Only the main thread can catch signals. A second Ctrl-C raises, and leaves the job to stop in the background."""
+    first_interrupt: float | None = None
+
+    def on_interrupt(_number: int, _frame: FrameType | None) -> None:
+        nonlocal first_interrupt
+        stop_signal.signalled, first_interrupt = Reason.INTERRUPT, first_interrupt or time.monotonic()
+        if time.monotonic() - first_interrupt > SECONDS_BETWEEN_INTERRUPTS:
+            raise KeyboardInterrupt
+
+    handlers = {number: signal.getsignal(number) for number in SIGNALS}
+    # None stands for a handler that was installed outside Python, which could not be put back.
+    catching = threading.current_thread() is threading.main_thread() and None not in handlers.values()
+    try:
+        if catching:
+            stop_signal.catch_signals()
+            signal.signal(signal.SIGINT, on_interrupt)
+        yield
+    except BaseException:
+        stop_signal.signalled = Reason.INTERRUPT
+        raise
+    finally:
+        for number, handler in handlers.items() if catching else ():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def _console_logging() -> Iterator[None]:
+    """Print what the program prints, unless the caller has given the `arcring` logger a level or handlers."""
+    package = logging.getLogger("arcring")
+    handlers, level, propagate = package.handlers, package.level, package.propagate
+    is_main = dist.get_rank() == 0 if dist.is_initialized() else is_main_process()
+    console = configure_logging(is_main)
+    if is_main:
+        package.setLevel(level or logging.INFO)
+    if handlers:
+        package.handlers, package.propagate = handlers, propagate
+    try:
+        yield
+    finally:
+        package.handlers, package.propagate = handlers, propagate
+        package.setLevel(level)
+        console.close()

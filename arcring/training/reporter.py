@@ -1,12 +1,10 @@
 """A run's metrics, and their way to metrics.jsonl, the trackers and the screen. Only rank 0 writes."""
 
-import json
 import logging
 import math
 import platform
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -20,12 +18,11 @@ from arcring.data.batches import MicroBatch
 from arcring.files import write_json
 from arcring.optim.metrics import Metrics
 from arcring.runtime.device import compute_dtype
-from arcring.telemetry.console import Progress, activity, describe_duration
-from arcring.telemetry.machine import MachineMonitor, matmul_peak
-from arcring.telemetry.records import MetricsLog, Record
+from arcring.telemetry.console import Progress, describe_duration
+from arcring.telemetry.machine import matmul_peak, read_machine
+from arcring.telemetry.records import AXES, MetricsLog, Record
 from arcring.telemetry.trackers import Trackers
-from arcring.training.best import method
-from arcring.training.cadence import UNKNOWN_STEPS, Timetable, Timing
+from arcring.training.schedule import UNKNOWN_STEPS, Timetable
 from arcring.training.setup import Setup
 from arcring.training.trainer import Trainer
 
@@ -59,7 +56,6 @@ class Reporter:
         self, setup: Setup, run_dir: Path, trainer: Trainer, timetable: Timetable, lease: Lease | None
     ) -> None:
         self._position, self._trainer, self._timetable, self._lease = setup.position, trainer, timetable, lease
-        self._fingerprints = {each.name: each.tasks.fingerprint for each in setup.eval_sets}
         self._total_steps = None if setup.total_steps == UNKNOWN_STEPS else setup.total_steps
         self._settings, world, step = setup.record.settings, trainer.world, setup.position.step
         self.bar = Progress(self._total_steps or 0, step, "train", "step")
@@ -70,48 +66,32 @@ class Reporter:
         self._log: MetricsLog | None = None
         if not world.is_main:
             return
-        config = self._config(setup)
-        self._config_path, self._config_values = run_dir / "config.json", config
-        with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):  # Without them, costs are guessed.
-            if (earlier := json.loads(self._config_path.read_bytes()))["run_id"] == config["run_id"]:
-                timetable.restore({kind: Timing(**values) for kind, values in earlier["timings"].items()})
+        libraries = {name: version(name) for name in ("torch", "numpy", "arckit")}
+        self._config_path = run_dir / "config.json"
+        self._config = {
+            "format": CONFIG_FORMAT,
+            "run_id": setup.record.run_id,
+            "preset": setup.record.config,
+            "parameters": trainer.parameter_count,
+            "settings": flatten(self._settings),
+            "versions": {"arcring": __version__, "python": platform.python_version(), **libraries},
+        }
         self._write_config()
         self._log = MetricsLog(run_dir, step)
-        options = self._settings.logging
-        self._trackers = Trackers(
-            run_dir,
-            run_id=setup.record.run_id,
-            settings=config["settings"],
-            resume_step=step,
-            tensorboard=options.tensorboard,
-            wandb_project=options.wandb_project,
-        )
-        self._monitor = MachineMonitor(world.device)
+        clock = {axis: getattr(setup.position, axis) for axis in AXES}
+        self._trackers = Trackers(run_dir, self._settings.logging, self._config, clock)
         dtype = compute_dtype(self._settings.speed.precision, world.device)
         self._peak = world.size * matmul_peak(world.device, dtype)
         logger.info(
             "%s parameters in %s on %s; %d x %d ranks (data x ring)",
-            *(f"{config['parameters']:,}", str(dtype).removeprefix("torch."), world.device.type),
+            *(f"{trainer.parameter_count:,}", str(dtype).removeprefix("torch."), world.device.type),
             *(trainer.topology.rings, trainer.topology.ring_size),
         )
 
-    def _config(self, setup: Setup) -> Record:
-        libraries = {name: version(name) for name in ("torch", "numpy", "arckit")}
-        return {
-            "format": CONFIG_FORMAT,
-            "run_id": setup.record.run_id,
-            "preset": setup.record.config,
-            "parameters": self._trainer.parameter_count,
-            "settings": flatten(self._settings),
-            "versions": {"arcring": __version__, "python": platform.python_version(), **libraries},
-        }
-
     def _write_config(self) -> None:
-        """The timings are kept here, since a step's checkpoint is saved before its validation and evaluation."""
         if self._trainer.world.is_main:
-            timings = {kind: asdict(timing) for kind, timing in self._timetable.timings.items()}
             self._check_lease()
-            write_json(self._config_path, self._config_values | {"total_steps": self._total_steps, "timings": timings})
+            write_json(self._config_path, self._config | {"total_steps": self._total_steps})
 
     def set_total_steps(self, total_steps: int) -> None:
         """For a run that learns its length only once it has measured its pace."""
@@ -144,7 +124,7 @@ class Reporter:
         position, phases = self._position, self._trainer.timer.take()
         seconds, self._last_elapsed = position.elapsed_s - self._last_elapsed, position.elapsed_s
         flops, tokens, self._flops, self._tokens = self._flops, self._tokens, 0.0, 0
-        self._timetable.step_ended()
+        self._timetable.step_ended(seconds)
         if self._log is None:
             return
         seconds_left = self._total_steps and self._timetable.seconds_left(self._total_steps)
@@ -167,7 +147,7 @@ class Reporter:
                 time_left_s=seconds_left,
                 **phases,
                 **self._update_metrics,
-                **self._monitor.sample(),
+                **read_machine(self._trainer.world.device),
             )
         shown = {"epoch": position.epoch, "loss": means["loss"], "top1": means["top1"], "lr": position.lr}
         self.bar.update(position.step, seconds_left, **shown, **{"tokens/s": tokens / seconds})
@@ -185,23 +165,6 @@ class Reporter:
                 "and --config cpu or --config cpu-full within 30. Give each an --out-dir of its own."
             )
 
-    @contextmanager
-    def measuring(self, kinds: list[str]) -> Iterator[Callable[..., None]]:
-        """Time the validations and evaluations inside. Yields the function that logs the metrics of each."""
-
-        def log(kind: str, name: str, **metrics: Any) -> None:
-            self._timetable.charge(kind)
-            how = {"fingerprint": self._fingerprints[name], "method": method(self._settings, kind)}
-            self.write(kind, name=name, **metrics, **how)
-
-        self._timetable.start_clock()
-        try:
-            with activity(f"{' and '.join(dict.fromkeys(kinds))} at step {self._position.step}"):
-                yield log
-        finally:
-            self._timetable.charge(kinds[-1])  # This counts the part of an evaluation that a stop cuts short.
-            self._write_config()
-
     def write(self, kind: str, **values: Any) -> None:
         if self._log is not None:
             position = self._position
@@ -212,12 +175,12 @@ class Reporter:
             self._trackers.log(record)
 
     def _check_lease(self) -> None:
-        """A job that was frozen may wake with the log of its successor open."""
+        """While this job was frozen, another may have taken over the run folder and its log."""
         if self._lease is not None:
             self._lease.check_if_due()
 
     def find(self, kind: str, name: str) -> Record | None:
-        """What has been logged at the current step."""
+        """The line of this kind and this set that has been logged at the current step, if any."""
         return None if self._log is None else self._log.find(kind, self._position.step, name)
 
     def sync(self) -> None:

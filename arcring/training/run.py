@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -20,13 +20,12 @@ from arcring.optim.optimizer import squared_norm
 from arcring.optim.schedule import learning_rate
 from arcring.runtime.stopping import SECONDS_TO_EXIT, Reason, Stopped, Watcher
 from arcring.runtime.world import Topology, World, add_up
-from arcring.telemetry.console import phase
+from arcring.telemetry.console import activity, phase
 from arcring.telemetry.trackers import CLOSE_SECONDS
-from arcring.training.best import judge
-from arcring.training.cadence import PaceMeter, Timetable
+from arcring.training.best import judge, method
 from arcring.training.evaluation import Evaluator
-from arcring.training.reporter import Reporter, introduce
-from arcring.training.schedule import EpisodeRange, Position
+from arcring.training.reporter import Reporter
+from arcring.training.schedule import EpisodeRange, PaceMeter, Position, Timetable
 from arcring.training.setup import Setup
 from arcring.training.trainer import Trainer
 
@@ -35,7 +34,7 @@ logger = logging.getLogger(__name__)
 SLOW_DISK_BYTES_PER_SECOND = 100e6
 LONG_MICRO_BATCH_S = 1.0
 MOST_GROWTH = 10.0
-"""Weights have diverged once their root mean square is this many times 1, and this many times its initial value."""
+"""Weights have diverged once their root mean square is over this, and also over this many times its initial value."""
 WAY_BACK = (
     "Lower --lr, or whichever setting of the optimizer is extreme, and go back with --rewind STEP. STEP is 0, or a "
     "step from before the trouble that `arcring checkpoints` lists. In bfloat16, --precision float32 may also help."
@@ -85,14 +84,11 @@ class Run:
         self.run_dir, self.world, self.watcher, self.saver = run_dir, world, watcher, saver
         self.stop_signal = stop_signal = watcher.stop_signal
         settings = self.settings
-        introduce(setup, run_dir)
-        world.stop_if_asked(stop_signal)
         with phase("build the model"):
             weights = None if setup.parent is None else setup.parent_weights()
             self.trainer = Trainer(settings, world, topology, 1 + len(self.record.task_keys), weights)
             count = sum(parameter.numel() for parameter in self.trainer.optimizer.parameters.values())
             self._largest_norm = MOST_GROWTH * max(math.sqrt(count), self._weight_norm(world))
-        world.stop_if_asked(stop_signal)
         if setup.resumed is not None:
             with phase("load the checkpoint"):
                 self.trainer.load(setup.resumed, with_gradients=self.position.is_inside_step)
@@ -137,7 +133,7 @@ class Run:
             self._count_time()
 
     def update(self, span: EpisodeRange) -> None:
-        # The host runs ahead of a GPU, and must not wait out a long step where a stop cannot abandon it.
+        # The update waits for the GPU. Unless steps are known to be short, wait here, where a stop can abandon it.
         if self.world.device.type == "cuda" and not 0 < self._longest_batch_s < LONG_MICRO_BATCH_S:
             torch.cuda.current_stream().synchronize()
         with self.watcher.uninterrupted():
@@ -209,24 +205,34 @@ class Run:
                 self._keep_if_best()
 
     def _measure(self, kinds: list[str]) -> None:
-        wanted = [(kind, each.name) for kind in kinds for each in self.evaluator.sets]
+        step, fingerprints = self.position.step, {each.name: each.tasks.fingerprint for each in self.evaluator.sets}
+        wanted = [(kind, name) for kind in kinds for name in fingerprints]
         missing = self.world.on_main(lambda: [each for each in wanted if not self.reporter.find(*each)])
+        seconds, began = dict.fromkeys(kinds, 0.0), time.monotonic()
+
+        def log(kind: str, name: str, **metrics: Any) -> None:
+            seconds[kind] += time.monotonic() - began - sum(seconds.values())  # The time since the last line.
+            how = {"fingerprint": fingerprints[name], "method": method(self.settings, kind)}
+            self.reporter.write(kind, name=name, **metrics, **how)
+
         if missing:
             averaged = self.settings.inference.use_ema and bool(self.trainer.optimizer.averaged)
-            with self.reporter.measuring([kind for kind, _ in missing]) as log:
-                weights = self.trainer.whole_weights(averaged)
-                self.evaluator.measure(weights, averaged, self.position.step, missing, log)
+            with activity(f"{' and '.join(kinds)} at step {step}"):
+                self.evaluator.measure(self.trainer.whole_weights(averaged), averaged, step, missing, log)
+        with self.watcher.uninterrupted():  # A save reads the position.
+            for kind in kinds:
+                self.timetable.measurement_ended(kind, seconds[kind])
 
     def _keep_if_best(self) -> None:
         first_set, find = self.evaluator.sets[0], self.reporter.find
         with self.watcher.uninterrupted():
-            self.saver.wait()  # The link `best` must have reached the last best.
+            self.saver.wait()  # `judge` reads the link `best`, which the save under way may move.
             if fields := self.world.on_main(lambda: judge(self.settings, self.position, first_set, self.run_dir, find)):
                 vars(self.position).update(fields)
                 self.save(best=True)
 
     def save(self, best: bool = False) -> None:
-        """Between micro-batches. In the middle of a step the gradients so far are saved too."""
+        """Call this between micro-batches. In the middle of a step, the gradients so far are saved too."""
         position, optimizer = self.position, self.trainer.optimizer
         if position.cursor == self._saved_cursor and not best:
             return
@@ -240,7 +246,7 @@ class Run:
             self._write(position, tensors, self.world, best)
 
     def save_finished_step(self) -> None:
-        """For the watcher's thread, while the loop is still busy. It uses neither the loop's groups nor its stream."""
+        """The watcher calls this while the loop is still busy, so it uses neither the loop's groups nor its stream."""
         if self.position.step_start <= self._saved_cursor:
             return
         with ExitStack() as stack:

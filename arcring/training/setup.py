@@ -30,8 +30,7 @@ from arcring.tasks.splits import EvalSet, Splits, describe_corpus, with_absolute
 from arcring.telemetry.records import METRICS_FILE, log_event, read_status, truncate_metrics
 from arcring.telemetry.trackers import require_trackers
 from arcring.training.best import check_keep_best
-from arcring.training.cadence import timed_length
-from arcring.training.schedule import BatchSchedule, Position, unused_rewind
+from arcring.training.schedule import BatchSchedule, Position, timed_length, unused_rewind
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,6 @@ import pytest
 
 from arcring.telemetry import trackers
 from arcring.telemetry.records import read_records
-from arcring.training import cadence
 from arcring.training import run as run_module
 from tests.runs.jobs import (
     MICRO_BATCH,
@@ -65,7 +64,7 @@ def test_each_cadence_is_kept_and_the_last_step_closes_it(tiny, run, flags, save
 def slow_machine(stop_in_evaluation, rank):
     """A step takes an hour, a validation 0.25, and generation 0.6. Rank 1's clock would decide otherwise."""
     clock = SimpleNamespace(now=0.0)
-    run_module.time = cadence.time = SimpleNamespace(monotonic=lambda: clock.now)
+    run_module.time = SimpleNamespace(monotonic=lambda: clock.now)
 
     def taking(hours, original, *args, **kwargs):
         clock.now += 3600 * hours

@@ -39,7 +39,7 @@ def fill_the_disk():
     "hook",
     [
         Before("arcring.checkpoint.writing:flush_file", 3, fill_the_disk, rank=1),
-        Before("arcring.telemetry.records:_write_all", 7, fill_the_disk),
+        Before("arcring.telemetry.records:_append", 7, fill_the_disk),
         Before("arcring.training.evaluation:write_outputs", 1, fill_the_disk),
     ],
     ids=["checkpoint", "log", "results"],

@@ -18,7 +18,7 @@ import arcring
 from arcring.config.request import Request
 from arcring.config.settings import SpeedSettings
 from arcring.runtime.device import configure_arithmetic, preserved_process
-from arcring.training import fit as fit_module
+from arcring.training import job
 from arcring.training.run import Run
 from tests.launch.commands import ENV, ROOT, free_port
 from tests.ranks import run_ranks
@@ -82,7 +82,7 @@ def test_an_interrupted_fit_resumes_to_the_programs_run(settings, unbroken, run,
 
 def test_a_second_interrupt_raises_and_the_run_is_still_saved(settings, run, monkeypatch):
     before = process_state()
-    monkeypatch.setattr(fit_module, "SECONDS_BETWEEN_INTERRUPTS", 0.2)
+    monkeypatch.setattr(job, "SECONDS_BETWEEN_INTERRUPTS", 0.2)
     in_micro_batch(monkeypatch, 2, lambda: (interrupt(), interrupt()))
     with pytest.raises(KeyboardInterrupt):
         arcring.fit(**settings, out_dir=run)

@@ -19,7 +19,7 @@ from arcring.config.settings import LIMITS, LaunchSettings
 from arcring.config.values import TYPES, build
 from arcring.errors import UserError
 from arcring.telemetry.records import read_records
-from arcring.training.occupants import require_vacant, require_vacant_for
+from arcring.training.preflight import require_vacant, require_vacant_for
 from arcring.training.setup import prepare
 from tests.checkpoint.states import flip_bit, folder
 from tests.checkpoint.test_recovery import forge
@@ -238,14 +238,6 @@ def test_the_largest_counts_cost_nothing(tiny, run):
     assert "training time" in launch(*flags, "--dry-run", hooks=[short_trials]).out
 
 
-@pytest.mark.parametrize("phase", ["arcring.models.family:check_kernels", "arcring.training.trainer:parallelize"])
-def test_a_stop_while_the_model_is_built_ends_the_start(standard, finished, phase):
-    hooks = [Before(phase, 1, signal.raise_signal, (signal.SIGTERM,))]
-    hooks.append(Before("arcring.training.trainer:Trainer.load", 1, pytest.fail))
-    launch(*standard, "--out-dir", finished, "--steps", 9, hooks=hooks)
-    assert ending(finished) == ("preempted", 7)
-
-
 def stop_and_go_on_for_ever():
     signal.raise_signal(signal.SIGTERM)
     while True:
@@ -256,8 +248,6 @@ def stop_and_go_on_for_ever():
     ("work", "ranks", "flags"),
     [
         ("arcring.models.grid.family:GridFamily._check", 2, []),
-        ("arcring.training.parallelize:fully_shard", 1, []),
-        ("arcring.training.trainer:Optimizer", 1, []),
         ("arcring.checkpoint.reading:Sharded._fill", 2, []),
         ("arcring.checkpoint.reading:Sharded._fill", 2, ["--eval-only"]),
     ],

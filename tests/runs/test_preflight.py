@@ -28,16 +28,12 @@ def test_a_colon_alone_makes_no_url(path):
 
 
 @pytest.mark.parametrize(
-    "flags",
-    [
-        *("--out-dir", "--dry-run --out-dir", "--results-dir", "--init-from", "--eval-only --checkpoint"),
-        *("--config", "--train-data", "--eval-data", ""),
-    ],
+    "flags", ["", "--dry-run --results-dir", "--init-from", "--eval-only --checkpoint", "--eval-data"]
 )
-def test_a_url_is_refused_before_anything_is_created(tmp_path, flags):
+def test_a_url_is_refused_and_nothing_is_created(tiny, tmp_path, flags):
     url = "held=gs://bucket/run" if flags == "--eval-data" else "gs://bucket/run"
     words, env = ([*flags.split(), url], {}) if flags else ([], {"CHECKPOINT_ARTIFACT_PATH": url})
-    assert "gs://bucket/run is a URL" in refused(*words, env=env, hooks=[partial(work_in, [tmp_path])])
+    assert "gs://bucket/run is a URL" in refused(*tiny, *words, env=env, hooks=[partial(work_in, [tmp_path])])
     assert not list(tmp_path.iterdir())
 
 

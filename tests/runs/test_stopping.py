@@ -160,7 +160,7 @@ def test_a_stop_in_validation_or_evaluation_saves_and_no_answer_is_generated_twi
     launch(*flags, hooks=[partial(note_generation, generated)])
     assert len(generated.read_text()) == 3 * 2  # Tasks times views.
     assert_same_run(run, unbroken)
-    assert sorted(contents(run / "results")) == ["eval/.work.json", "eval/scores.json", "eval/submission.json"]
+    assert sorted(contents(run / "results")) == ["eval/scores.json", "eval/submission.json"]
 
 
 def test_a_second_job_is_kept_out_until_the_first_is_killed(standard, unbroken, run):
@@ -176,7 +176,7 @@ def test_a_second_job_is_kept_out_until_the_first_is_killed(standard, unbroken, 
 def test_any_rank_can_stop_a_job_that_waits_for_the_lock_of_a_vanished_node(standard, finished):
     (finished / ".lock.0").write_text(json.dumps({"format": 1, "token": "x", "host": "gone", "pid": 1}))
     before = contents(finished)
-    hook = Before("arcring.training.job:TrainingJob.run", 1, signal.raise_signal, (signal.SIGTERM,), rank=1)
+    hook = Before("arcring.training.job:Job.train", 1, signal.raise_signal, (signal.SIGTERM,), rank=1)
     assert "waiting for the lock" in launch(*standard, "--out-dir", finished, ranks=2, hooks=[hook]).out
     assert contents(finished) == before
 

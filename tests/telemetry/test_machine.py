@@ -1,11 +1,10 @@
 import sys
 import time
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from arcring.telemetry.machine import MachineMonitor, PhaseTimer, matmul_peak
+from arcring.telemetry.machine import PhaseTimer, matmul_peak, read_machine
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 
@@ -13,29 +12,22 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.i
 @pytest.mark.skipif(sys.platform != "linux", reason="resident memory is read from /proc")
 @pytest.mark.parametrize("device", DEVICES)
 def test_memory_figures_follow_an_allocation(device):
-    monitor = MachineMonitor(torch.device(device))
     field = "memory_resident" if device == "cpu" else "memory_allocated"
-    before = monitor.sample()
+    before = read_machine(torch.device(device))
     block = torch.ones(128 << 20, dtype=torch.uint8, device=device)
-    during = monitor.sample()
+    during = read_machine(torch.device(device))
     assert during[field] - before[field] == pytest.approx(block.numel(), rel=0.2)
     assert during["memory_peak"] >= during[field]
 
 
-def test_gpu_gauges_are_those_of_the_gpu_that_cuda_means(monkeypatch):
-    """With CUDA_VISIBLE_DEVICES=1, CUDA's first GPU is NVML's second."""
-    pynvml = pytest.importorskip("pynvml")
+def test_a_gauge_that_a_gpu_lacks_is_left_out(monkeypatch):
+    def no_gauge(device):
+        raise RuntimeError("not supported")
 
-    def no_gauge(handle):
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid="b"))
     monkeypatch.setattr(torch.cuda, "memory_stats", lambda device: {"inactive_split_bytes.all.current": 5})
-    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", ["GPU-a", "GPU-b"].index)
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", lambda handle: SimpleNamespace(gpu=[3, 90][handle]))
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetPowerUsage", no_gauge)
-    figures = MachineMonitor(torch.device("cuda:0")).sample()
+    monkeypatch.setattr(torch.cuda, "utilization", lambda device: [3, 90][device.index])
+    monkeypatch.setattr(torch.cuda, "power_draw", no_gauge)
+    figures = read_machine(torch.device("cuda:1"))
     assert (figures["gpu_use"], figures["memory_fragmented"]) == (0.9, 5)
     assert "gpu_power_w" not in figures
 

@@ -48,7 +48,6 @@ def test_lines_that_are_cut_off_can_be_kept(tmp_path):
     whole = path.read_bytes() + b"\0\0\n\0"
     for step in range(8):
         path.write_bytes(whole)
-        assert records.last_record(tmp_path, step).get("step", 0) == step // 2 * 2
         records.truncate_metrics(tmp_path, step, keep_in=tmp_path / str(step))
         assert path.read_bytes().count(b"\n") == step // 2 * 2
         assert path.read_bytes() + (tmp_path / str(step) / path.name).read_bytes() == whole

@@ -13,9 +13,9 @@ from unittest import mock
 
 import pytest
 
+from arcring.config.settings import LoggingSettings
 from arcring.errors import UserError
 from arcring.telemetry import trackers
-from arcring.telemetry.records import MetricsLog
 from arcring.telemetry.trackers import Trackers
 
 
@@ -41,20 +41,22 @@ def warnings(monkeypatch):
 
 
 def open_trackers(run_dir, resume_step=0, tensorboard=True, wandb_project=None):
-    chosen = {"tensorboard": tensorboard, "wandb_project": wandb_project}
-    return Trackers(run_dir, run_id="abc123", settings={"lr": 0.1}, resume_step=resume_step, **chosen)
+    options = LoggingSettings(tensorboard=tensorboard, wandb_project=wandb_project)
+    return Trackers(run_dir, options, {"run_id": "abc123", "settings": {"lr": 0.1}}, clock(resume_step))
+
+
+def clock(step):
+    return {"step": step, "tokens": 100 * step, "elapsed_s": step / 4}
 
 
 def train(run_dir, steps, loss, **chosen):
     threads = set(threading.enumerate())
-    log, tracked = MetricsLog(run_dir, steps[0] - 1), open_trackers(run_dir, steps[0] - 1, **chosen)
+    tracked = open_trackers(run_dir, steps[0] - 1, **chosen)
     for step in steps:
-        axes = {"step": step, "tokens": 100 * step, "elapsed_s": step / 4}
+        axes = clock(step)
         line = {"kind": "train", **axes, "loss": loss, "loss_extra": loss / 2, "lr": None}
         for record in (line, {"kind": "evaluation", **axes, "name": "eval", "score": 0.5}):
-            log.write(record)
             tracked.log(record)
-    log.close()
     tracked.close()
     assert set(threading.enumerate()) <= threads
 
@@ -119,10 +121,12 @@ def test_wandb_continues_the_same_run_with_no_step_twice(tmp_path, warnings):
 
 
 @pytest.mark.parametrize("package", ["tensorboard", "wandb"])
-def test_a_missing_tracker_names_its_extra(tmp_path, monkeypatch, package):
+def test_a_missing_tracker_names_its_extra(monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(UserError, match=rf"arcring\[{package}\]"):
-        open_trackers(tmp_path, tensorboard=package == "tensorboard", wandb_project="p" if package == "wandb" else None)
+        trackers.require_trackers(
+            tensorboard=package == "tensorboard", wandb_project="p" if package == "wandb" else None
+        )
 
 
 @pytest.fixture
@@ -151,7 +155,7 @@ def test_a_failing_tracker_warns_once_with_the_cause(tmp_path, replace_writer, w
     assert "Traceback" in (tmp_path / "tensorboard.log").read_text()
 
 
-@pytest.mark.parametrize(("limit", "value"), [("CLOSE_SECONDS", 0.2), ("HANG_SECONDS", 0), ("MAX_BACKLOG", 10)])
+@pytest.mark.parametrize(("limit", "value"), [("CLOSE_SECONDS", 0.2), ("HANG_SECONDS", 0)])
 def test_a_hung_tracker_delays_neither_training_nor_the_stop(
     tmp_path, replace_writer, warnings, monkeypatch, limit, value
 ):
@@ -171,10 +175,11 @@ def test_a_hung_tracker_delays_neither_training_nor_the_stop(
 HUNG_SERVICE = """
 import os, signal, sys, time, wandb
 from pathlib import Path
+from arcring.config.settings import LoggingSettings
 from arcring.telemetry import trackers
 
 run_dir = Path(sys.argv[1])
-tracked = trackers.Trackers(run_dir, run_id="a", settings={}, resume_step=0, tensorboard=False, wandb_project="p")
+tracked = trackers.Trackers(run_dir, LoggingSettings(wandb_project="p"), {"run_id": "a", "settings": {}}, {})
 tracked.log({"kind": "train", "step": 1, "tokens": 1, "elapsed_s": 1})
 while not (run_dir / "wandb/sent.json").exists():
     time.sleep(0.05)

@@ -2,7 +2,7 @@ from itertools import chain, cycle, repeat
 
 import pytest
 
-from arcring.training.cadence import UNKNOWN_STEPS, PaceMeter, TimedLength, timed_length
+from arcring.training.schedule import UNKNOWN_STEPS, PaceMeter, TimedLength, timed_length
 
 
 def measure(length, steps, compiles=False, first=1):

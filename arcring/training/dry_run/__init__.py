@@ -15,10 +15,10 @@ from arcring.runtime.device import compute_dtype
 from arcring.runtime.stopping import StopSignal
 from arcring.runtime.world import Topology, World
 from arcring.telemetry.machine import matmul_peak
-from arcring.training.cadence import Cadence, fewest_steps
 from arcring.training.capacity import peak_in_use, reset_peak
 from arcring.training.dry_run.memory import Memory, Phases
 from arcring.training.dry_run.steps import UpcomingBatches, take_steps
+from arcring.training.schedule import Cadence, fewest_steps
 from arcring.training.setup import Setup, find_parent, foresee_start, prepare, run_folder
 from arcring.training.trainer import Trainer
 
@@ -116,7 +116,7 @@ def _total_steps(setup: Setup, step_s: float) -> int:
 def _before_the_end(setup: Setup, steps: int, seconds: float) -> Phases:
     """What happens before the last step, and so shows in its `memory_peak`."""
     settings, position, per_epoch = setup.record.settings, setup.position, setup.schedule.steps_per_epoch
-    phases = Phases(*(each.comes_between(position.step, steps, per_epoch) for each in Cadence.all_of(settings)))
+    phases = Phases(*(each.count_between(position.step, steps, per_epoch) > 0 for each in Cadence.all_of(settings)))
     saves_length = position.timed_length is not None and not position.timed_length.is_fixed
     saves_by_time = 0 < 60 * settings.saving.save_every_minutes < seconds
     return phases._replace(saves=phases.saves or saves_length or saves_by_time)
