@@ -86,8 +86,8 @@ def test_by_default_measurements_are_spaced_by_their_time_on_all_ranks_and_over_
     launch(*flags, ranks=2, hooks=[partial(slow_machine, True)])
     assert saved_steps(run) == [15] and not steps(run, "evaluation")
     out = launch(*flags, hooks=[partial(slow_machine, False)]).out
-    # The stopped evaluation took 1.7 steps over both launches, and the next one took 0.85.
-    assert steps(run, "evaluation") == [15, 50, 70, 100]
+    # An evaluation takes 0.85 steps, so 17 steps must lie between two, and it is due every 5.
+    assert steps(run, "evaluation") == [15, 35, 55, 75, 100]
     assert steps(run, "validation") == [*range(6, 96, 5), 100]
     assert "about 4.5 days in total" in out and "--config demo" in out  # The steps alone take 4.2.
     assert f"run folder: {run}" in out and "length: 100 steps" in out and f"training on {tiny[-3]}" in out
