@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 # A token's projections and feed-forward in one layer: the layer's weights / (2 * heads * head_dim). The default suits a
-# width of about 64. Stored runs depend on it, since the layout decides how sums are rounded.
+# width of about 64. Runs that record no other value depend on it, since the layout decides how sums are rounded.
 TOKEN_WORK = 400
 SEND_WORK = 50  # Sending one key and value to one rank.
 PIECE_WORK = 4000  # The extra kernel calls for one more piece of an episode.

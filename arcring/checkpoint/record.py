@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from arcring.attention.balance import TOKEN_WORK
 from arcring.checkpoint.reading import Checkpoint
 from arcring.config.plugins import as_recorded
 from arcring.config.settings import DataSettings, Settings
@@ -42,6 +43,8 @@ class RunRecord:
     """By the name of the set."""
     trained_on: TrainedOn | None = None
     """With the pairs of the runs that it began from. None for older weights, which do not record it."""
+    token_work: int = TOKEN_WORK
+    """The model family's when the run began. It decides the layouts, and so the rounding and the dropout masks."""
 
     @cached_property
     def task_rows(self) -> dict[str, int]:
@@ -63,6 +66,7 @@ class RunRecord:
             },
             "task_keys": self.task_keys,
             "init_from": self.init_from,
+            "token_work": self.token_work,
             **{name: getattr(self, name) for name in _LATER_KEYS},
             "trained_on_is_complete": self.trained_on is not None and self.trained_on.is_complete,
             "trained_on_kept_out": self.trained_on and [f"{value:016x}" for value in sorted(self.trained_on.kept_out)],
@@ -123,4 +127,5 @@ class RunRecord:
             state["init_from"],
             **{name: state.get(name) for name in _LATER_KEYS},
             trained_on=trained_on if len(keys) or kept_out is not None else None,
+            token_work=state.get("token_work", TOKEN_WORK),
         )

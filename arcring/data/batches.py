@@ -122,7 +122,7 @@ def local_batch(episodes: Sequence[Episode], tokenizer: EpisodeTokenizer, device
 
 def share_out(lengths: Lengths, topology: Topology, token_budget: int | None = None) -> list[list[int]]:
     """The episodes of each ring in each pass. Every ring makes as many passes, since each is an FSDP collective."""
-    costs = [episode_cost(*pair) for pair in lengths]
+    costs = [episode_cost(*pair, topology.token_work) for pair in lengths]
     if token_budget is None:
         return spread(costs, topology.rings)
     room = token_budget * topology.ring_size
@@ -132,6 +132,12 @@ def share_out(lengths: Lengths, topology: Topology, token_budget: int | None = N
         if all(len(places) <= 1 or sum(sum(lengths[place]) for place in places) <= room for places in shares):
             return shares
         passes += 1
+
+
+def lay_out(lengths: Lengths, topology: Topology) -> tuple[Layout, Layout]:
+    """Which rank of a ring holds each encoder token and each decoder token of these episodes."""
+    read, written = ([pair[stream] for pair in lengths] for stream in (0, 1))
+    return plan_layouts(read, written, topology.ring_size, topology.layout, token_work=topology.token_work)
 
 
 def _pack(
@@ -144,7 +150,7 @@ def _pack(
     """This rank's part of its ring's episodes, which are those at `places`."""
     order = np.array(sorted(places, key=lengths.__getitem__), np.int64)
     read, written = np.array([lengths[place] for place in order], np.int64).reshape(-1, 2).T
-    encoder, decoder = plan_layouts(read.tolist(), written.tolist(), topology.ring_size, topology.layout)
+    encoder, decoder = lay_out([lengths[place] for place in order], topology)
     rank, owners = topology.ring_rank, order.repeat(written)
     if topology.ring_size == 1:
         tokens = tokenizer.packed([episodes[place] for place in order])

@@ -57,6 +57,8 @@ class Family(ABC):
     tokenizer: EpisodeTokenizer
     head_dim: int
     can_recompute: bool
+    token_work: int
+    """What a token costs in a layer outside attention, in query-key pairs. Layouts balance the ranks by it."""
 
     @abstractmethod
     def build(self, task_rows: int) -> nn.Module:

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from arcring.attention.balance import TOKEN_WORK
 from arcring.attention.exchange import warm_up
 from arcring.errors import ArcringError, UserError, describe_os_error
 from arcring.runtime.failures import MORE_SHARED_MEMORY, first_contact
@@ -193,6 +194,7 @@ class Topology:
     rank: int = 0
     layout: str = "balanced"
     group: dist.ProcessGroup | None = None
+    token_work: int = TOKEN_WORK
 
     @property
     def ring(self) -> int:

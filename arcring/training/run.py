@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -83,7 +83,7 @@ class Run:
         self.sampler, self.schedule, self.settings = setup.sampler, setup.schedule, setup.record.settings
         self.run_dir, self.world, self.watcher, self.saver = run_dir, world, watcher, saver
         self.stop_signal = stop_signal = watcher.stop_signal
-        settings = self.settings
+        settings, topology = self.settings, replace(topology, token_work=self.record.token_work)
         with phase("build the model"):
             weights = None if setup.parent is None else setup.parent_weights()
             self.trainer = Trainer(settings, world, topology, 1 + len(self.record.task_keys), weights)

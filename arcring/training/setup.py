@@ -172,6 +172,7 @@ def prepare(request: Request, checkpoint: Path | None, init_from: Path | None, a
     if saved is None:
         keys = tuple(corpus.task_keys()) if settings.model.task_embedding else ()
         record = RunRecord(uuid.uuid4().hex[:12], settings, None, {}, corpus.fingerprint, corpus.excluded, keys)
+        record = replace(record, token_work=family_of(settings).token_work)
     elif corpus.fingerprint != saved.data_fingerprint:
         raise _other_data(saved.settings, settings)
     else:

@@ -6,6 +6,8 @@ import shutil
 import pytest
 import torch
 
+from arcring.checkpoint import open_checkpoint
+from arcring.checkpoint.record import RunRecord
 from arcring.cli import main as arcring
 from tests.runs.jobs import (
     assert_same_run,
@@ -23,6 +25,7 @@ from tests.runs.jobs import (
     tiny_flags,
     write_tasks,
 )
+from tests.runs.test_released import TINY
 
 
 def test_a_finished_run_does_nothing_until_it_is_extended(standard, finished, unbroken):
@@ -159,3 +162,11 @@ def test_init_from_keeps_the_embeddings_of_the_tasks_that_the_parent_knew(tiny, 
 
     old, new = embeddings(tmp_path / "parent"), embeddings(run)
     assert len(new) == len(old) + 2 and all(torch.equal(row, old.get(key, old["null"])) for key, row in new.items())
+
+
+def test_layouts_follow_the_models_width_and_older_runs_keep_theirs(tiny, run):
+    launch(
+        *tiny, "--width", 128, "--heads", 2, "--head-dim", 8, "--feed-forward-width", 32, "--steps", 1, "--out-dir", run
+    )
+    assert RunRecord.from_checkpoint(open_checkpoint(run)).token_work == (4 * 128 * 16 + 3 * 128 * 32) // (2 * 16)
+    assert RunRecord.from_checkpoint(open_checkpoint(TINY / "run")).token_work == 400

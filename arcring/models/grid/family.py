@@ -34,6 +34,8 @@ class GridFamily(Family):
         made = self._make.func if isinstance(self._make, partial) else self._make
         self.tokenizer = (OneShotTokenizer if getattr(made, "one_shot", False) else Tokenizer)(settings.model)
         self.can_recompute = inspect.isclass(made) and issubclass(made, Transformer)
+        shape, inner = settings.model, settings.model.heads * self.head_dim
+        self.token_work = shape.width * (4 * inner + 3 * shape.feed_forward_width) // (2 * inner)
 
     def _refusal(self, cause: str) -> UserError:
         return UserError(f"--model-class {self._name} {cause}")

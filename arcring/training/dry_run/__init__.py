@@ -8,9 +8,8 @@ from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 
-from arcring.attention import plan_layouts
 from arcring.config.request import Request
-from arcring.data.batches import share_out
+from arcring.data.batches import lay_out, share_out
 from arcring.runtime.device import compute_dtype
 from arcring.runtime.stopping import StopSignal
 from arcring.runtime.world import Topology, World
@@ -57,6 +56,7 @@ def print_plan(request: Request, world: World, topology: Topology, stop_signal: 
         setup = world.on_all_unless_stopped(
             lambda: prepare(request, start.checkpoint, parent, start.is_anew), stop_signal
         )
+        topology = replace(topology, token_work=setup.record.token_work)
         upcoming = world.on_all_unless_stopped(lambda: UpcomingBatches(setup, topology), stop_signal)
         cost = _forecast(setup, upcoming, world, topology, stop_signal)
     if not world.is_main:
@@ -150,9 +150,8 @@ def _rows(setup: Setup, upcoming: UpcomingBatches, cost: Forecast, topology: Top
 def _shares(lengths: list[tuple[int, int]], topology: Topology, token_budget: int | None) -> dict[str, str]:
     """Each rank's tokens in each pass of the next batch."""
     layouts = [
-        plan_layouts([each[0] for each in held], [each[1] for each in held], topology.ring_size, topology.layout)
+        lay_out(sorted(lengths[place] for place in share), topology)
         for share in share_out(lengths, topology, token_budget)
-        for held in [sorted(lengths[place] for place in share)]
     ]
     rows = {}
     for rank in range(topology.rings * topology.ring_size):

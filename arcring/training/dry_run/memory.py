@@ -1,6 +1,7 @@
 """A rank's peak memory over a run, and flags that make the run fit. Measured steps give what they can."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -96,7 +97,9 @@ class Memory:
         sizes = {name: value for name, value in changes.items() if hasattr(family.settings.model, name)}
         weights = weight_bytes(family.settings, self._parameters_at(**sizes) if sizes else self.parameters, world)
         ring_size = changes.get("ring_size", self._topology.ring_size)
-        values, passes = fullest_pass(batches, family, Topology(world.size // ring_size, ring_size))
+        values, passes = fullest_pass(
+            batches, family, replace(self._topology, rings=world.size // ring_size, ring_size=ring_size)
+        )
         step = weights.in_step(accumulates=passes > 1 or family.settings.training.grad_accum != 1)
         if self._steps and not sizes:
             # While the gradients set the peak, it does not show what more tokens will cost. Hence the least slope.
