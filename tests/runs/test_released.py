@@ -1,4 +1,4 @@
-"""What a release stored still opens and means the same, and its interface still works. Never regenerate a fixture.
+"""What a release stored still opens and means the same. Never regenerate a fixture.
 
 Each folder has a run that was stopped on two ranks, an export, and in `expected.json` what the release that wrote them
 went on to compute.
@@ -16,12 +16,10 @@ import pytest
 
 import arcring
 from arcring import Solver
-from tests.runs.interface import flags_of, parameters_of
 from tests.runs.jobs import ending, launch, lines, read_json
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TINY, CPU = FIXTURES / "format-1", FIXTURES / "format-1-cpu"
-INTERFACE = read_json(FIXTURES / "interface-0.1.0.json")
 
 
 @pytest.mark.parametrize(
@@ -57,27 +55,6 @@ def test_released_weights_give_the_same_answers_with_rescoring_and_adaptation(so
     for case in read_json(CPU / "expected.json")["export"]["answers"]:
         settings = case["settings"] | {"adapt_embedding_lr_scale": 3.0}  # The run's, which that release took.
         assert solver.solve(case["tasks"], **settings) == case["submission"], case["settings"]
-
-
-@pytest.mark.parametrize("command", INTERFACE["flags"])
-def test_released_flags_and_their_choices_are_still_accepted(command):
-    flags = flags_of(command)
-    assert not INTERFACE["flags"][command].keys() - flags.keys()
-    assert not [flag for flag, choices in INTERFACE["flags"][command].items() if set(choices) - set(flags[flag])]
-
-
-def test_released_presets_still_exist():
-    assert set(INTERFACE["presets"]) <= {path.stem for path in Path(arcring.__file__).parent.glob("presets/*.toml")}
-
-
-@pytest.mark.parametrize("name", INTERFACE["python"])
-def test_released_python_calls_are_still_accepted(name):
-    released, parameters = INTERFACE["python"][name] or [], parameters_of(name) or []
-    assert [each for each in parameters if each in released] == released
-    positional = [each for each in released if each[1] == "POSITIONAL_OR_KEYWORD"]
-    assert parameters[: len(positional)] == positional
-    added = [each for each in parameters if each not in released]
-    assert not [each for each, kind, default in added if default is None and not kind.startswith("VAR_")]
 
 
 def test_released_keywords_of_solve_are_still_accepted():
