@@ -53,7 +53,7 @@ class Options:
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print one JSON object."""
     overlap: Annotated[str | None, tyro.conf.arg(metavar="OTHER")] = None
-    """Also count what this source and OTHER share: by content, under rotation and reflection too, and by id."""
+    """Also count what this source and OTHER share: by id, and by content, even rotated or recoloured."""
     show: Annotated[str | None, tyro.conf.arg(metavar="ID")] = None
     """Draw this task instead."""
     pack: Annotated[Path | None, tyro.conf.arg(metavar="OUT")] = None
@@ -182,22 +182,20 @@ def draw_task(task: Task, colour: bool, columns: int) -> str:
 
 
 def _draw_pair(pair: Pair, colour: bool, columns: int) -> list[str]:
-    width = pair.input.shape[1]
-    cell = 2 if 2 * max(grid.shape[1] for grid in pair if grid is not None) <= columns else 1
-    left = _draw_grid(pair.input, colour, cell)
+    left, width = _draw_grid(pair.input, colour), 2 * pair.input.shape[1]
     if pair.output is None:
         return left
-    right = _draw_grid(pair.output, colour, cell)
-    if cell * (width + pair.output.shape[1]) + len(_ARROW) > columns:
+    right = _draw_grid(pair.output, colour)
+    if width + len(_ARROW) + 2 * pair.output.shape[1] > columns:
         return [*left, _ARROW.strip(), *right]
     return [
-        (before or " " * cell * width) + (_ARROW if row == 0 else " " * len(_ARROW)) + after
+        (before or " " * width) + (_ARROW if row == 0 else " " * len(_ARROW)) + after
         for row, (before, after) in enumerate(itertools.zip_longest(left, right, fillvalue=""))
     ]
 
 
-def _draw_grid(grid: Grid, colour: bool, cell: int) -> list[str]:
-    marks = [str(value).ljust(cell) for value in range(10)]
+def _draw_grid(grid: Grid, colour: bool) -> list[str]:
+    marks = [f"{value} " for value in range(10)]
     if colour:
         marks = [f"\x1b[48;5;{back};38;5;{text}m{mark}" for mark, (back, text) in zip(marks, _PALETTE, strict=True)]
     return ["".join(marks[value] for value in row) + ("\x1b[0m" if colour else "") for row in grid.tolist()]

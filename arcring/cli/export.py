@@ -12,7 +12,7 @@ from arcring.checkpoint.reading import EXPORT_CONFIG, EXPORT_WEIGHTS
 from arcring.config.request import only_named, parse_flags
 from arcring.errors import UserError
 from arcring.files import user_path
-from arcring.tasks.documents import is_same_file
+from arcring.outputs import is_same_path
 
 _ATTEMPTS = 3  # A live run may prune the checkpoint that is being read.
 
@@ -53,5 +53,5 @@ def main(argv: Sequence[str]) -> None:
 def _refuse_overwriting(source: Path, out: Path) -> None:
     """An export may replace an earlier one, but not the one that it is made from."""
     for name in (EXPORT_WEIGHTS, EXPORT_CONFIG):
-        if is_same_file(source / name, out / name):
+        if is_same_path(source / name, out / name):
             raise UserError(f"exporting to {out} would overwrite its input, {source / name}. Name a new folder.")

@@ -10,13 +10,12 @@ import tyro
 from arcring.config.request import parse_flags
 from arcring.errors import UserError
 from arcring.files import user_path
-from arcring.outputs import check_output, write_outputs
+from arcring.outputs import check_output, is_stream, write_outputs
 from arcring.report.answers import TaskStore
 from arcring.report.page import gather, is_earlier_page, render
-from arcring.report.runs import is_run, run_files
+from arcring.report.runs import is_run
 from arcring.tasks.documents import archive_around
 from arcring.tasks.sources import source_reads
-from arcring.tasks.submission import submission_files
 from arcring.telemetry.console import configure_logging
 
 
@@ -39,14 +38,19 @@ def main(argv: Sequence[str]) -> None:
         raise UserError("name at least one run folder or submission, as in: arcring report checkpoints/demo")
     paths = [user_path(path) for path in options.runs]
     out = user_path(options.out or _default_folder(paths) / "report.html")
-    if out.suffix.lower() not in (".html", ".htm"):
+    if not (_is_page(out) or is_stream(out)):
         raise UserError(f"--out {out}: the report is a web page. Give a file name that ends in .html.")
     store = TaskStore(options.tasks)
     report = gather(paths, store)
-    inputs = [file for path in paths for file in (run_files(path) if is_run(path) else submission_files(path))]
+    inputs = [archive_around(path) or path for path in paths]
+    inputs += [file for path in paths for file in path.rglob("*") if not _is_page(file)]
     check_output("--out", out, inputs, lambda path: any(source_reads(source, path) for source in store.sources))
     write_outputs({out: render(report)}, unfinished=[out] if is_earlier_page(out, report) else [])
     print(out)
+
+
+def _is_page(path: Path) -> bool:
+    return path.suffix.lower() in (".html", ".htm")
 
 
 def _default_folder(paths: Sequence[Path]) -> Path:

@@ -18,7 +18,7 @@ from arcring.telemetry.records import Record
 logger = logging.getLogger(__name__)
 
 NEAR_MISS_SHARE = 0.05
-MAX_DEMONSTRATIONS = 20  # Of a task on the page. Generated sets have hundreds.
+MAX_DEMONSTRATIONS = 20  # The most that the page shows of a task. Generated tasks have hundreds.
 _BEST_TO_WORST = ("solved", "unknown", "near_miss", "wrong", "wrong_size", "unanswered")
 
 
@@ -63,7 +63,7 @@ def judge_submission(path: Path, source: str, store: TaskStore) -> Record:
     store.given_is_used = True
     scores: Record = {"source": source}
     notes: list[str] = []
-    if any(map(_has_solutions, tasks)):
+    if any(task.has_solutions for task in tasks):
         scores |= score_submission(submission, tasks)
         notes += mismatches(submission, tasks)
     answers = [
@@ -86,7 +86,7 @@ def judge_evaluation(path: Path, summary: Record, store: TaskStore) -> Record:
     leaked = set(summary.get("leaked_ids", ()))
     scores: Record = summary | {"solutions": given}
     recorded = summary.get("tasks", 0) + summary.get("leaked", {}).get("tasks", 0)
-    if sum(map(_has_solutions, tasks.values())) > recorded:
+    if sum(task.has_solutions for task in tasks.values()) > recorded:
         # Solutions have appeared since the evaluation. These two scores need candidates, which are not stored.
         scores |= {"by_solver": None, "ceiling": None}
         scores |= score_submission(submission, TaskSet.from_tasks(tasks.values()), leaked=leaked)
@@ -109,14 +109,14 @@ def note(notes: list[str], text: str) -> None:
 def _answered_tasks(
     path: Path, submission: Submission, source: str | None, store: TaskStore, notes: list[str]
 ) -> tuple[dict[str, Task], str | None]:
-    """The tasks from their own source, and from --tasks where that lacks solutions. Also --tasks, if it was used."""
+    """The tasks from their own source, or from --tasks where that lacks solutions; and --tasks, if it was used."""
     tasks, taken, cause = {}, {}, f"no scores.json or protocol.json in {path.parent} names their source."
     if source is not None:
         try:
             tasks, cause = store.find(source, submission), f"{source} no longer holds them."
         except UserError as error:
             cause = str(error)
-    wanted = submission.keys() - {task.id for task in tasks.values() if _has_solutions(task)}
+    wanted = submission.keys() - {task.id for task in tasks.values() if task.has_solutions}
     if store.given is not None and wanted:
         try:
             taken = _take_given(store.given, path, submission, tasks, wanted, store)
@@ -132,7 +132,7 @@ def _answered_tasks(
 def _take_given(
     given: str, path: Path, submission: Submission, own: Mapping[str, Task], wanted: Collection[str], store: TaskStore
 ) -> dict[str, Task]:
-    """The `wanted` tasks of --tasks. An id does not prove that a task is the one that was answered."""
+    """The `wanted` tasks of --tasks, after checking that they are the ones that were answered."""
     refuse_other_tasks(submission, store.load(given), str(path), given)
     found = store.find(given, wanted)
     if changed := [each for each in found if each in own and _test_inputs(own[each]) != _test_inputs(found[each])]:
@@ -140,11 +140,7 @@ def _take_given(
             f"{given} has other test inputs in {count(len(changed), 'task')}: {some(changed)}. "
             "Give --tasks the set that was evaluated, with its solutions."
         )
-    return {task_id: task for task_id, task in found.items() if _has_solutions(task) or task_id not in own}
-
-
-def _has_solutions(task: Task) -> bool:
-    return bool(task.tests) and all(pair.output is not None for pair in task.tests)
+    return {task_id: task for task_id, task in found.items() if task.has_solutions or task_id not in own}
 
 
 def _test_inputs(task: Task) -> list[str]:
@@ -152,7 +148,7 @@ def _test_inputs(task: Task) -> list[str]:
 
 
 def _judge_task(task_id: str, entries: Sequence[Sequence[Grid]], task: Task | None, store: TaskStore) -> Record:
-    """The verdict on each test input, and on the task, which is that of its worst."""
+    """The verdict on each test input. The task gets the worst of them."""
     if task is None:
         tests = [_judge_test(attempts, None) for attempts in entries]
     else:

@@ -62,7 +62,7 @@ class Curves:
 
 
 def _scores(record: Record) -> Record:
-    """An evaluation's scores as columns, in which a joint score cannot be taken for the model's own."""
+    """An evaluation's scores as columns. With task networks, the joint score and the model's own get one each."""
     scores = {"leaked_score": (record.get("leaked") or {}).get("score")}
     if alone := record.get("by_solver"):
         scores |= {"score": None, "joint_score": record["score"]}

@@ -23,20 +23,17 @@ _SCRIPTS = ("common.js", "summary.js", "comparison.js", "charts.js", "tasks.js")
 def gather(paths: Sequence[Path], store: TaskStore) -> Record:
     """All that the page shows of these run folders and submissions."""
     runs, notes = [], list[str]()
-    try:
-        for path, name in zip(paths, run_names(paths), strict=True):
-            if is_run(path):
-                runs.append(describe_run(path, name, store))
-            elif store.given is not None:
-                runs.append(describe_submission(path, name, store.given, store))
-            else:
-                cause = "has no config.json, metrics.jsonl or results" if path.is_dir() else "is not a folder"
-                raise UserError(
-                    f"{path} {cause}. Give a run folder (the --out-dir of a training run), "
-                    "or a submission together with --tasks SRC."
-                )
-    except OSError as error:
-        raise UserError(f"cannot read {error.filename}: {error.strerror}. Check the run folder's files.") from error
+    for path, name in zip(paths, run_names(paths), strict=True):
+        if is_run(path):
+            runs.append(describe_run(path, name, store))
+        elif store.given is not None:
+            runs.append(describe_submission(path, name, store.given, store))
+        else:
+            cause = "has no config.json, metrics.jsonl or results" if path.is_dir() else "is not a folder"
+            raise UserError(
+                f"{path} {cause}. Give a run folder (the --out-dir of a training run), "
+                "or a submission together with --tasks SRC."
+            )
     if store.given is not None and not store.given_is_used:
         note(notes, f"--tasks {store.given} is not used: it has no solutions that any of these results lacks.")
     inputs = [*sorted(map(os.path.realpath, paths)), store.given]

@@ -42,7 +42,7 @@ def is_run(path: Path) -> bool:
 
 
 def describe_submission(path: Path, name: str, source: str, store: TaskStore) -> Record:
-    """As a run that has only one result."""
+    """A submission is shown as a run with one result and no curves."""
     result = {"name": Path(source).name or source, "others": [], **judge_submission(path, source, store)}
     return {"name": name, "kind": "submission", "curves": [], "events": [], "results": [result]}
 
@@ -70,13 +70,6 @@ def describe_run(folder: Path, name: str, store: TaskStore) -> Record:
         ],
         "notes": notes,
     }
-
-
-def run_files(folder: Path) -> list[Path]:
-    """The files that `describe_run` reads."""
-    results = _result_folders(folder, _read_object(folder / "config.json", None).get("settings", {}))
-    own = [folder / name for name in ("config.json", METRICS_FILE, EVENTS_FILE, STATUS_FILE)]
-    return own + [path for each in results for name in (*_SUMMARIES, _SUBMISSION) for path in each.rglob(f"{name}*")]
 
 
 def _with_kills(events: list[Record]) -> Iterator[Record]:
@@ -137,7 +130,7 @@ def _evaluations(folder: Path, notes: list[str]) -> Iterator[_Evaluation]:
     endings = ["", *sorted(numbers, key=lambda ending: int(ending[1:]), reverse=True)]
     places = [(folder, ending) for ending in endings] + [(aside, "") for aside in sorted(folder.glob("earlier*/*/"))]
     for place, ending in places:
-        # Answers that a replacement left unchanged have no backup, so they are those of the evaluation after.
+        # If the next evaluation gave the same answers, they got no backup, and its file holds them.
         if not ending or (place / f"{_SUBMISSION}{ending}").exists():
             submission = place / f"{_SUBMISSION}{ending}"
         for file in (place / f"{name}{ending}" for name in _SUMMARIES):
@@ -172,7 +165,7 @@ def _origin(summary: Record, run_id: str | None) -> str | None:
 
 
 def _scores_of(evaluation: _Evaluation, store: TaskStore) -> Record:
-    """The recorded scores, or else those of its answers, unless the run has since written others in their place."""
+    """The recorded scores. Without any, its answers are scored now, provided that they have not been replaced."""
     summary, path = evaluation.summary, evaluation.submission
     if "score" in summary or not path.is_file():
         return summary
@@ -181,7 +174,7 @@ def _scores_of(evaluation: _Evaluation, store: TaskStore) -> Record:
     return judge_evaluation(path, summary, store)["scores"]
 
 
-def _read_object(path: Path, notes: list[str] | None) -> Record:
+def _read_object(path: Path, notes: list[str]) -> Record:
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -189,8 +182,7 @@ def _read_object(path: Path, notes: list[str] | None) -> Record:
     except (ValueError, RecursionError):
         content = None
     if not isinstance(content, dict):
-        if notes is not None:
-            note(notes, f"{path} is damaged and was left out.")
+        note(notes, f"{path} is damaged and was left out.")
         return {}
     records.refuse_newer_format(content, path)
     return content

@@ -17,7 +17,7 @@ from arcring.tasks.sources import TaskGenerator
 from arcring.tasks.task import Pair, TaskSet
 
 TASKS_PER_GENERATOR = 1000
-"""What a generator counts as, in the length of an epoch and beside other sources."""
+"""A generator counts as this many tasks, both in the length of an epoch and when sources are mixed."""
 _ATTEMPTS, _SAMPLES = 1000, 16
 
 
@@ -66,7 +66,7 @@ class Corpus:
         self._samples = [self._sample(generator) for generator in generators]
 
     def __len__(self) -> int:
-        """The members come first, and then the tasks that each generator counts as."""
+        """The number of tasks to draw from: the `members`, followed by TASKS_PER_GENERATOR for each generator."""
         return len(self.members) + TASKS_PER_GENERATOR * len(self.generators)
 
     def describe(self) -> str:
@@ -87,7 +87,7 @@ class Corpus:
         )
 
     def _sample(self, generator: TaskGenerator) -> list[Pair]:
-        """The pairs of a few fixed draws, which stand for the generator. Ranks and resumes rely on equal draws."""
+        """A few fixed draws, for the fingerprint and the sizes. They are drawn twice to check that they repeat."""
         first, second = (
             [pair for number in range(_SAMPLES) for pair in self.generate(generator, "sample", number)]
             for _ in range(2)
@@ -112,7 +112,7 @@ class Corpus:
 
     @property
     def fingerprint(self) -> str:
-        """Each generator adds a term after a `+`, so the first term can be checked without running the user's code."""
+        """A hash of the stored tasks, then `+` and a hash for each generator. The first needs no user's code."""
         content = repr([(part.tasks.fingerprint, float(part.weight)) for part in self.parts])
         generated = [
             task_digest(repr(generator.source.weight or 1.0), sample, ()).hex()

@@ -26,7 +26,7 @@ MAX_DEPTH = 32
 MAX_CHARACTERS = 256 << 20
 MAX_LISTS = 16_000_000
 MAX_OBJECTS = 1_000_000
-MAX_RATIO = 500  # Of unpacked to packed bytes, beyond FREE_BYTES.
+MAX_RATIO = 500  # An archive may unpack to this many times its size, plus FREE_BYTES.
 FREE_BYTES = 4 << 20
 JSON_SUFFIX = re.compile(r"\.(json|jsonl|ndjson)(\.txt|\.gz|\.zip)?$", re.IGNORECASE)
 
@@ -45,7 +45,7 @@ class SourceFile:
     """Its path inside the source."""
     opener: Callable[[], Any]
     file: Path
-    """What holds it on the disk: the file itself, or its archive."""
+    """The file itself on the disk, or the archive that it is in."""
 
     @property
     def stem(self) -> str:
@@ -98,20 +98,12 @@ def archive_around(path: Path) -> Path | None:
 
 
 def starts_with(path: Path, magic: bytes | tuple[bytes, ...]) -> bool:
-    """Whether `path` is a regular file that starts with `magic`. A pipe, which reads only once, is not opened."""
+    """Whether `path` is a regular file that starts with `magic`. It never uses up a pipe's data."""
     with reading(str(path)):
         if not path.is_file():
             return False
         with path.open("rb") as stream:
             return stream.read(16).startswith(magic)
-
-
-def is_same_file(first: Path, second: Path) -> bool:
-    """Whether both exist and are one file, by any link."""
-    try:
-        return first.samefile(second)
-    except OSError:
-        return False
 
 
 def _disk_file(path: Path, folders: tuple[str, ...] = ()) -> SourceFile:
@@ -163,7 +155,7 @@ def _members(path: Path, passed_over: list[str]) -> list[SourceFile]:
     file = archive_around(path) or path
     wanted = path.relative_to(file).parts
     with reading(str(file)), _supported(str(file)):
-        archive = zipfile.ZipFile(file)  # It closes when its last member is dropped.
+        archive = zipfile.ZipFile(file)  # It is closed when nothing refers to its members any more.
         check_ratio(str(file), sum(info.file_size for info in archive.infolist()), file.stat().st_size)
     members = []
     for info in archive.infolist():
@@ -220,34 +212,18 @@ def check_ratio(name: str, unpacked: int, packed: int) -> None:
         )
 
 
-class _Unpacked(io.RawIOBase):
-    """A gzip stream that raises as soon as it exceeds MAX_RATIO."""
-
-    def __init__(self, packed: IO[bytes], name: str) -> None:
-        self._packed, self._name, self._stream = packed, name, gzip.GzipFile(fileobj=packed)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        size = self._stream.readinto(buffer)
-        if self._packed.seekable():
-            check_ratio(self._name, self._stream.tell(), self._packed.tell())
-        return size
-
-
 class Text:
     """The text of an open file, whatever its compression, encoding and line ends. It can be read only once."""
 
     def __init__(self, stream: io.BufferedReader, name: str) -> None:
-        if stream.peek(2).startswith(b"\x1f\x8b"):
-            stream = io.BufferedReader(_Unpacked(stream, name), 1 << 16)
-        head = stream.peek(512)[:4096]
+        self._packed = stream
+        self._unpacked = gzip.GzipFile(fileobj=stream) if stream.peek(2).startswith(b"\x1f\x8b") else stream
+        head = self._unpacked.peek(4096)[:4096]
         encoding = json.detect_encoding(head)
         self.name, self.head = name, head.decode(encoding, errors="replace")
         self.is_json = bool(_JSON_START.match(self.head))
         # Undecodable bytes are harmless in a field that is ignored. In an id or a grid they are refused later.
-        self._text = io.TextIOWrapper(stream, encoding, errors="replace")
+        self._text = io.TextIOWrapper(self._unpacked, encoding, errors="replace")
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """The lines that are not blank, with their numbers."""
@@ -267,8 +243,11 @@ class Text:
         except json.JSONDecodeError as error:
             if not self.is_json:
                 raise self.refusal(expected) from None
-            goes_on = error.pos >= len(line.rstrip())
-            yield number, self._parse(self._with_the_rest(line) if goes_on else line, number)
+            if error.pos >= len(line.rstrip()):  # The value goes on in the next lines.
+                while part := self._text.read(1 << 20):
+                    line += part
+                    self._check_length(len(line))
+            yield number, self._parse(line, number)
             return
         yield number, first
         for number, line in lines:
@@ -298,14 +277,9 @@ class Text:
             found = f"text that begins with {shorten(repr(line))} and is not JSON"
         return UserError(f"{self.name}: holds {found}, but {expected}.")
 
-    def _with_the_rest(self, line: str) -> str:
-        parts, length = [line], len(line)
-        while part := self._text.read(1 << 20):
-            self._check_length(length := length + len(part))
-            parts.append(part)
-        return "".join(parts)
-
     def _check_length(self, length: int) -> None:
+        if self._unpacked is not self._packed and self._packed.seekable():
+            check_ratio(self.name, self._unpacked.tell(), self._packed.tell())
         if length > MAX_CHARACTERS:
             raise UserError(f"{self.name}: one JSON value is over the limit of {MAX_CHARACTERS >> 20} MiB. {_SPLIT_IT}")
 

@@ -21,7 +21,7 @@ SOLUTIONS_FORM = "by its name this holds solutions, which are {task_id: [grid, .
 _PAIR_FORM = 'a pair is {"input": grid, "output": grid}'
 _PAIR_LISTS = ("train", "test", "examples")
 _NAMES = ("id", "taskid", "name", "filename", "taskname")
-_OTHER_KEYS = {"fewshots": "train", "question": "test"}  # Those of ARC-AGI-2 on Hugging Face.
+_OTHER_KEYS = {"fewshots": "train", "question": "test"}  # ARC-AGI-2 has these keys on Hugging Face.
 _RECORD_KEYS = (*_PAIR_LISTS, *_NAMES, *_OTHER_KEYS, "data", "task")
 
 _ROWS_AT_ONCE = 16
@@ -30,7 +30,7 @@ _GRID_COLUMN = re.compile(r"(train|test)(input|output)s?")
 
 
 class NoTasks(UserError):
-    """Sound JSON or Parquet that holds no task. That is an error for a named file, but a folder may hold others."""
+    """Valid JSON or Parquet that holds no task. It is an error if the user named the file, and skipped in a folder."""
 
     def __init__(self, message: str, label: str) -> None:
         super().__init__(message)
@@ -42,7 +42,7 @@ class ExtraPairs:
     """Pairs under further keys of a task, such as ARC-GEN's "arc-gen": how many to read, and what was found."""
 
     most: int | None = None
-    """Of each task. None reads none, and means that the user has not chosen."""
+    """How many to read from each task. None reads none, and means that the user has not chosen."""
     found: Counter[str] = field(default_factory=Counter)
     """The number of pairs under each key."""
     tasks: int = 0
@@ -290,7 +290,7 @@ def _with_pairs(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _pairs(sides: dict[str, list[Any]]) -> list[dict[str, Any]]:
-    """From the inputs and the outputs. Each is a list of grids, or the grid of the only pair."""
+    """Pair up the inputs and the outputs. Each side is a list of grids, or a single grid if there is one pair."""
     lists = [[side] if _depth(side) == 2 else side for side in sides.values()]
     return [dict(zip(sides, pair, strict=True)) for pair in zip_longest(*lists)]
 
@@ -300,7 +300,7 @@ def _depth(value: Any) -> int:
 
 
 def _plain(cell: Any) -> Any:
-    """Pairs as a list of objects. A cell may also hold them as JSON text, or as a list of inputs and one of outputs."""
+    """A table's cell with its pairs as a list of objects. They may be stored as JSON text, or as two lists."""
     if isinstance(cell, str | bytes) and cell.lstrip()[:1] in ("[", "{", b"[", b"{"):
         try:
             return json.loads(cell)

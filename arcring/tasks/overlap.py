@@ -1,4 +1,4 @@
-"""What one set of tasks holds of another, by content and by id, and the hashes that keep training and tests apart.
+"""Finding what two sets of tasks share, keeping tests out of training, and telling which tests have leaked.
 
 A copy of a pair is one that augmentation can undo: rotated, reflected, or with any colours but black permuted.
 """
@@ -20,11 +20,12 @@ from arcring.tasks.values import count, some
 Hashes = NDArray[np.uint64]
 Flags = NDArray[np.bool_]
 
-# A key's high bits are from the recoloured hash of the input, the next from that of the pair, and the lowest from the
-# pair's hash in its own colours. Checkpoints store keys, so these widths may never change.
+# A pair's 64-bit key has three parts: from the recoloured hash of its input, from that of the whole pair, and from the
+# pair's hash in its own colours. So in sorted keys the copies of an input lie together, and among them the copies of a
+# pair. Checkpoints store keys, so these widths may never change.
 _BITS_BELOW_INPUT, _BITS_BELOW_PAIR = 26, 12
 
-# ARC's ids are eight hex digits, which a generator may extend. Leading zeros make a counter instead.
+# ARC's ids are eight hex digits, which may be part of a longer name. With four leading zeros they are only a counter.
 _ARC_ID = re.compile(r"(?<![0-9a-z])(?!0000)[0-9a-f]{8}(?![0-9a-z])")
 _COUNTER_WORDS = {"task", "puzzle", "problem", "example", "sample", "item", "row", "train", "training", "test", "eval"}
 _COUNTER_WORDS |= {"evaluation", "val", "arc", "gen", "synthetic", "data", "easy", "medium", "hard"}
@@ -32,14 +33,14 @@ _COUNTER_WORDS |= {"evaluation", "val", "arc", "gen", "synthetic", "data", "easy
 
 @dataclass(frozen=True)
 class Exclusion:
-    """The pairs that a run never trains on. It is made from no solution, and stays with the run."""
+    """The pairs that a run never trains on. Finding them reads no solution, and checkpoints store them."""
 
     inputs: tuple[int, ...] = ()
     """The `input_hashes` of the evaluation tests, and of the copies of them that the training data holds."""
     recoloured_inputs: tuple[int, ...] = ()
-    """The recoloured hashes of the same inputs, for pairs that come later."""
+    """The recoloured hashes of the tests' inputs. They filter the pairs that generators make."""
     demos: tuple[int, ...] = ()
-    """The evaluation tasks' own demonstrations that have such an input, by `_demo_hash`. These stay."""
+    """The `_demo_hash` of each evaluation task's demonstration that has such an input. These are still trained on."""
 
     @classmethod
     def of(cls, evaluation: Sequence[TaskSet], training: Sequence[TaskSet]) -> "Exclusion":
@@ -85,7 +86,7 @@ def _demos(tasks: TaskSet, chosen: Flags) -> list[tuple[int, int]]:
 
 
 def _demo_hash(tasks: TaskSet, pair: int, row: int) -> int:
-    """Of a demonstration and its task, since the same pair in another task is a copy like any other."""
+    """A hash of a demonstration and its task, so that the same pair in another task is still left out."""
     return int(tasks.pair_hashes[pair]) ^ int(tasks.keys[row][:16], 16)
 
 
@@ -106,7 +107,7 @@ class TrainedOn:
     is_complete: bool = True
     """False if the weights were also trained on pairs that are not known, such as generated ones."""
     kept_out: frozenset[int] = frozenset()
-    """The recoloured hashes of inputs that none of the unknown pairs has."""
+    """The recoloured hashes of the inputs that were filtered out of those unknown pairs."""
 
     @classmethod
     def of(cls, tasks: TaskSet, chosen: Flags) -> "TrainedOn":
@@ -124,8 +125,8 @@ class TrainedOn:
     def exposure(self, tasks: TaskSet) -> Exposure:
         """A test has leaked if a copy of its pair was trained on, or of its input where there is no solution.
 
-        A copy of one of the task's own demonstrations gives nothing away, so such a test counts only in its own
-        colours.
+        Some tests are a recoloured demonstration of their own task, and demonstrations may be trained on. Such a test
+        has leaked only if it was seen in its own colours.
         """
         keys, is_test = _keys(tasks), _is_test(tasks)
         free_bits = np.where(tasks.shapes[:, 2] > 0, _BITS_BELOW_PAIR, _BITS_BELOW_INPUT).astype(np.uint64)
@@ -171,7 +172,7 @@ def _repeats_a_demo(tasks: TaskSet, hashes: Hashes) -> Flags:
     is_test = _is_test(tasks)
     if not is_test.any():
         return is_test
-    with_owner = hashes + tasks.owners.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)  # Odd, and it wraps around.
+    with_owner = hashes + tasks.owners.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)  # This mixes in the task.
     return is_test & np.isin(with_owner, with_owner[~is_test])
 
 
@@ -181,7 +182,7 @@ def found_in(tasks: TaskSet, other: TaskSet) -> dict[str, Any]:
     A test that is a copy of one of its task's own demonstrations counts only in its own colours, as in `TrainedOn`.
     """
     owners, is_test = tasks.owners, _is_test(tasks)
-    # Inverted, so that an exact hash never equals a recoloured one.
+    # The exact hashes are inverted, so that they never equal a recoloured one.
     exact = [~np.stack([each.input_hashes, each.pair_hashes], axis=1) for each in (tasks, other)]
     is_own = np.stack([_repeats_a_demo(tasks, hashes) for hashes in tasks.recoloured_hashes.T], axis=1)
     ours = np.where(is_own, exact[0], tasks.recoloured_hashes)
@@ -207,7 +208,7 @@ def found_in(tasks: TaskSet, other: TaskSet) -> dict[str, Any]:
 
 
 def leaks_by_id(tasks: TaskSet, other: TaskSet) -> list[str]:
-    """Those of `tasks` whose id `other` gives to mostly new grids, as a generator written for that task does."""
+    """The ids of `tasks` under which `other` has mostly new grids, as from a generator written for that task."""
     rows = defaultdict(list)
     for row, task_id in enumerate(tasks.ids):
         for name in _telling_names(task_id):
@@ -223,7 +224,7 @@ def leaks_by_id(tasks: TaskSet, other: TaskSet) -> list[str]:
 
 
 def _telling_names(task_id: str) -> list[str]:
-    """What names a task in an id. There is nothing in 7, a or task012, which unrelated sets share by chance."""
+    """The parts of an id that identify a task. Ids such as 7, a or task012 have none, since any set may use them."""
     name = task_id.lower()
     if arc_ids := _ARC_ID.findall(name):
         return arc_ids

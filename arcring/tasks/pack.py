@@ -1,6 +1,6 @@
 """The packed store: one file that every rank maps into memory, so that the machine holds one copy of the data.
 
-MAGIC, format (uint32), CRC-32 of the footer (uint32), start and length of the footer (uint64 each)
+header: MAGIC, format (uint32), CRC-32 of the footer (uint32), start and length of the footer (uint64 each)
 cells: a byte each
 index: the arrays of `task.ALL_COLUMNS`, each at a multiple of 8
 footer: JSON that places the arrays, with the index's CRC-32 and the fingerprint

@@ -12,18 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from arcring.errors import UserError
+from arcring.outputs import is_same_path
 from arcring.tasks import formats
 from arcring.tasks.documents import (
     JSON_SUFFIX,
     SourceFile,
     Text,
     files_beside,
-    is_same_file,
     listings,
     named_file,
     without_suffix,
 )
 from arcring.tasks.formats import TASK_FORM, ExtraPairs, NoTasks
+from arcring.tasks.pack import MAGIC
 from arcring.tasks.task import Task
 from arcring.tasks.values import count, outline, plain_key, some
 
@@ -45,7 +46,7 @@ def read_tasks(path: Path, extra: ExtraPairs) -> Iterator[Task]:
     tasks = _file_tasks(entry, _solutions_beside(path, entry), extra) if entry else _container_tasks(path, extra)
     for task, place in tasks:
         if not task.id:
-            # Named by content, so that neither the order of lines nor the name of the file matters.
+            # The id comes from the content, so that neither the order of lines nor the name of the file matters.
             name = task.key[:16]
             repeats[name] += 1
             task = replace(task, id=name if repeats[name] == 1 else f"{name}-{repeats[name]}")
@@ -69,25 +70,20 @@ def _repeated_id(task_id: str, first: str, second: str, path: Path) -> UserError
 
 
 def reads_file(path: Path, file: Path) -> bool:
-    """Whether reading `path` takes tasks or solutions from `file`. A stray in a folder is not read in that sense."""
-    named = named_file(path)
-    if "solution" in file.name.lower():
-        entries = [named] if named else itertools.chain(*listings(path, []))
-        stem = without_suffix(file.name).lower()
-        if any(Path(_solutions_key(e)).name == stem and is_same_file(e.file.parent, file.parent) for e in entries):
-            return True
-    if not os.path.lexists(file):
+    """Whether reading `path` takes tasks or solutions from `file`, or would once that exists."""
+    named, stem = named_file(path), without_suffix(file.name).lower()
+    if not (os.path.lexists(file) or "solution" in stem):
         return False
-    if named:
-        return any(entry and is_same_file(entry.file, file) for entry in (named, _solutions_beside(path, named)))
     return any(
-        (solutions and is_same_file(solutions.file, file)) or (is_same_file(entry.file, file) and _holds_tasks(entry))
-        for entry, solutions in _paired_files(path, [])
+        (Path(_solutions_key(entry)).name == stem and is_same_path(entry.file.parent, file.parent))
+        or (solutions and is_same_path(solutions.file, file))
+        or (is_same_path(entry.file, file) and (named or _holds_tasks(entry)))
+        for entry, solutions in ([(named, _solutions_beside(path, named))] if named else _paired_files(path, []))
     )
 
 
 def _holds_tasks(entry: SourceFile) -> bool:
-    """A faulty task file does too."""
+    """Whether it is a task file, even a faulty one."""
     try:
         return (_is_parquet(entry) or _may_hold_tasks(entry)) and any(_parse_file(entry, "", ExtraPairs()))
     except UserError as error:
@@ -147,7 +143,7 @@ def _container_tasks(path: Path, extra: ExtraPairs) -> Iterator[tuple[Task, str]
 
 
 def _shared_names(path: Path) -> set[str]:
-    """The ids that the names of several files would give to their tasks."""
+    """The names that several task files share. As ids they would clash."""
     stems = Counter(entry.stem for entries in listings(path, []) for entry in entries)
     if max(stems.values(), default=0) < 2:
         return set()
@@ -167,7 +163,7 @@ def _is_parquet(entry: SourceFile) -> bool:
 
 
 def _may_hold_tasks(entry: SourceFile) -> bool:
-    """A JSON or zip file must be readable. Any other is read only if it begins as tasks do."""
+    """A file that is named as JSON or zip is always read. Any other is read only if it begins like a task file."""
     if JSON_SUFFIX.search(entry.path.name) or entry.path.suffix.lower() == ".zip":
         return True
     try:
@@ -203,6 +199,8 @@ def _file_tasks(
 
 def _parse_file(entry: SourceFile, file_id: str, extra: ExtraPairs) -> Iterator[Task]:
     with entry.open() as stream:
+        if stream.peek(len(MAGIC)).startswith(MAGIC):
+            raise NoTasks(f"{entry.name}: a pack is read only as a plain file. Unpack it and give that.", "a pack")
         if stream.peek(4).startswith(b"PAR1"):
             yield from formats.parse_parquet(stream, entry.name, extra)
             return
@@ -233,7 +231,7 @@ def _parse_value(value: Any, place: str, file_id: str, extra: ExtraPairs) -> Ite
 
 
 def _takes_the_files_name(value: Any) -> bool:
-    """A task file and a list of pairs do. A BARC record, which has no "train", does not."""
+    """Whether the file's name is the task's id. It is not for a BARC record, which has no "train"."""
     return formats.is_one_task(value) and (not isinstance(value, Mapping) or "train" in map(plain_key, value))
 
 

@@ -16,7 +16,7 @@ from arcring.tasks.values import count, some
 
 logger = logging.getLogger(__name__)
 
-SIZE_LIMITS = (10, 15, 20, 30)  # Of a task's largest side. Larger tasks make a last group.
+SIZE_LIMITS = (10, 15, 20, 30)  # `by_size` groups tasks by their largest side. Larger ones make a last group.
 
 Candidates = Mapping[str, Sequence[Sequence[Grid]]]  # task id -> test input -> grids
 
@@ -89,8 +89,7 @@ def _split(tasks: TaskSet, leaked: Collection[str]) -> tuple[list[Task], list[Ta
 
 
 def _scorable(tasks: TaskSet) -> list[Task]:
-    with_tests = tasks.select(np.flatnonzero(tasks.test_counts))
-    scored = [task for task in with_tests if all(pair.output is not None for pair in task.tests)]
+    scored = [task for task in tasks.select(np.flatnonzero(tasks.test_counts)) if task.has_solutions]
     if not scored:
         raise UserError(
             "the tasks have no solutions to score against. Give task files with test outputs, "

@@ -18,8 +18,9 @@ import numpy as np
 from arcring.config.plugins import IN_MEMORY, Plugin
 from arcring.errors import ArcringError, UserError
 from arcring.files import refuse_url
+from arcring.outputs import is_same_path
 from arcring.tasks import formats
-from arcring.tasks.documents import archive_around, is_same_file
+from arcring.tasks.documents import archive_around
 from arcring.tasks.formats import ExtraPairs
 from arcring.tasks.pack import is_pack, open_pack
 from arcring.tasks.reader import read_tasks, reads_file
@@ -31,7 +32,7 @@ logger = logging.getLogger(__name__)
 # arckit names each file for the commit of the official repository, so a name always means the same tasks.
 _ARCKIT_FILES = {"arc1": "arcagi_aa922be.json", "arc2": "arcagi2_f3283f7.json"}
 BUILT_IN = tuple(f"{name}:{split}" for name in _ARCKIT_FILES for split in ("train", "eval"))
-# A function that `fit` was given may be a <lambda>. A name such as arc3:train is a misspelt built-in set.
+# This matches MODULE:NAME, where NAME may be <lambda>. It leaves out a misspelt built-in set, such as arc3:train.
 _FUNCTION_NAME = re.compile(r"(?!arc[-_]?\d+:)[\w.-]+:[\w.<>]+", re.IGNORECASE)
 _WORTH_PACKING = 50_000  # pairs
 _OPTIONS = {
@@ -162,11 +163,11 @@ def stream_source(text: str) -> Iterator[Task]:
 def source_reads(source: str, path: Path) -> bool:
     """Whether `path` is, by any link, a file from which `source` takes tasks or solutions.
 
-    So is an X_solutions that does not exist yet. A file that a folder source passes over, such as a submission, is not.
+    An X_solutions counts even if it does not exist yet. A file that is passed over, such as a submission, does not.
     """
     location = parse_source(source).location
     if location in BUILT_IN:
-        return is_same_file(_arckit_file(location), path)
+        return is_same_path(_arckit_file(location), path)
     return _is_local(location) and reads_file(_path(location), path)
 
 

@@ -1,8 +1,10 @@
 """From the data flags to a training corpus and named evaluation sets that are kept apart from it."""
 
+import itertools
 import logging
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -37,21 +39,30 @@ class EvalSet:
 class Splits:
     settings: DataSettings
     training: list[tuple[TaskSet, float]]
-    """Without the generators, which only `corpus` runs."""
+    """The stored sources with their weights. Generators are not run until `corpus` is called."""
     eval_sets: list[EvalSet]
 
     @classmethod
     def load(cls, settings: DataSettings) -> "Splits":
-        training, sets = [], [_load_eval_set(text) for text in settings.eval_data]
-        held_out_name = "holdout" if sets else "eval"
+        named = [name for name, _ in map(_split_name, settings.eval_data) if name]
+        if twice := [name for name in named if named.count(name) > 1]:
+            raise UserError(f"--eval-data names two sets {twice[0]!r}. Give each its own name.")
+
+        def free_names(stem: str) -> Iterator[str]:
+            names = (f"{stem}{number if number > 1 else ''}" for number in itertools.count(1))
+            return (name for name in names if name not in named)
+
+        eval_names = free_names("eval")
+        held_out_names = free_names("holdout") if settings.eval_data else eval_names
+        training, sets = [], [_load_eval_set(text, eval_names) for text in settings.eval_data]
         for source in without_generators(settings).train_data:
             tasks = load_source(source)
             if settings.holdout and tasks.test_counts.any():
                 held = _hold_out(tasks, settings.holdout, source)
-                sets.append(EvalSet(f"?{held_out_name}", source, tasks.select(held)))
+                sets.append(EvalSet(next(held_out_names), source, tasks.select(held)))
                 tasks = tasks.select(np.setdiff1d(np.arange(len(tasks)), held))
             training.append((tasks, _weight(source)))
-        return cls(settings, training, _name(sets))
+        return cls(settings, training, sets)
 
     def corpus(self, max_side: int, excluded: Exclusion | None = None) -> Corpus:
         """What to train on. Copies of the evaluation tests are left out, unless `excluded` is given."""
@@ -105,7 +116,7 @@ def describe_corpus(corpus: Corpus, max_side: int) -> None:
 
 
 def _short_name(source: str) -> str:
-    """Without its options and the folders above it, so that its curves go on when the data has moved."""
+    """A source's name in the metrics. It has no options or folders, so that it stays the same if the data moves."""
     return Path(parse_source(source).location).name or source
 
 
@@ -118,31 +129,16 @@ def _split_name(text: str) -> tuple[str | None, str]:
     return (match[1], match[2]) if match and not Path(text).exists() else (None, text)
 
 
-def _load_eval_set(text: str) -> EvalSet:
+def _load_eval_set(text: str, free_names: Iterator[str]) -> EvalSet:
     name, source = _split_name(text)
     tasks = load_source(source)
     if not tasks.test_counts.any():
         raise UserError(f"--eval-data {text}: these tasks have no test inputs. Use them with --train-data.")
-    return EvalSet(name or "?eval", source, tasks)
-
-
-def _name(sets: list[EvalSet]) -> list[EvalSet]:
-    """Unnamed sets arrive as `?stem`. Each gets the first free name among stem, stem2, stem3 and so on."""
-    taken = [each.name for each in sets if not each.name.startswith("?")]
-    if twice := [name for name in taken if taken.count(name) > 1]:
-        raise UserError(f"--eval-data names two sets {twice[0]!r}. Give each its own name.")
-    named = []
-    for each in sets:
-        if each.name.startswith("?"):
-            choices = (each.name[1:] + (str(number) if number > 1 else "") for number in range(1, len(sets) + 1))
-            each = replace(each, name=next(name for name in choices if name not in taken))
-            taken.append(each.name)
-        named.append(each)
-    return named
+    return EvalSet(name or next(free_names), source, tasks)
 
 
 def _hold_out(tasks: TaskSet, amount: float, source: str) -> list[int]:
-    """The choice does not depend on --seed, so runs can be compared."""
+    """The rows to hold out. They do not depend on --seed, so runs can be compared."""
     families = defaultdict(list)
     with_tests: list[int] = np.flatnonzero(tasks.test_counts).tolist()
     for row in sorted(with_tests, key=lambda row: derive_seed("holdout", tasks.ids[row])):

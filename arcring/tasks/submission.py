@@ -14,13 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from arcring.errors import UserError
-from arcring.tasks.documents import (
-    JSON_SUFFIX,
-    SourceFile,
-    Text,
-    listings,
-    named_file,
-)
+from arcring.tasks.documents import JSON_SUFFIX, SourceFile, Text, listings, named_file
 from arcring.tasks.formats import holds_pairs
 from arcring.tasks.task import Grid, Task, TaskSet
 from arcring.tasks.values import (
@@ -44,7 +38,7 @@ _ROW_FORM = "a row is TASK_0,|12|34| |56|78| under the header output_id,output"
 _EXPECTED = f"a submission is {{task_id: [{_ANSWER_FORM}, ...]}} in JSON, or CSV with the columns output_id and output"
 _OUTPUT_ID = re.compile(r"(.+)_([0-9]{1,9})")
 _NO_GRID: Grid = np.zeros((0, 0), np.uint8)  # Stands for an attempt that is missing or invalid. It equals no solution.
-_MAX_UNANSWERED = 100  # Test inputs of one task that numbered answers may skip.
+_MAX_UNANSWERED = 100  # The most test inputs of one task that numbered answers may skip.
 _LINES_TO_THE_HEADER = 20
 _SMALL_OUTPUT = 9  # A model may write a grid of up to this many cells by chance.
 
@@ -73,14 +67,8 @@ def read_submission(path: Path | str) -> Submission:
     return collector.submission
 
 
-def submission_files(path: Path) -> list[Path]:
-    """The files on the disk that `read_submission` may take answers from."""
-    named = named_file(path)
-    return [entry.file for entry in ([named] if named else _possible_files(path))]
-
-
 def refuse_other_tasks(submission: Submission, tasks: TaskSet, name: str, source: str) -> None:
-    """Raise if the submission `name` was made for other tasks than those of `source`. It may be incomplete."""
+    """Raise if the submission `name` was made for other tasks than those of `source`. Gaps are allowed."""
     answered = tasks.select(row for row, task_id in enumerate(tasks.ids) if task_id in submission)
     if submission and not answered:
         unnamed = all(task_id.startswith(key[:16]) for task_id, key in zip(tasks.ids, tasks.keys, strict=True))
@@ -109,7 +97,7 @@ def _is_for_other_inputs(answers: Sequence[Sequence[Grid]], task: Task) -> bool:
     copies = {_content(view) for grid in shown if grid is not None for view in _symmetries(grid)}
     telling = {solution for solution in solutions if solution and len(solution[1]) > _SMALL_OUTPUT} - copies
     misplaced = sum(own not in given and bool(given & telling) for own, given in zip(solutions, attempts, strict=False))
-    # A full list in another order misplaces two answers or more. A list that lacks an input may misplace just one.
+    # Reordering the test inputs moves at least two answers. Dropping an input may move only one.
     return misplaced >= (1 if len(answers) < len(task.tests) else 2)
 
 
@@ -149,7 +137,7 @@ class _Collector:
             self._places["no attempt, which is unsolved"].append(f"{task_id}[{index}]")
 
     def add_json(self, task_id: str, value: Any, place: str) -> None:
-        """A task's list of answers. ARC Prize's attempts are objects, which also give their test input's number."""
+        """Add a task's list of answers. In ARC Prize's form an attempt is an object that names its test input."""
         entries = [] if value is None else parse_list(value, place, f"{_ANSWER_FORM}, one for each test input")
         answers = [_attempts(entry, f"{place}: [{index}]") for index, entry in enumerate(entries)]
         numbers = [_pair_index(attempts, index) for index, attempts in enumerate(answers)]
@@ -212,14 +200,10 @@ def _answer(attempt: Any) -> Any:
     return answer
 
 
-def _possible_files(path: Path) -> list[SourceFile]:
-    entries = itertools.chain.from_iterable(listings(path, []))
-    return [entry for entry in entries if JSON_SUFFIX.search(entry.path.name) or entry.path.suffix.lower() == ".csv"]
-
-
 def _only_submission(path: Path) -> SourceFile | None:
     """The one file under `path` that holds all answers, if it is not a folder of files for each task."""
-    files = _possible_files(path)
+    entries = itertools.chain.from_iterable(listings(path, []))
+    files = [entry for entry in entries if JSON_SUFFIX.search(entry.path.name) or entry.path.suffix.lower() == ".csv"]
     for name in ("submission.json", "submission.csv"):
         found = [entry for entry in files if entry.path.name.lower() == name]
         if len(found) > 1:
@@ -262,7 +246,7 @@ def _are_answers(value: Any) -> bool:
 
 
 def _read_task_files(path: Path, collector: _Collector) -> None:
-    """A file named for each task, as arc-agi-benchmarking writes them beside its results.json."""
+    """Read a folder with a file for each task, as arc-agi-benchmarking writes it. Its results.json is skipped."""
     origins: dict[str, SourceFile] = {}
     others = []
     for entry in itertools.chain.from_iterable(listings(path, [])):
@@ -287,7 +271,7 @@ def _read_task_files(path: Path, collector: _Collector) -> None:
 
 
 def _read_csv(text: Text, collector: _Collector) -> None:
-    """Kaggle 2020's form."""
+    """Read the form of Kaggle's competition of 2020."""
     tasks: dict[str, dict[int, list[Any]]] = defaultdict(dict)
     for place, output_id, output in _csv_rows(text):
         if not (match := _OUTPUT_ID.fullmatch(output_id)) or "\ufffd" in output_id:

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, BinaryIO, NamedTuple, TypeAlias, overload
+from typing import BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,7 @@ Columns = dict[str, np.ndarray]
 RECOLOURED = "recoloured_hashes"
 """The one column that older packs lack."""
 
-# Name: (type, shape of one row).
+# Each column's name, with its type and the shape of one row.
 PAIR_COLUMNS: dict[str, tuple[str, tuple[int, ...]]] = {
     "cell_starts": ("<i8", ()),
     "input_hashes": ("<u8", ()),
@@ -59,15 +59,6 @@ class Strings(Sequence[str]):
         row = range(len(self))[index]
         return self._text[self._starts[row] : self._starts[row + 1]].tobytes().decode(errors="surrogatepass")
 
-    def __iter__(self) -> Iterator[str]:
-        return map(self.__getitem__, range(len(self)))
-
-    def __eq__(self, other: Any) -> bool:
-        return isinstance(other, Strings | list | tuple) and list(self) == list(other)
-
-    def __repr__(self) -> str:
-        return repr(list(self))
-
 
 class Pair(NamedTuple):
     input: Grid
@@ -84,8 +75,13 @@ class Task:
 
     @property
     def key(self) -> str:
-        """A hex hash of the demonstrations alone, whatever their order. Ids recur between sets; this does not."""
+        """A hex hash of the demonstrations in any order. Unlike an id, it names the same task in every set."""
         return hashing.task_key(self.demos)
+
+    @property
+    def has_solutions(self) -> bool:
+        """Whether there are tests, and every one has an output."""
+        return bool(self.tests) and all(pair.output is not None for pair in self.tests)
 
     @property
     def largest_side(self) -> int:
@@ -116,13 +112,7 @@ class TaskSet(Sequence[Task]):
     def __len__(self) -> int:
         return len(self.demo_counts)
 
-    @overload
-    def __getitem__(self, index: int) -> Task: ...
-    @overload
-    def __getitem__(self, index: slice) -> "TaskSet": ...
-    def __getitem__(self, index: int | slice) -> "Task | TaskSet":
-        if isinstance(index, slice):
-            return self.select(range(len(self))[index])
+    def __getitem__(self, index: int) -> Task:  # type: ignore[override]
         row = range(len(self))[index]
         pairs = [self.pair(pair) for pair in range(self.pair_starts[row], self.pair_starts[row + 1])]
         demos = self.demo_counts[row]
@@ -131,15 +121,12 @@ class TaskSet(Sequence[Task]):
     def __iter__(self) -> Iterator[Task]:
         return map(self.__getitem__, range(len(self)))
 
-    def __repr__(self) -> str:
-        return f"TaskSet({len(self)} tasks, fingerprint {self.fingerprint})"
-
     def pair(self, index: int) -> Pair:
         """A copy of one pair, by its index over all tasks."""
         height, width, out_height, out_width = self.shapes[index].tolist()
         start, split = int(self._columns["cell_starts"][index]), height * width
         cells = self._cells[start : start + split + out_height * out_width].copy()
-        # Checked here and not when a pack is opened, which would have every rank read the whole file.
+        # A check when the pack is opened would make every rank read the whole file, so it is done here.
         if zlib.crc32(cells.data) != self._columns["checksums"][index]:
             task = self.ids[int(np.searchsorted(self.pair_starts, index, side="right")) - 1]
             raise UserError(f"{self._origin}: the grids of task {task!r} are damaged. Copy or pack the source again.")

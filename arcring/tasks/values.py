@@ -60,7 +60,7 @@ def _checked_cells(rows: Sequence[Any], place: str) -> bytes:
 
 
 def _is_colour(cell: Any) -> bool:
-    """3, 3.0 and "3" are; 3.5 and true are not."""
+    """3, 3.0 and "3" are colours, but 3.5 and true are not."""
     return type(cell) is not bool and isinstance(cell, int | float | str | np.number) and cell in _SPELLINGS
 
 

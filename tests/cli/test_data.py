@@ -61,8 +61,8 @@ def test_show_draws_a_task_or_prints_its_json(run):
 def test_a_drawing_fits_the_terminal_and_ids_cannot_drive_it():
     value = {"train": [{"input": [[1] * 30], "output": [[2] * 30]}], "test": [{"input": [[3]]}]}
     task = parse_tasks({"a\x1b[2J": value}, "tasks")[0]
-    plain = draw_task(task, colour=False, columns=40)
-    assert plain == f"a\\x1b[2J\n\ntrain[0]  1x30 -> 1x30\n{'1' * 30}\n->\n{'2' * 30}\n\ntest[0]  1x1 -> ?\n3"
+    plain = draw_task(task, colour=False, columns=80)
+    assert plain == f"a\\x1b[2J\n\ntrain[0]  1x30 -> 1x30\n{'1 ' * 29}1\n->\n{'2 ' * 29}2\n\ntest[0]  1x1 -> ?\n3"
     assert draw_task(task, colour=True, columns=200).endswith("\x1b[48;5;41;38;5;16m3 \x1b[0m")
 
 

@@ -265,3 +265,4 @@ def test_any_file_but_an_earlier_page_of_the_same_runs_becomes_a_backup(run, tmp
     backups = {path.name: path.read_text() for path in run.glob("report.html.*")}
     assert backups == {"report.html.1": "My notes", "report.html.2": earlier}
     assert '"changed"' in earlier and '"changed"' not in page.read_text()
+    command(run, "--out", "/dev/null")

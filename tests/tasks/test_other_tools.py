@@ -70,7 +70,7 @@ def test_kaggles_download_names_files_that_can_be_given_also_inside_its_zip(tmp_
     for source in (folder, flat, zipped(folder, tmp_path)):
         test, training, other = refusal(source).partition("Choose from ")[2].split(", ")
         assert as_lists(load_source(absolute_source(f"{training}@weight=2"))) == A_AND_B
-        assert (load_source(test).ids, len(load_source(other))) == (["a"], 3)
+        assert (list(load_source(test).ids), len(load_source(other))) == (["a"], 3)
         assert score(Path(test).with_name(Path(sample).name), training)[0] == 0.5
     assert source_reads(f"{flat}/x_test_challenges.json", Path(flat))
     assert "holds sample_submission.json, x_test_challenges.json" in refusal(f"{flat}/x.json")
@@ -84,7 +84,7 @@ def test_a_name_that_several_sub_folders_use_gets_the_folder_and_other_ids_stay(
     for source in (folder, archive):
         tasks, lines = load(source)
         assert as_lists(tasks) == {"easy/t0": A_AND_B["a"], "hard/t0": A_AND_B["b"], "t1": example("crop")}
-        assert tasks.families == ["easy", "hard", "hard"] and "begin with their sub-folder" in lines[-1]
+        assert list(tasks.families) == ["easy", "hard", "hard"] and "begin with their sub-folder" in lines[-1]
     assert as_lists(load_source(f"{archive}/set/hard")) == as_lists(load_source(str(folder / "hard")))
 
 
@@ -100,7 +100,9 @@ def test_wrapped_tasks_take_their_wrappers_name(tmp_path):
     ):
         assert as_lists(load_source(str(source))) == A_AND_B
     assert "two of its tasks have the id 'a'" in refusal(write(tmp_path / "twice.json", records * 2))
-    assert load_source(write(tmp_path / "named.json", [{"name": "x", **example("crop")}])).ids == ["ea033a446464132e"]
+    assert list(load_source(write(tmp_path / "named.json", [{"name": "x", **example("crop")}])).ids) == [
+        "ea033a446464132e"
+    ]
 
 
 @pytest.mark.parametrize(("name", "expected", "cause"), [("colour10", 1, "is 10"), ("empty", 0.5, "an empty grid")])
@@ -204,8 +206,8 @@ def test_parquet_gives_the_tasks_of_the_json(tmp_path, write_parquet, layout):
 
 
 def test_parquet_rows_without_ids_are_named_by_content_and_json_tasks_come_first(tmp_path, write_parquet):
-    assert load_source(write_parquet(tmp_path / "x.parquet", [example("crop")])).ids == ["ea033a446464132e"]
-    assert load_source(str(CASES / "csv-and-parquet/tasks.parquet")).ids == ["seven0", "seven1"]
+    assert list(load_source(write_parquet(tmp_path / "x.parquet", [example("crop")])).ids) == ["ea033a446464132e"]
+    assert list(load_source(str(CASES / "csv-and-parquet/tasks.parquet")).ids) == ["seven0", "seven1"]
     assert as_lists(load_source(str(CASES / "csv-and-parquet"))) == A_AND_B
 
 

@@ -18,9 +18,9 @@ FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1.pack"
 def test_a_pack_of_format_1_opens_for_ever():
     tasks = load_source(str(FORMAT_1))
     assert as_lists(tasks) == examples()
-    assert tasks.families == ["shapes", "", "shapes"]
+    assert list(tasks.families) == ["shapes", "", "shapes"]
     read = load_source(str(EXAMPLES))
-    assert (tasks.fingerprint, tasks.keys) == (read.fingerprint, read.keys)
+    assert (tasks.fingerprint, [*tasks.keys]) == (read.fingerprint, [*read.keys])
     assert tasks.input_hashes.tolist() == read.input_hashes.tolist()
     assert tasks.pair_hashes.tolist() == read.pair_hashes.tolist()
 
@@ -29,8 +29,8 @@ def test_a_pack_equals_its_source_whatever_the_order_and_its_name(tmp_path):
     tasks = parse_tasks({**examples(), "é究": challenges(examples())["crop"], "0": example("fall")["train"]}, "tasks")
     pack.write_pack(tmp_path / "tasks.json", reversed(tasks))
     packed = load_source(str(tmp_path / "tasks.json"))
-    assert (as_lists(packed), packed.ids, packed.fingerprint) == (as_lists(tasks), tasks.ids, tasks.fingerprint)
-    assert load_source(f"{tmp_path}/tasks.json@max_side=6").ids == ["0", "crop", "fall", "é究"]
+    assert ([*as_lists(packed).items()], packed.fingerprint) == ([*as_lists(tasks).items()], tasks.fingerprint)
+    assert list(load_source(f"{tmp_path}/tasks.json@max_side=6").ids) == ["0", "crop", "fall", "é究"]
     with pytest.raises(UserError, match="every task has a grid over max_side=2"):
         load_source(f"{tmp_path}/tasks.json@max_side=2")
 

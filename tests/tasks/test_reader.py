@@ -100,10 +100,10 @@ def test_re_arc_pair_lists_are_demonstrations(tmp_path):
 def test_barc_records_are_named_by_content_and_repeats_are_kept(tmp_path):
     lines = [barc_line(example(name)) for name in ("crop", "fall", "crop")]
     tasks = load_source(write(tmp_path / "a.jsonl.gz", gzip.compress("".join(lines).encode())))
-    assert tasks.ids == ["0f8d147b8dfa1c59", "ea033a446464132e", "ea033a446464132e-2"]
+    assert list(tasks.ids) == ["0f8d147b8dfa1c59", "ea033a446464132e", "ea033a446464132e-2"]
     assert as_lists(tasks)["0f8d147b8dfa1c59"] == {"train": example("fall")["train"], "test": []}
     assert load_source(write(tmp_path / "b", "\ufeff".join(sorted(lines)))).fingerprint == tasks.fingerprint
-    assert load_source(write(tmp_path / "c.jsonl", lines[1])).ids == ["0f8d147b8dfa1c59"]
+    assert list(load_source(write(tmp_path / "c.jsonl", lines[1])).ids) == ["0f8d147b8dfa1c59"]
 
 
 def test_a_family_is_the_sub_folder_also_in_a_zip_of_the_folder(tmp_path):
@@ -112,7 +112,7 @@ def test_a_family_is_the_sub_folder_also_in_a_zip_of_the_folder(tmp_path):
         write(tmp_path / name, content)
     (tmp_path / "set/cut/loop").symlink_to(tmp_path / "set")
     for source in (str(tmp_path / "set"), write_zip(tmp_path / "set.zip", {**files, "__MACOSX/set/._a.json": b"\0"})):
-        assert load_source(source).families == ["", "cut", "cut/more"]
+        assert list(load_source(source).families) == ["", "cut", "cut/more"]
 
 
 STRAYS = {
@@ -120,7 +120,7 @@ STRAYS = {
     ".DS_Store": b"\0\0\0\1Bud1",
     "__MACOSX/._crop.json": b"\0\5\x16\7",
     "crop.json~": CROP,
-    "picture.png": b"\x89PNG\r\n\x1a\n",
+    "all.json": b"\x89ARCPACK\1\0\0\0",
     "sample_submission.json": {"crop": [{"attempt_1": [[0]], "attempt_2": [[0]]}]},
     "splits.json": {"train": ["crop"], "test": ["fall"]},
     "history.json": {"train": [{"step": 1, "loss": 0.5}]},
@@ -135,7 +135,7 @@ def test_stray_files_are_passed_over_by_name(tmp_path):
         write(tmp_path / "set" / name, content)
     for source in (str(tmp_path / "set"), write_zip(tmp_path / "set.zip", files)):
         with messages() as lines:
-            assert load_source(source).ids == ["crop", "fall"]
+            assert list(load_source(source).ids) == ["crop", "fall"]
         assert "passed over 10 files" in lines[0]
         assert [name for name in STRAYS if name.split("/")[0] not in lines[0]] == []
 
@@ -294,7 +294,7 @@ def test_running_out_of_memory_names_the_file(tmp_path, monkeypatch):
 def test_archives_that_unpack_out_of_all_proportion_are_refused(tmp_path):
     spaces = b" " * (1 << 20)
     assert "over 500 times" in refusal(write_zip(tmp_path / "a.zip", {"a.json": spaces * 16}))
-    assert "over 500 times" in refusal(write(tmp_path / "a.json.gz", gzip.compress(spaces) * 2000))
+    assert "over 500 times" in refusal(write(tmp_path / "a.json.gz", gzip.compress(spaces) * 16))
 
 
 def test_size_depth_and_file_count_have_limits(tmp_path, monkeypatch):

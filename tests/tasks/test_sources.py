@@ -19,7 +19,7 @@ built_in = functools.cache(load_source)
 def test_built_in_sets_equal_what_arckit_loads(name, version):
     for split, theirs in zip(("train", "eval"), arckit.load_data(version), strict=True):
         ours = built_in(f"{name}:{split}")
-        assert ours.ids == sorted(task.id for task in theirs)
+        assert list(ours.ids) == sorted(task.id for task in theirs)
         for task in ours:
             other = theirs[task.id]
             assert len(task.demos) == len(other.train)

@@ -16,7 +16,7 @@ def orientations(grid):
 
 def test_the_arrays_describe_demonstrations_then_tests_in_order_of_id():
     tasks = parse_tasks({"z": challenges(examples())["frame"], "a": example("crop")}, "tasks")
-    assert tasks.ids == ["a", "z"]
+    assert list(tasks.ids) == ["a", "z"]
     assert tasks.pair_starts.tolist() == [0, 4, 9]
     assert tasks.demo_counts.tolist() == [3, 3]
     assert tasks.test_pairs.tolist() == [3, 7, 8]
@@ -24,7 +24,7 @@ def test_the_arrays_describe_demonstrations_then_tests_in_order_of_id():
     assert tasks.pair(3).output.tolist() == [[0, 7, 0], [7, 5, 7]]
     assert tasks.pair(8).output is None
     assert tasks[-1].id == "z"
-    assert not tasks.has_solutions and tasks[:1].has_solutions
+    assert not tasks.has_solutions and tasks.select([0]).has_solutions
 
 
 def test_stored_hashes_never_change():
@@ -69,7 +69,7 @@ def test_a_selection_equals_a_set_built_from_those_tasks():
     tasks = load_source(str(EXAMPLES))
     chosen, built = tasks.select([2, 0]), TaskSet.from_tasks([tasks[0], tasks[2]])
     assert as_lists(chosen) == as_lists(built)
-    assert (chosen.fingerprint, chosen.keys, chosen.ids) == (built.fingerprint, built.keys, ["crop", "frame"])
+    assert (chosen.fingerprint, [*chosen.keys], [*chosen.ids]) == (built.fingerprint, [*built.keys], ["crop", "frame"])
     assert chosen.pair_hashes.tolist() == built.pair_hashes.tolist()
     assert list(tasks.select([])) == []
 
