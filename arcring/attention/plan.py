@@ -87,9 +87,9 @@ class Plan:
                 {peer: Rows(spans, device) for peer, spans in stage.sends.items()},
                 stage.receives,
                 Rows(stage.order, device),
-                list(stage_calls),
+                list(calls[number]),
             )
-            for stage, stage_calls in zip(self.stages, calls, strict=True)
+            for number, stage in enumerate(self.stages)
         ]
         return replace(self, device=device, device_stages=device_stages)
 
