@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, Self, TextIO
 
 from tqdm import tqdm
 
@@ -25,35 +25,14 @@ class _Bar(tqdm):
     _lock = threading.RLock()  # The default is a multiprocessing lock, which a killed job leaks.
 
 
-class _ForgivingStream:
-    """Standard output or error. Write errors, such as a closed pipe, are ignored."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __getattr__(self, attribute: str) -> Any:
-        return getattr(getattr(sys, self._name), attribute)
-
-    def write(self, text: str) -> None:
-        stream = getattr(sys, self._name)
-        if stream is None:
-            return
+def _print(line: str, stream: TextIO) -> None:
+    """A closed terminal or pipe must not end the job, so errors are ignored."""
+    with contextlib.suppress(OSError, ValueError):
         encoding = getattr(stream, "encoding", None) or "utf-8"
         try:
-            stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-            stream.flush()
-        except BrokenPipeError:
-            # Python flushes once more at exit, and would turn that failure into exit status 120.
-            with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
-                os.dup2(nowhere.fileno(), stream.fileno())
-        except (OSError, ValueError):
-            pass
-
-    def flush(self) -> None:
-        """Every write has been flushed."""
-
-
-_STDOUT, _STDERR = _ForgivingStream("stdout"), _ForgivingStream("stderr")
+            print(line.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        except BrokenPipeError:  # Python flushes once more at exit, and would turn that failure into exit status 120.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class _ConsoleHandler(logging.Handler):
@@ -75,8 +54,8 @@ class _ConsoleHandler(logging.Handler):
         stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.created))
         level = f"{record.levelname.lower()}: " if is_problem else ""
         _ConsoleHandler.shown_at = time.monotonic()
-        with _Bar.external_write_mode(_STDOUT):
-            (_STDERR if is_problem else _STDOUT).write(f"{stamp} {level}{self.format(record)}\n")
+        with _Bar.external_write_mode():
+            _print(f"{stamp} {level}{self.format(record)}", sys.stderr if is_problem else sys.stdout)
 
     def _break_silences(self) -> None:
         """For as long as this handler is in use, say what is under way whenever nothing has been shown for a while."""
@@ -145,7 +124,7 @@ class Progress:
                 initial=self._done,
                 desc=self._description,
                 bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]",
-                file=_STDOUT,
+                file=sys.stdout,
                 dynamic_ncols=True,
                 miniters=0,
                 leave=None,  # Only the outermost bar stays.

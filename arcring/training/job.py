@@ -166,8 +166,7 @@ class Job:
     def _prepare(self) -> Setup:
         """Find where the run starts and load its data. Nothing is moved aside until every check has passed."""
         world, run_dir, stop_signal = self.world, self.run_dir, self.stop_signal
-        world.on_main(lambda: preflight.require_symlinks(run_dir))
-        preflight.require_shared(run_dir, world)
+        preflight.require_usable_folder(run_dir, world)
         with phase("find a checkpoint"):
             start = world.on_main_unless_stopped(
                 lambda: find_start(run_dir, self.lease, self.launch.rewind), stop_signal

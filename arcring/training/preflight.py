@@ -57,39 +57,13 @@ def warn_of_gpu_preset(launch: LaunchSettings, device: torch.device) -> None:
         )
 
 
-def require_symlinks(run_dir: Path) -> None:
-    link = _probe_path(run_dir)
+def require_usable_folder(run_dir: Path, world: World) -> None:
+    """Collective. Rank 0 makes a symbolic link in the run folder, and every rank must see it."""
+    # It is named like any temporary file, so that the next start clears it after a kill.
+    probe = run_dir / world.on_main(lambda: f".probe.{uuid.uuid4().hex[:8]}.tmp")
     try:
-        link.symlink_to("target")
-        link.readlink()  # Some file systems write a plain file in its place.
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise UserError(
-            f"the file system of {run_dir} has no symbolic links ({error.strerror}), and checkpoints need them. "
-            "Choose an --out-dir on a POSIX file system, not on FAT, SMB or a mounted bucket."
-        ) from None
-    finally:
-        with suppress(OSError):
-            link.unlink()
-
-
-def require_shared(run_dir: Path, world: World) -> None:
-    """Collective. Every rank must see a file that rank 0 has just made in the run folder."""
-
-    def make() -> str:
-        (probe := _probe_path(run_dir)).touch()
-        return probe.name
-
-    def look() -> bool:
-        deadline = time.monotonic() + LAG_SECONDS
-        while not (visible := _is_visible(probe)) and time.monotonic() < deadline:
-            time.sleep(0.2)
-        return visible
-
-    probe = run_dir / world.on_main(make)
-    try:
-        visible = world.on_all_unless_stopped(look, None)  # This does not count against --timeout.
+        world.on_main(lambda: _make_link(probe))
+        visible = world.on_all_unless_stopped(lambda: _appears(probe), None)  # This does not count against --timeout.
     finally:
         if world.is_main:
             probe.unlink(missing_ok=True)
@@ -100,6 +74,28 @@ def require_shared(run_dir: Path, world: World) -> None:
                 f"the nodes do not share the run folder: what rank 0 writes in {places[0][1]} does not reach rank "
                 f"{rank} in {place}. Give all nodes one --out-dir on a shared file system, such as NFS or Lustre."
             )
+
+
+def _make_link(link: Path) -> None:
+    try:
+        link.symlink_to("target")
+        link.readlink()  # Some file systems write a plain file in its place.
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise UserError(
+            f"the file system of {link.parent} has no symbolic links ({error.strerror}), and checkpoints need them. "
+            "Choose an --out-dir on a POSIX file system, not on FAT, SMB or a mounted bucket."
+        ) from None
+
+
+def _appears(link: Path) -> bool:
+    deadline = time.monotonic() + LAG_SECONDS
+    while not os.path.lexists(link) and time.monotonic() < deadline:
+        time.sleep(0.2)
+        with suppress(OSError):  # NFS remembers that a name was absent. Opening the folder makes it ask again.
+            os.close(os.open(next(each for each in link.absolute().parents if each.is_dir()), os.O_RDONLY))
+    return os.path.lexists(link)
 
 
 def require_compiler(device: torch.device) -> None:
@@ -116,19 +112,6 @@ def require_compiler(device: torch.device) -> None:
             f"--compile does not work here ({cause}). It needs a C++ compiler and Python's headers (build-essential "
             "and python3-dev on Debian), and Triton on a GPU. Install them, or use --no-compile."
         ) from None
-
-
-def _probe_path(run_dir: Path) -> Path:
-    """Named like any temporary file, so that the next start clears it after a kill."""
-    return run_dir / f".probe.{uuid.uuid4().hex[:8]}.tmp"
-
-
-def _is_visible(path: Path) -> bool:
-    with suppress(OSError):
-        # NFS remembers that a name was absent. Opening the folder makes it ask the server again.
-        os.close(os.open(next(each for each in path.absolute().parents if each.is_dir()), os.O_RDONLY))
-        return path.exists()
-    return False
 
 
 def require_vacant(run_dir: Path, launch: LaunchSettings) -> None:

@@ -60,14 +60,12 @@ def allow_little_lag(_rank):
 def show_late(run, rank):
     """Rank 1's view of the run folder appears a second after its first look."""
 
-    def is_visible(original, path):
-        if timer.ident is None:
-            timer.start()
-        return original(path)
+    def appears(original, link):
+        threading.Timer(1, os.symlink, (run, "run")).start()
+        return original(link)
 
     if rank == 1:
-        timer = threading.Timer(1, os.symlink, (run, "run"))
-        preflight._is_visible = partial(is_visible, preflight._is_visible)
+        preflight._appears = partial(appears, preflight._appears)
 
 
 def test_ranks_must_see_one_run_folder_if_only_after_a_while(tiny, tmp_path):
