@@ -336,6 +336,8 @@ cuda = SimpleNamespace(
     get_arch_list=_returns(["sm_90"]),
     mem_get_info=_returns((79 << 30, 80 << 30)),
     memory_stats=_returns({}),
+    utilization=_returns(90),
+    power_draw=_returns(600_000),
     get_rng_state=lambda *_, **__: torch.get_rng_state(),
     **dict.fromkeys(
         ["set_device", "set_stream", "manual_seed", "set_rng_state", "empty_cache", "init"], _returns(None)

@@ -54,7 +54,6 @@ def install():
     """This holds for the rest of the process."""
     assert "arcring" not in sys.modules
     sys.meta_path.insert(0, _Importer)
-    sys.modules["pynvml"] = None
     torch.meta = device.cuda  # FSDP looks a device's module up by its name, too.
     torch.backends.cuda.is_flash_attention_available = lambda: True
     # torch takes a meta tensor for one that has yet to be given storage.
