@@ -201,7 +201,13 @@ def _series(record: Record) -> str:
 
 
 def _metrics(record: Record) -> dict[str, float]:
-    numbers = {key: value for key, value in record.items() if isinstance(value, int | float) and key not in AXES}
-    for source, values in record.get("by_source", {}).items():
-        numbers |= {f"by_source/{source}/{key}": value for key, value in values.items() if value is not None}
-    return {f"{_series(record)}/{key}": float(value) for key, value in numbers.items()}
+    return dict(_numbers(_series(record), {key: value for key, value in record.items() if key not in AXES}))
+
+
+def _numbers(name: str, value: object) -> Iterator[tuple[str, float]]:
+    """A table such as `by_solver` or `by_source` gives a curve for each number in it."""
+    if isinstance(value, int | float):
+        yield name, float(value)
+    elif isinstance(value, dict):
+        for key, each in value.items():
+            yield from _numbers(f"{name}/{key}", each)

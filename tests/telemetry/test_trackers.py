@@ -210,3 +210,11 @@ def test_wandb_without_a_key_is_turned_off_and_never_prompts(tmp_path, monkeypat
     open_trackers(tmp_path, tensorboard=False, wandb_project="arc").close()
     assert len(warnings) == 1 and "wandb login" in warnings[0]
     assert wandb.login.call_args.kwargs["prompt"] is False and not wandb.init.called
+
+
+def test_the_models_own_score_and_each_source_get_curves():
+    record = {"kind": "evaluation", "name": "eval", "step": 3, "score": None, "by_solver": {"model": 0.25}}
+    assert trackers._metrics(record | {"by_source": {"a": {"loss": 2}}}) == {
+        "evaluation/eval/by_solver/model": 0.25,
+        "evaluation/eval/by_source/a/loss": 2.0,
+    }
