@@ -97,7 +97,7 @@ def _keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)
-        libc.mallopt(M_TOP_PAD, 64 << 20)  # The two above do not keep the heaps of other threads.
+        libc.mallopt(M_TOP_PAD, 64 << 20)  # The heaps of threads other than the main one need this too.
 
 
 @contextmanager
@@ -156,7 +156,7 @@ def _preserved_groups() -> Iterator[None]:
         failed = False
     finally:
         for group in reversed([each for each in groups if each not in before]):
-            if failed and "nccl" in dist.get_backend(group):  # It would wait for a peer that may be gone.
+            if failed and "nccl" in dist.get_backend(group):  # Destroying it could wait for a lost peer.
                 distributed_c10d._abort_process_group(group)
             else:
                 dist.destroy_process_group(group)

@@ -133,7 +133,7 @@ class Watchdog:
         listener = socket.create_server(
             ("", 0), family=socket.AF_INET6 if dual else socket.AF_INET, backlog=4096, dualstack_ipv6=dual
         )
-        self._sockets.add(listener)  # This makes the number of sockets that of the live processes.
+        self._sockets.add(listener)  # With it, the set has one socket for each live process.
         self._needed, token = needed, uuid.uuid4().hex
         store.set("watchdog", f"{listener.getsockname()[1]} {token}")
         threading.Thread(target=self._accept, args=(listener, token.encode()), daemon=True).start()
@@ -180,7 +180,7 @@ class Watchdog:
             cause = f"{host} has not answered for {SILENT_SECONDS} seconds"
         self._sockets.discard(connection)
         if len(self._sockets) < self._needed:
-            self._disconnect(b"")  # That passes the loss on to all others.
+            self._disconnect(b"")  # The other processes see their connections close, and so learn of the loss.
             if not self._closed.wait(self._grace) and self._reporting.acquire(blocking=False):
                 self._on_loss(cause)
 
@@ -195,7 +195,7 @@ class Watchdog:
 def own_address(master: str) -> str:
     """This node's address on the route to `master`. If it is empty, torchrun uses the host's name."""
     address = "" if is_loopback(master) else route_to(master).source
-    # A name that leads to loopback is this host's own, and is how the others know it.
+    # If `master` resolves to loopback, this host is the master, and the others reach it by that name.
     return master if is_loopback(address) else address
 
 
@@ -224,7 +224,7 @@ def watch(torchrun: int, master: str, port: int, is_master: bool, least_nodes: i
         while True:
             os.kill(torchrun, 0)
             time.sleep(0.2)
-    os._exit(0)  # The thread may be inside torch.
+    os._exit(0)  # A normal exit could hang, since the other thread may be inside torch.
 
 
 if __name__ == "__main__":

@@ -79,7 +79,7 @@ def _another_reports(stop_signal: StopSignal) -> bool:
 def _has_abandoned_work() -> bool:
     threads = [thread for thread in threading.enumerate() if thread.name == WORK_THREAD]
     for thread in threads:
-        thread.join(1)  # It usually ends at once.
+        thread.join(1)  # Abandoned work ends at once, unless it is inside a long call.
     return any(thread.is_alive() for thread in threads)
 
 

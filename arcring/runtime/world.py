@@ -30,7 +30,7 @@ T = TypeVar("T")
 CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
 SHARED_MEMORY = Path("/dev/shm")
 LONGEST_TIMEOUT = 2e6
-"""Seconds. torch counts milliseconds in 32 bits, and hangs on more."""
+"""In seconds. torch counts milliseconds in 32 bits, and hangs with a longer timeout."""
 UNUSED_TAG = 1 << 30
 SECONDS_TO_ABORT = 3.0
 
@@ -47,7 +47,7 @@ class World:
     control: dist.ProcessGroup | None = None
     """A gloo group for decisions and objects, which never waits for a GPU."""
     group: dist.ProcessGroup | None = None
-    """For weights and gradients. Unlike the default group, which may be the caller's, it can be aborted."""
+    """The group for weights and gradients. Unlike the default group, which may be the caller's, it can be aborted."""
 
     @property
     def is_main(self) -> bool:
@@ -94,7 +94,7 @@ class World:
         return Watcher(self, stop_signal, grace=0).run_in_thread(action)
 
     def on_main_unless_stopped(self, action: Callable[[], T], stop_signal: StopSignal | None) -> T:
-        """The same for `on_main`."""
+        """Like `on_main`, but with no timeout, and a stop abandons the action."""
         results = self.on_all_unless_stopped(lambda: [action()] if self.is_main else [], stop_signal)
         return self.on_main(results.pop)
 

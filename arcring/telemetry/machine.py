@@ -53,7 +53,7 @@ def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
     """The best FLOP/s of square matrix products on this rank, measured for about a tenth of a second."""
     largest, repeats = (4096, 8) if device.type == "cuda" else (2048, 1)
     generator = torch.Generator(device).manual_seed(0)
-    first = largest if device.type == "cuda" else 64  # On a GPU each new size would spend the time loading kernels.
+    first = largest if device.type == "cuda" else 64  # A GPU would have to load kernels for each new size.
     matrix = torch.randn(first, first, generator=generator, device=device, dtype=dtype)
     _time_products(matrix, 1)  # The first product loads the library.
     best, deadline = 0.0, time.perf_counter() + 0.1

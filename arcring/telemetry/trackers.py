@@ -49,7 +49,7 @@ def require_trackers(*, tensorboard: bool, wandb_project: str | None) -> None:
 
 
 class Trackers:
-    """The trackers of one run, on rank 0. `config` is its config.json, and `clock` has the AXES that it resumes at."""
+    """The trackers of one run, on rank 0. `config` is its config.json, and `clock` its current value on each axis."""
 
     def __init__(self, run_dir: Path, options: LoggingSettings, config: Record, clock: Record) -> None:
         run_dir = run_dir.absolute()

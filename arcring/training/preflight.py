@@ -35,7 +35,7 @@ GPU_PRESETS = ("gpu", "gpu-20", "arc2")
 LAG_SECONDS = 20.0
 """How long a shared file system may take to show another node's new file."""
 STOP_FILE = "STOP"
-# The keys by which a run knows its own files. A log is judged by its first line.
+# A run recognises its own JSON files by these keys. In a log, the first line must have them.
 KEYS = {
     CONFIG_FILE: {"format", "run_id", "settings", "versions"},
     STATUS_FILE: {"format", "state", "time"},
@@ -123,7 +123,7 @@ def require_vacant(run_dir: Path, launch: LaunchSettings) -> None:
         if launch.config is not None and is_same_path(user_path(launch.config), path):
             raise UserError(f"the run would overwrite {path}, which it reads as --config. Choose another --out-dir.")
     locks = [path.name for path in run_dir.glob(".lock.*") if re.fullmatch(r"\.lock\.[0-9]+", path.name)]
-    # A file named `best` is in the way only of a run that has kept a best checkpoint, or is about to.
+    # A user's file named `best` matters only if the run may make that link, as it can once it has a kept checkpoint.
     has_best = any(path.name.endswith(folder.FORCE) for path in folder.numbered(run_dir))
     best = run_dir / folder.BEST
     links = [name for name in folder.LINKS if name != folder.BEST or has_best or best.is_symlink() or best.is_dir()]
@@ -165,7 +165,7 @@ def _is_read(sources: list[str], path: Path) -> bool:
 
 
 def _refuse(run_dir: Path, files: Mapping[str, set[str] | None], links: list[str]) -> None:
-    """`files` has the keys of each JSON file that the run writes, and None for any other."""
+    """`files` maps each name that the run writes to that file's JSON keys, or to None if it is not JSON."""
     foreign = [run_dir / name for name in links if not _is_link_or_its_copy(run_dir / name)]
     if names := [str(path) for path in (*_users_files(run_dir, files), *foreign)]:
         raise UserError(
@@ -175,7 +175,7 @@ def _refuse(run_dir: Path, files: Mapping[str, set[str] | None], links: list[str
 
 
 def _users_files(run_dir: Path, files: Mapping[str, set[str] | None]) -> Iterator[Path]:
-    """A JSON file is known by its keys. Any other is the run's own, perhaps damaged, if a run has been here."""
+    """A JSON file is the run's own if it has the right keys. Any other file is, if a run has used this folder."""
     has_run = any(_has_keys(run_dir / name, keys) for name, keys in KEYS.items())
     for name, keys in files.items():
         path = run_dir / name
@@ -187,7 +187,7 @@ def _users_files(run_dir: Path, files: Mapping[str, set[str] | None]) -> Iterato
 
 
 def _has_keys(path: Path, keys: set[str]) -> bool | None:
-    """None if the file is absent, or is not JSON. A newer format is refused where the file is read."""
+    """Whether the file is a JSON object with these keys. None if it is absent or is not JSON."""
     if path.exists() and not path.is_file():
         return False
     text = _head(path)
@@ -200,7 +200,7 @@ def _has_keys(path: Path, keys: set[str]) -> bool | None:
 
 def _head(path: Path) -> bytes:
     """A file's first bytes. The zeros that a power cut can leave count as nothing."""
-    with suppress(FileNotFoundError):  # A lock may go at any time.
+    with suppress(FileNotFoundError):  # A lock file may be removed at any time.
         if path.is_file():
             with path.open("rb") as file:
                 return file.read(MOST_BYTES).strip(b"\0 \r\n")

@@ -94,7 +94,7 @@ class Reporter:
             write_json(self._config_path, self._config | {"total_steps": self._total_steps})
 
     def set_total_steps(self, total_steps: int) -> None:
-        """For a run that learns its length only once it has measured its pace."""
+        """A run under --train-minutes calls this once it has measured its pace."""
         self._total_steps = total_steps
         self.bar.report(self._position.step, total_steps)
         self._write_config()
@@ -109,7 +109,7 @@ class Reporter:
 
     @contextmanager
     def watching_update(self) -> Iterator[None]:
-        """Under --optimizer-stats, measure how far the update inside moves the weights. Collective."""
+        """Collective. Under --optimizer-stats, measure how far the update in this block moves the weights."""
         self._update_metrics, optimizer = {}, self._trainer.optimizer
         if not (self._settings.logging.optimizer_stats and self._logs_this_step()):
             yield
@@ -184,7 +184,7 @@ class Reporter:
         return None if self._log is None else self._log.find(kind, self._position.step, name)
 
     def sync(self) -> None:
-        """A checkpoint must not reach the disk before the lines of its steps."""
+        """Flush the log. A checkpoint must not reach the disk before the logged lines of the steps that it holds."""
         if self._log is not None:
             self._log.sync()
 

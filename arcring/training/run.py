@@ -171,7 +171,7 @@ class Run:
                 f"the gradient was not finite in {position.bad_steps} steps in a row, up to step {position.step}."
             )
         if fixed_length and not position.bad_steps:
-            self.save()  # So that a kill cannot lose the length.
+            self.save()  # A kill would otherwise lose the length that has just been fixed.
 
     def _fail(self, cause: str) -> NoReturn:
         self.saver.wait()
@@ -219,7 +219,7 @@ class Run:
             averaged = self.settings.inference.use_ema and bool(self.trainer.optimizer.averaged)
             with activity(f"{' and '.join(kinds)} at step {step}"):
                 self.evaluator.measure(self.trainer.whole_weights(averaged), averaged, step, missing, log)
-        with self.watcher.uninterrupted():  # A save reads the position.
+        with self.watcher.uninterrupted():  # The position must not change while the watcher saves it.
             for kind in kinds:
                 self.timetable.measurement_ended(kind, seconds[kind])
 
@@ -279,7 +279,7 @@ class Run:
 
 @contextmanager
 def _profiler(run: Run) -> Iterator[torch.profiler.profile | None]:
-    """Under --profile, a trace of this launch's second to fourth micro-batch."""
+    """Under --profile, write a trace of this launch's second to fourth micro-batch."""
     if not run.settings.launch.profile:
         yield None
         return

@@ -22,7 +22,7 @@ TRAINING_PER_MEASUREMENT = 20
 """Under `auto`, each of the two kinds takes at most a twentieth of the training time, so both take under a tenth."""
 TASK_NETWORK_CORE_SECONDS = 0.3
 UNKNOWN_STEPS = 10**9
-"""The length of a new run under --train-minutes until its pace is known. No schedule decays under it."""
+"""The length of a new run under --train-minutes until its pace is known. It keeps the rate from decaying."""
 LONGEST_MEASUREMENT_S = 30.0
 ENOUGH_STEPS = 20
 
@@ -58,7 +58,7 @@ class BatchSchedule:
 
     @property
     def batches_per_step(self) -> float:
-        """The mean number of micro-batches. An epoch's last step may be short."""
+        """The mean number of micro-batches in a step. An epoch's last step may be short."""
         (full_steps, rest), size = divmod(self.epoch_size, self.step_size), self.settings.batch_size
         return (full_steps * math.ceil(self.step_size / size) + math.ceil(rest / size)) / self.steps_per_epoch
 
@@ -101,7 +101,7 @@ class Position:
     cursor: int = 0
     """The next episode. In the middle of an accumulation it is greater than `step_start`."""
     updates: int = 0
-    """Steps that were not skipped."""
+    """The number of steps that were not skipped."""
     bad_steps: int = 0
     lr: float = 0.0
     tokens: int = 0
@@ -174,7 +174,7 @@ class Cadence(NamedTuple):
         return bool(by_epoch or (self.steps and position.step % self.steps == 0))
 
     def count_between(self, first: int, last: int, steps_per_epoch: int) -> int:
-        """How often it is due after the steps that lie strictly between these two."""
+        """How often it is due after step `first` and before step `last`."""
 
         def count(every: int) -> int:
             return every and max(0, (last - 1) // every - first // every)
@@ -210,11 +210,12 @@ class Timetable:
     def _has_time_for(self, kind: str, total_steps: int) -> bool:
         """Enough training must lie between the last one and this one, and between this one and the final one."""
         step, (last, _) = self._position.step, self._position.measured.get(kind, (0, 0))
-        room = min(step - last, total_steps - step)
-        return not self._cadences[kind].is_auto or room >= TRAINING_PER_MEASUREMENT * self._cost(kind)
+        if not self._cadences[kind].is_auto or last == step:  # A stop may have come before --keep-best judged it.
+            return True
+        return min(step - last, total_steps - step) >= TRAINING_PER_MEASUREMENT * self._cost(kind)
 
     def _cost(self, kind: str) -> float:
-        """In training steps. Until one has been timed, it is guessed from the number of episodes that it runs."""
+        """The time of one validation or evaluation, in training steps. It is a guess until one has been timed."""
         if kind in self._position.measured:
             return self._position.measured[kind][1]
         one_pass, inference = self._test_inputs / self._schedule.step_size, self._settings.inference
@@ -262,7 +263,7 @@ class TimedLength:
 
     minutes: float
     steps: int = UNKNOWN_STEPS
-    """Provisional until `seconds_per_step` is set."""
+    """This is an estimate until `seconds_per_step` is set."""
     seconds_per_step: float | None = None
     spent_s: float = 0.0
     """Training time so far, without warm-up. Kept up to date only while the pace is being measured."""
