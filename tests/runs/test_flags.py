@@ -38,8 +38,8 @@ def trained(tiny, tmp_path_factory):
 def test_no_such_setting_is_left_out():
     named = {change.partition("=")[0].removeprefix("no-").replace("-", "_") for _, change in CHANGES}
     wanted = {name for name, group in GROUP_OF.items() if group in ("model", "episodes", "optim")}
-    # Without a task embedding the gates of every run here would be refused. test_own_code.py has the other two.
-    assert wanted - named == {"task_embedding", "model_class", "augment"}
+    # Without a task embedding the gates of every run here would be refused. test_own_code.py has the others.
+    assert wanted - named == {"task_embedding", "model_class", "model_args", "augment"}
 
 
 @pytest.mark.parametrize(("base", "change"), CHANGES, ids=[change for _, change in CHANGES])
