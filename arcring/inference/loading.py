@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +21,6 @@ from arcring.runtime.stopping import StopSignal
 from arcring.runtime.world import World
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 RETRIES = 4
 
@@ -63,14 +60,8 @@ def read_checkpoint(
 ) -> tuple[Checkpoint, RunRecord, LoadedModel]:
     """Collective. Only rank 0 reads files. Each rank chooses its own settings, which may not be picklable."""
 
-    def on_main(action: Callable[[], T]) -> T:
-        if stop_signal is None:
-            return world.on_main(action)
-        result = world.on_all_unless_stopped(lambda: action() if world.is_main else None, stop_signal)
-        return world.on_main(lambda: cast(T, result))
-
     def read() -> tuple[Checkpoint, RunRecord, LoadedModel]:
-        checkpoint = on_main(lambda: open_checkpoint(path))
+        checkpoint = world.on_main_unless_stopped(lambda: open_checkpoint(path), stop_signal)
         saved = RunRecord.from_checkpoint(checkpoint)
         settings = world.on_all(lambda: choose_settings(saved, checkpoint))
         if checkpoint.manifest.get("averaged") and not settings.inference.use_ema:

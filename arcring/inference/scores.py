@@ -11,7 +11,7 @@ from arcring.inference.runner import Answers
 from arcring.tasks.overlap import TrainedOn
 from arcring.tasks.scoring import candidate_ceiling, describe_by_size, score_submission
 from arcring.tasks.task import TaskSet
-from arcring.tasks.values import count
+from arcring.tasks.values import count, some
 
 logger = logging.getLogger(__name__)
 
@@ -22,13 +22,18 @@ CANNOT_TELL = (
 
 
 def leaked_tasks(members: Sequence[LoadedModel], tasks: TaskSet) -> list[str]:
-    """Of tasks with solutions, those with a test pair that any member was trained on. Warns if one cannot tell."""
-    if not tasks.shapes[tasks.test_pairs, 2].any():
-        return []
-    trained_on = reduce(or_, (each.record.found_pairs for each in members if each.record), TrainedOn())
-    if not trained_on.can_tell(tasks):
+    """Those with a test that any member was trained on. A warning names them, or says that a member cannot tell."""
+    is_scored = tasks.shapes[tasks.test_pairs, 2].any()  # Only a score is worth a search for an older run's data.
+    known = (each.record.found_pairs if is_scored else each.record.trained_on for each in members if each.record)
+    trained_on = reduce(or_, filter(None, known), TrainedOn())
+    if is_scored and not trained_on.can_tell(tasks):
         logger.warning("%s", CANNOT_TELL)
-    return trained_on.exposure(tasks).leaked_ids
+    if leaked := trained_on.exposure(tasks).leaked_ids:
+        logger.warning(
+            "leaked: the weights were trained on a test pair of %s, so leave them out of any score: %s.",
+            *(count(len(leaked), "task"), some(leaked)),
+        )
+    return leaked
 
 
 def score_answers(answers: Answers, tasks: TaskSet, leaked: Collection[str] = ()) -> dict[str, Any]:

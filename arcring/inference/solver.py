@@ -23,7 +23,6 @@ from arcring.runtime.stopping import Background
 from arcring.runtime.world import World
 from arcring.tasks.sources import load_source, parse_tasks
 from arcring.tasks.submission import as_json
-from arcring.tasks.values import count, some
 
 logger = logging.getLogger(__name__)
 
@@ -101,11 +100,7 @@ class Solver:
         task_set = (
             load_source(os.fspath(tasks)) if isinstance(tasks, str | os.PathLike) else parse_tasks(tasks, "tasks")
         )
-        if leaked := leaked_tasks(members, task_set):
-            logger.warning(
-                "leaked: the weights were trained on a test pair of %s, so leave them out of any score: %s.",
-                *(count(len(leaked), "task"), some(leaked)),
-            )
+        leaked_tasks(members, task_set)  # For its warnings.
 
         def answer(check_interrupt: Report) -> Answers:
             runner = Runner(members, task_set, self._world, adaptation)

@@ -65,6 +65,7 @@ class Evaluator:
         self.written: Scores = {}
         """On rank 0, the newest scores that this evaluator has written."""
         self._about = world.on_all(lambda: {each.name: self._describe(each, corpus) for each in sets if world.is_main})
+        self._leaked = world.on_main(lambda: {name: set(about["leaked_ids"]) for name, about in self._about.items()})
 
     def measure(
         self,
@@ -96,7 +97,9 @@ class Evaluator:
                     self.world.on_main(partial(finished.pop().forget, also_other_weights=not is_eval_only))
 
     def _validate(self, loaded: LoadedModel, eval_set: EvalSet, step: int) -> dict[str, float] | None:
-        episodes = validation_episodes(eval_set.tasks, self.settings, self.record.task_rows)
+        leaked = self._leaked.get(eval_set.name, ())
+        tasks = eval_set.tasks.select([row for row, task in enumerate(eval_set.tasks.ids) if task not in leaked])
+        episodes = validation_episodes(tasks, self.settings, self.record.task_rows)
         if not episodes:
             return None
         metrics = validate(loaded, episodes, self.world, self.topology, self.stop_signal).as_logged()

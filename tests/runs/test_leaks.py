@@ -37,6 +37,7 @@ def test_leaks_are_known_through_init_from_and_exports_without_the_data(tmp_path
     common |= {"train_data": [uniform_tasks(tmp_path / "other.json", 1, [4])], "out_dir": tmp_path / "child"}
     child = arcring.fit(**common, eval_data=[scored], init_from=tmp_path / "export").scores["eval"]
     assert (child["tasks"], child["leaked_ids"], child["leaked"]["tasks"]) == (1, ["side2"], 1)
+    assert (clean["validation"]["examples"], child["validation"]["examples"]) == (2, 1)
 
     for name in ("parent", "export"):
         shutil.rmtree(tmp_path / name)
@@ -50,9 +51,13 @@ def test_leaks_are_known_through_init_from_and_exports_without_the_data(tmp_path
     main(["solve", "--checkpoint", *members, "--tasks", scored, "--submission", str(tmp_path / "s.json")])
     last = capsys.readouterr().out.splitlines()[-1]
     assert "tasks 1; leaked: " in last and " on 1 task " in last
-    with messages() as lines:
-        arcring.Solver(members[1]).solve(scored)
-    assert any(line.startswith("leaked: ") and line.endswith("side2.") for line in lines)
+    unsolved = read_json(Path(scored))
+    for task in unsolved.values():
+        del task["test"][0]["output"]
+    for tasks in (scored, unsolved):
+        with messages() as lines:
+            arcring.Solver(members[1]).solve(tasks)
+        assert any(line.startswith("leaked: ") and line.endswith("side2.") for line in lines)
 
 
 def test_older_weights_tell_only_while_their_data_can_be_found(tmp_path, monkeypatch):
