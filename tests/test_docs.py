@@ -14,6 +14,7 @@ import pytest
 from arcring.cli import COMMANDS
 from arcring.config.request import Request
 from tests.launch.commands import ENV, ROOT
+from tests.pretrained.models import save_model
 from tests.runs.jobs import PATIENCE, launch, write_tasks
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("[cdl]*/README.md"))]
@@ -108,8 +109,12 @@ def test_links_lead_somewhere():
 def test_each_preset_is_documented_and_trains_at_toy_size(preset, tmp_path):
     assert f"`{preset}`" in (ROOT / "docs/presets.md").read_text()
     tasks = [write_tasks(tmp_path / name, 12, seed) for seed, name in enumerate(["train", "eval"])]
-    toy = "--steps 2 --encoder-layers 1 --decoder-layers 1 --width 16 --heads 1 --feed-forward-width 16 --max-side 4"
-    toy += " --no-compile --data-workers 0 --views 2 --eval-max-tasks 2 --device cpu"
+    toy = "--steps 2 --max-side 4 --no-compile --data-workers 0 --views 2 --eval-max-tasks 2 --device cpu"
+    if preset.startswith("finetune"):
+        toy += f" --pretrained {save_model(tmp_path / 'model', 'llama')} --batch-size 4 --ring-size 1"
+    else:
+        toy += " --encoder-layers 1 --decoder-layers 1 --width 16 --heads 1 --feed-forward-width 16"
     data = ["--train-data", tasks[0], "--eval-data", tasks[1]]
-    assert not launch("--config", preset, *toy.split(), *data, "--out-dir", tmp_path / "run").err
+    warnings = launch("--config", preset, *toy.split(), *data, "--out-dir", tmp_path / "run").err.splitlines()
+    assert bool(warnings) == preset.startswith("finetune") and all("model saw before" in line for line in warnings)
     assert json.loads((tmp_path / "run/results/eval/scores.json").read_text())["tasks"] == 2

@@ -108,12 +108,12 @@ def _unwrap(wrapped: nn.Module) -> tuple[str, PreTrainedConfig]:
     config = model.config
     if config.is_encoder_decoder or config.get_text_config() is not config or not model.can_generate():
         raise _refusal(f"{type(model).__name__}, which is not a decoder-only language model for text alone")
-    _check_modules(wrapped)
+    check_modules(wrapped)
     wrappers = [each for name, each in modules.items() if name != path and (not name or path.startswith(f"{name}."))]
     return " around ".join(type(each).__name__ for each in wrappers), config
 
 
-def _check_modules(model: nn.Module) -> None:
+def check_modules(model: nn.Module, implementation: bool = True) -> None:
     """Refuse a model in which tokens meet anywhere but in our attention. It would see one rank's tokens only."""
     for module in model.modules():
         name, config = type(module).__name__, module.config if isinstance(module, PreTrainedModel) else None
@@ -125,13 +125,14 @@ def _check_modules(model: nn.Module) -> None:
             if getattr(adapter, "alora_invocation_tokens", None):
                 raise _refusal("PEFT's activated LoRA (alora_invocation_tokens), which searches one rank's tokens only")
         if isinstance(module, PreTrainedModel):
-            if not module.is_backend_compatible():
+            if not (module.is_backend_compatible() or module.config.is_encoder_decoder):
                 raise _refusal(f"{name}, which does not hand its arguments to a registered attention implementation")
             if others := set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES:
                 raise _refusal(f"the {' and '.join(sorted(others))} layers of {name}")
             if getattr(config, "output_router_logits", False):
                 raise _refusal(MEANINGS["output_router_logits"])
-            _check_implementation(module)
+            if implementation:
+                _check_implementation(module)
         own_positions = hasattr(type(module), "create_position_ids_from_input_ids")
         if own_positions or getattr(config, "attn_temperature_tuning", False):
             raise _refusal(f"{name}, which counts positions in its own way")
@@ -181,7 +182,7 @@ def _call(model: PreTrainedModel, *args: Any, **inputs: Any) -> Any:
         )
     if torch.compiler.is_compiling():
         return _plain_call(model, *args, **inputs)
-    _check_modules(model)
+    check_modules(model)
     if _check_rotary(model.config, layout) and not inputs.get("ring_filler"):
         raise ValueError(f"These inputs were made for another model. Call shard_inputs for {type(model).__name__} too.")
     if layout.ring_size == 1 or not model.training:
@@ -266,9 +267,7 @@ def _attention(
             "The ring got no layout. Call model(**shard_inputs(model, input_ids, layout)), on a model that hands its "
             "keywords on to its attention. To generate, call model.set_attn_implementation('sdpa')."
         )
-    for name, option in options.items():
-        if name not in HARMLESS and option is not None and (isinstance(option, Tensor) or option):
-            raise _refusal(MEANINGS.get(name, f"the argument {name}, which {type(module).__name__} gives it"))
+    check_options(module, options)
     if not isinstance(attention_mask, _CausalMask):
         raise _refusal("a mask other than the causal or sliding-window one that Transformers makes")
     if len(query) != 1:
@@ -282,6 +281,12 @@ def _attention(
         q, k, v, ring_layout, ring_layout, True, ring_group, scale=scaling, window=attention_mask.window
     )[..., : value.shape[3]]
     return (F.pad(out, (0, 0, 0, 0, 0, 1)) if ring_filler else out.contiguous())[None], None
+
+
+def check_options(module: nn.Module, options: dict[str, Any]) -> None:
+    for name, option in options.items():
+        if name not in HARMLESS and option is not None and (isinstance(option, Tensor) or option):
+            raise _refusal(MEANINGS.get(name, f"the argument {name}, which {type(module).__name__} gives it"))
 
 
 def _refusal(what: str) -> ValueError:

@@ -58,7 +58,7 @@ class Options(CommonOptions):
 
 def measure(options: Options, workload: Workload) -> Iterator[Measurement]:
     model, family = workload.plain_model(workload.dtype).eval(), workload.family
-    if not (isinstance(family, GridFamily) and family.tokenizer.causal):
+    if not (isinstance(family, GridFamily) and family.tokenizer.masks.causal):
         raise UserError("this benchmark compares ways to write cell by cell, which this model does not do.")
     loaded = LoadedModel(workload.settings, {}, {}, workload.world.device)
     vars(loaded)["model"] = model

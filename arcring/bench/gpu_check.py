@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from itertools import pairwise, product
 from pathlib import Path
 from statistics import fmean
@@ -237,6 +238,19 @@ def parity(flags: str, machine: Machine) -> str:
     return f"largest difference {max(report['loss'], *report['gradients'].values()):.1e} of {report['tolerance']:g}"
 
 
+def pretrained(kind: str, flags: str, machine: Machine) -> str:
+    """A small model with random weights stands in for a pretrained one, since there may be no network."""
+    import tokenizers
+    import transformers
+
+    sizes = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 64}
+    config, folder = transformers.AutoConfig.for_model(kind, **sizes, decoder_start_token_id=0), machine.folder / kind
+    auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    auto.from_config(config).save_pretrained(folder)
+    tokenizers.Tokenizer(tokenizers.models.BPE()).save(str(folder / "tokenizer.json"))
+    return parity(f"--pretrained {folder} --steps 2 {flags}", machine)
+
+
 def with_offload(machine: Machine) -> str:
     losses = _losses(_train(machine, "offload", "--cpu-offload"))
     if len(losses) != STEPS or not losses[-1] < losses[0]:
@@ -319,6 +333,8 @@ CHECKS: dict[str, Check] = {  # The most telling first, since time may run out.
     "compile": (partial(parity, "--compile --steps 2"), 150),
     "parity-bfloat16": (partial(parity, BFLOAT16), 60),
     "parity-empty": (partial(parity, f"{EXACT} --context-pairs 0 --batch-size 1 --ring-size 1"), 60),
+    "pretrained-llama": (partial(pretrained, "llama", "--lora-rank 4 --precision bfloat16 --recompute block"), 75),
+    "pretrained-t5": (partial(pretrained, "t5", f"{EXACT} --layout zigzag"), 75),
     "no-offload": (without_offload, 75),
     "evaluate": (evaluate, 75),
     "attention-speed": (attention_speed, 75),
@@ -381,6 +397,9 @@ def main(argv: Sequence[str]) -> int:
         return error.exit_status
     print(f"{machine.ranks} x {machine.name}, torch {torch.__version__}", flush=True)
     checks = {name: CHECKS[name] for name in options.only or CHECKS}
+    if not options.only and not (find_spec("transformers") and find_spec("peft")):
+        print("The checks of pretrained models are left out, since the `transformers` extra is not installed.")
+        checks = {name: check for name, check in checks.items() if not name.startswith("pretrained")}
     if failures := run_checks(machine, checks, options.seconds):
         for checkpoint in machine.folder.glob("*/AtomicDirectory_checkpoint_*"):  # They take gigabytes.
             shutil.rmtree(checkpoint)

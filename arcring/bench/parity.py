@@ -93,7 +93,7 @@ def compare_steps(setup: Setup, world: World, topology: Topology, steps: int) ->
     family = trainer.family
     _turn_dropout_off(trainer.model)
     if world.is_main:
-        model = family.build(task_rows) if weights is None else family.load(task_rows, weights)
+        model = family.build_reference(task_rows, weights)
         _turn_dropout_off(model)
         optimizer = Optimizer(model, settings.optim, World(torch.device("cpu")))
     for step, micro_batches in enumerate(islice(_steps(setup), steps), 1):
@@ -120,7 +120,8 @@ def look_ahead(family: Family, model: nn.Module, episodes: Sequence[Episode]) ->
     A causal decoder that sees the future learns to read its answers, and cannot generate them.
     `model` is plain and on the CPU. Its own random draws and its buffers are the same in every pass.
     """
-    if not family.tokenizer.causal:  # Its tokens hold nothing of the answer.
+    # A one-shot model's tokens hold nothing of the answer, and a pretrained reference masks the future itself.
+    if not family.tokenizer.masks.causal or family.settings.model.pretrained is not None:
         return 0.0
     episode = sorted(episodes, key=lambda each: family.tokenizer.lengths(each)[1])[len(episodes) // 2]
     batch = local_batch([episode], family.tokenizer, torch.device("cpu"))

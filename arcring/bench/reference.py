@@ -1,6 +1,7 @@
 """The model at its plainest: one device, padded batches, masked SDPA and torch's own loss.
 
-It shares the modules and the tokenizer with the trainer. It uses neither the ring, FSDP nor our metrics.
+It shares the modules and the tokenizer with the trainer. It uses neither the ring, FSDP nor our metrics. A
+pretrained model runs as Transformers runs it.
 """
 
 from collections import Counter
@@ -44,9 +45,15 @@ class PaddedBatch(NamedTuple):
 
     def logits(self, family: Family, model: nn.Module, attention: Attention | None = None) -> list[Tensor]:
         """Each output is (episodes, places, symbols). The default attention is masked SDPA."""
+        if family.settings.model.pretrained is not None:
+            inputs = {"input_ids": self.decoder[..., 0]}  # Padding lies in every real token's future.
+            if self.encoder_mask.any():
+                inputs = {"input_ids": self.encoder[..., 0], "decoder_input_ids": self.decoder[..., 0]}
+                inputs["attention_mask"] = self.encoder_mask
+            return [model(**inputs, use_cache=False).logits.float()]
         padded = partial(masked_attention, mask=self.encoder_mask[:, None])
         decoder: Attend = partial(_causal_attention, episodes=len(self.targets))
-        if not family.tokenizer.causal:
+        if not family.tokenizer.masks.causal:
             decoder = partial(masked_attention, mask=self.decoder_parts[:, :, None] == self.decoder_parts[:, None])
         attention = attention or Attention(padded, decoder, padded)
         outputs = family.logits(model, self.encoder.flatten(0, 1), self.decoder.flatten(0, 1), attention)

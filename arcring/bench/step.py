@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from arcring.bench import peers
+from arcring.bench.ddp import DdpStep
 from arcring.bench.measurement import OURS, Measurement, Variant, agreement, mean, ratio, time_variants
 from arcring.bench.parity import tolerance_for
 from arcring.bench.reference import GROUP_TOKENS, PaddedBatch, heads_first, pad_episodes, tokens_first
@@ -19,13 +20,13 @@ from arcring.config.values import Values
 from arcring.data.batches import NO_TARGET, Attend, Attention, Batch, micro_batch
 from arcring.data.episodes import Episode
 from arcring.errors import UserError
-from arcring.optim.optimizer import Optimizer
 from arcring.optim.step import Learner
 from arcring.runtime.world import Topology, World
 from arcring.telemetry.machine import matmul_peak
 from arcring.training.trainer import Trainer
 
 BASELINES = {"padded": "padded masked SDPA", "dense-ring": "a padded ring with dense masks", "one-rank": "one rank"}
+BASELINES |= {"ddp padded": "DDP on padded batches", "ddp one at a time": "DDP on one episode at a time"}
 PEAK_TRIES = 5
 DRIFT = 30  # Each variant trains its own weights, so rounding grows from step to step.
 GPU_GROUP_TOKENS = 4 * GROUP_TOKENS
@@ -40,24 +41,23 @@ class Options(CommonOptions):
 
     DEFAULTS: ClassVar[Values] = {"encoder_layers": 1, "decoder_layers": 1}
 
-    against: tuple[Literal["padded", "dense-ring", "one-rank", "no-fsdp", "options", "compile"], ...] = (
-        "padded",
-        "dense-ring",
-        "one-rank",
-        "no-fsdp",
-    )
-    """Padded masked SDPA; a padded ring with dense masks; one rank; no FSDP; each memory option; --compile."""
+    against: tuple[Literal["padded", "dense-ring", "one-rank", "no-fsdp", "ddp", "options", "compile"], ...] = ()
+    """Padded masked SDPA; a padded ring with dense masks; one rank; no FSDP; DDP; each memory option; --compile.
+
+    The default is the first four, and DDP for a pretrained model.
+    """
 
 
 def measure(options: Options, workload: Workload) -> Iterator[Measurement]:
     world, batches = workload.world, workload.batches(options.repeats)
-    peak = _peak(workload)
-    changes = option_changes(workload.settings) if "options" in options.against else {}
-    if "compile" in options.against:
+    usual = ("padded", "dense-ring", "one-rank", "no-fsdp") if workload.settings.model.pretrained is None else ("ddp",)
+    against, peak = options.against or usual, _peak(workload)
+    changes = option_changes(workload.settings) if "options" in against else {}
+    if "compile" in against:
         changes["--compile"] = {"compile": True}
     trainers = {OURS: workload.trainer()} | {name: workload.trainer(**values) for name, values in changes.items()}
     variants = {name: Variant(partial(trainer_step, trainer)) for name, trainer in trainers.items()}
-    timings = time_variants(world, variants | _baselines(options, workload), workload.shorter_half(batches[0]), batches)
+    timings = time_variants(world, variants | _baselines(against, workload), workload.shorter_half(batches[0]), batches)
     peak = max(peak, _peak(workload))
 
     ours = timings[OURS].seconds
@@ -88,18 +88,20 @@ def measure(options: Options, workload: Workload) -> Iterator[Measurement]:
     yield agreement(world, "largest difference in loss and gradient norm", errors, tolerance)
 
 
-def _baselines(options: Options, workload: Workload) -> dict[str, Variant[list[Episode]]]:
+def _baselines(against: Sequence[str], workload: Workload) -> dict[str, Variant[list[Episode]]]:
     world, alone = workload.world, World(workload.world.device)
-    makers: dict[str, Callable[[], PaddedStep | Unsharded]] = {
+    makers: dict[str, Callable[[], PaddedStep | Unsharded | DdpStep]] = {
         "padded": partial(PaddedStep, workload, alone, padded_passes),
         "dense-ring": partial(PaddedStep, workload, world, dense_ring_passes),
         "one-rank": partial(Unsharded, workload, alone, Topology()),
         "no-fsdp": partial(Unsharded, workload, world, workload.topology),
+        "ddp padded": partial(DdpStep, workload, pads=True),
+        "ddp one at a time": partial(DdpStep, workload, pads=False),
     }
     return {
         name: Variant(make().prepare_step, alone=name in ("padded", "one-rank"), all_cores=name == "padded")
         for name, make in makers.items()
-        if name in options.against
+        if name.split()[0] in against
     }
 
 
@@ -121,7 +123,7 @@ class Unsharded(Learner):
 
     def __init__(self, workload: Workload, world: World, topology: Topology) -> None:
         super().__init__(workload.family, workload.plain_model(), world)
-        self.optimizer, self._workload, self._topology = _plain_optimizer(workload, self.model), workload, topology
+        self.optimizer, self._workload, self._topology = workload.plain_optimizer(self.model), workload, topology
 
     def prepare_step(self, episodes: Sequence[Episode]) -> Step:
         micro = micro_batch(episodes, self.family.tokenizer, self._topology, self.settings.speed.token_budget)
@@ -135,7 +137,7 @@ class Unsharded(Learner):
         return step
 
     def _summed_loss(self, batch: Batch) -> Tensor:
-        with _autocast(self._workload):
+        with self._workload.autocast():
             return super()._summed_loss(batch)
 
     def _squared_norm(self) -> Tensor:
@@ -146,8 +148,8 @@ class PaddedStep:
     """The step of the baselines that pad their batches, and so cannot use arcring's."""
 
     def __init__(self, workload: Workload, world: World, passes: Passes) -> None:
-        self._workload, self._world, self._passes, self._model = workload, world, passes, workload.plain_model()
-        self._optimizer = _plain_optimizer(workload, self._model)
+        self._workload, self._world, self._passes, self._model = workload, world, passes, workload.reference_model()
+        self._optimizer = workload.plain_optimizer(self._model)
 
     def prepare_step(self, episodes: Sequence[Episode]) -> Step:
         targets = int((self._workload.family.tokenizer.packed(episodes).targets != NO_TARGET).sum())
@@ -155,21 +157,13 @@ class PaddedStep:
 
     def _step(self, losses: Losses, targets: int) -> tuple[float, float]:
         total = torch.zeros(1, device=self._world.device)
-        with _autocast(self._workload):
+        with self._workload.autocast():
             for loss in losses():
                 with torch.autocast(self._world.device.type, enabled=False):
                     loss.backward()
                 total += loss.detach()
         _add_up([total, *self._optimizer.gradients()], self._world)
         return total.item() / targets, self._optimizer.step(self._workload.settings.optim.lr, 1 / targets)
-
-
-def _plain_optimizer(workload: Workload, model: nn.Module) -> Optimizer:
-    return Optimizer(model, workload.settings.optim, World(workload.world.device), workload.settings.speed.precision)
-
-
-def _autocast(workload: Workload) -> torch.autocast:
-    return torch.autocast(workload.world.device.type, torch.bfloat16, enabled=workload.dtype == torch.bfloat16)
 
 
 def _add_up(tensors: Sequence[Tensor], world: World) -> None:
@@ -189,8 +183,8 @@ def padded_passes(workload: Workload, model: nn.Module, episodes: Sequence[Episo
 def dense_ring_passes(workload: Workload, model: nn.Module, episodes: Sequence[Episode]) -> Losses:
     """Each rank holds one contiguous part of every padded row."""
     ring, family = peers.whole_world("contiguous"), workload.family
-    if not family.tokenizer.causal:
-        raise UserError("the dense ring runs only causal models. Leave it out of --against.")
+    if not family.tokenizer.masks.causal or family.settings.model.pretrained is not None:
+        raise UserError("the dense ring runs only causal grid models. Leave it out of --against.")
 
     def loss(batch: PaddedBatch) -> Tensor:
         ours = PaddedBatch(*(each.chunk(ring.ring_size, 1)[ring.ring_rank] for each in batch))

@@ -15,6 +15,7 @@ from arcring.config.values import Values, build, flatten
 from arcring.data.episodes import Episode
 from arcring.errors import UserError
 from arcring.models.family import Family, family_of
+from arcring.optim.optimizer import Optimizer
 from arcring.runtime.device import compute_dtype
 from arcring.runtime.stopping import SIGNALS
 from arcring.runtime.world import Topology, World
@@ -116,12 +117,24 @@ class Workload:
             parameter.data = parameter.data.to(dtype)
         return model.to(self.world.device)
 
+    def reference_model(self) -> nn.Module:
+        """As `plain_model`, for the baselines that pad their batches."""
+        weights = None if self.setup.parent is None else dict(self.setup.parent_weights())
+        return self.family.build_reference(self._task_rows, weights).to(self.world.device)
+
+    def plain_optimizer(self, model: nn.Module) -> Optimizer:
+        return Optimizer(model, self.settings.optim, World(self.world.device), self.settings.speed.precision)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.world.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
     @property
     def _task_rows(self) -> int:
         return 1 + len(self.setup.record.task_keys)
 
     def describe(self) -> dict[str, Any]:
         device, settings = self.world.device, self.settings
+        shape = {name: getattr(settings.model, name) for name in ("encoder_layers", "decoder_layers", "width")}
         return {
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
             "torch": torch.__version__,
@@ -130,9 +143,7 @@ class Workload:
             "threads": torch.get_num_threads(),
             "ring_size": self.topology.ring_size,
             "layout": self.topology.layout,
-            "encoder_layers": settings.model.encoder_layers,
-            "decoder_layers": settings.model.decoder_layers,
-            "width": settings.model.width,
+            **(shape if settings.model.pretrained is None else {"pretrained": settings.model.pretrained}),
             "batch_size": settings.training.batch_size,
             "train_data": " ".join(settings.data.train_data),
         }

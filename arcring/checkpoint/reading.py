@@ -30,6 +30,7 @@ STATE = "arcring_state.json"
 EXPORT_CONFIG = "config.json"
 EXPORT_WEIGHTS = "model.safetensors"
 EXPORT_KIND = "arcring export"
+TRANSFORMERS_RECORD = "arcring.json"
 TRAINED_ON = "trained_on.bin"
 
 Manifest = dict[str, Any]
@@ -361,6 +362,30 @@ class Export(Checkpoint):
                     yield file
             except SafetensorError as error:
                 raise CheckpointDamaged(self.path, f"{EXPORT_WEIGHTS} cannot be used ({error})") from error
+
+
+class TransformersFolder(Checkpoint):
+    """A pretrained model as it is, so it holds no tensors of ours. An export also has the record of its run."""
+
+    is_export = True
+
+    def __init__(self, path: Path) -> None:
+        settings = {"dropout": 0.0, "train_data": []}
+        state = {"format": 1, "sampler": 1, "run_id": "", "settings": settings, "config": None, "config_values": {}}
+        state |= {"data_fingerprint": "", "task_keys": [], "init_from": None}
+        manifest = {"step": 0, "epoch": 0, "files": {}, "checksum": "", "state": state}
+        if (path / TRANSFORMERS_RECORD).exists():
+            manifest = read_manifest(path, TRANSFORMERS_RECORD)
+        super().__init__(path, manifest, verify=False)
+        self.shapes, self.trained_on = {}, base64.b64decode(self.manifest.get("trained_on", ""))
+        self.state = self.manifest["state"] | {"base_fingerprint": None}
+        self.state["settings"] |= {"pretrained": str(path), "lora_rank": 0, "lora_alpha": None}
+
+    def _read(self, names: Iterable[str]) -> dict[str, Tensor]:
+        return {}
+
+    def _fill(self, tensors: Mapping[str, Tensor]) -> None:
+        pass
 
 
 def is_saved(folder: Path) -> bool:

@@ -14,13 +14,19 @@ from arcring.config.settings import DataSettings, Settings
 from arcring.config.values import Values, build, check_values, flatten, without_launch
 from arcring.data import sampler
 from arcring.errors import UserError
+from arcring.models.family import family_of
 from arcring.tasks.corpus import Corpus
 from arcring.tasks.overlap import Exclusion, TrainedOn
 from arcring.tasks.splits import Splits, without_generators
 
 FORMAT = 1
 _EXCLUSION_KEYS = {"excluded": "inputs", "excluded_recoloured": "recoloured_inputs", "kept_demos": "demos"}
-_LATER_KEYS = ("init_from_as_given", "parent_run_id", "eval_fingerprints")  # Older states lack them.
+_LATER_KEYS = (
+    "init_from_as_given",
+    "parent_run_id",
+    "eval_fingerprints",
+    "base_fingerprint",
+)  # Older states lack them.
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,8 @@ class RunRecord:
     parent_run_id: str | None = None
     eval_fingerprints: dict[str, str] | None = None
     """By the name of the set."""
+    base_fingerprint: str | None = None
+    """That of the pretrained model's files."""
     trained_on: TrainedOn | None = None
     """With the pairs of the runs that it began from. None for older weights, which do not record it."""
     token_work: int = TOKEN_WORK
@@ -79,6 +87,17 @@ class RunRecord:
     def trained_on_bytes(self) -> bytes:
         """What is stored beside the state, since it grows with the data."""
         return b"" if self.trained_on is None else self.trained_on.keys.astype("<u8", copy=False).tobytes()
+
+    def require_same_base(self, settings: Settings, origin: object) -> None:
+        """The pretrained model may have moved, but its files must be the same."""
+        was, now = self.settings.model.pretrained, settings.model.pretrained
+        if not (was or now):
+            return
+        if not (was and now) or self.base_fingerprint not in (None, family_of(settings).base_fingerprint()):
+            raise UserError(
+                f"{origin} was trained from {was or 'random weights'}, and --pretrained {now or 'none'} is another "
+                "model, or has changed since. Name a copy of the same model, or begin a new run in another --out-dir."
+            )
 
     def find_corpus(self, *elsewhere: DataSettings) -> Corpus | None:
         """The run's own training data without its generators, from `elsewhere` or from where it was then."""

@@ -12,6 +12,7 @@ from arcring.checkpoint.lease import Lease
 from arcring.checkpoint.reading import (
     EXPORT_WEIGHTS,
     STATE,
+    TRANSFORMERS_RECORD,
     Checkpoint,
     CheckpointDamaged,
     CheckpointVanished,
@@ -19,6 +20,7 @@ from arcring.checkpoint.reading import (
     Manifest,
     NewerFormat,
     Sharded,
+    TransformersFolder,
     Unusable,
     check_sizes,
     is_export,
@@ -41,6 +43,8 @@ def open_checkpoint(path: Path | str, verify: bool = True) -> Checkpoint:
     """
     found = locate(Path(path))
     with reading(found):
+        if (found / TRANSFORMERS_RECORD).exists() and not folder.numbered(found):
+            return TransformersFolder(found)
         return open_single(found, verify) if is_single(found) else _open_run(found, verify)
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
+import torch
 import tyro
 
 from arcring.checkpoint import CheckpointVanished, open_checkpoint, write_export
@@ -19,7 +20,7 @@ _ATTEMPTS = 3  # A live run may prune the checkpoint that is being read.
 
 @dataclass(frozen=True)
 class Options:
-    """Write a checkpoint's model as model.safetensors and config.json."""
+    """Write a checkpoint's model as model.safetensors and config.json. Transformers loads a fine-tuned one."""
 
     paths: Annotated[tuple[Path, ...], tyro.conf.Positional, tyro.conf.arg(metavar="CHECKPOINT OUT")] = ()
     """A run folder, a checkpoint or an export; then the folder to write, which may be new, empty or an export."""
@@ -29,6 +30,12 @@ class Options:
     """Another way to give OUT."""
     use_ema: bool = True
     """Use the averaged weights where they exist. Unless you name it, this is as the run had it."""
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """The format of the weights. bfloat16 takes half the room, and may tip a close choice."""
+    adapter: bool = False
+    """For a run with --lora-rank: write PEFT's folder, in place of the model with the adapter merged."""
+    pretrained: str | None = None
+    """Where the run's pretrained model is, if it has moved."""
 
 
 def main(argv: Sequence[str]) -> None:
@@ -42,7 +49,7 @@ def main(argv: Sequence[str]) -> None:
         try:
             checkpoint = open_checkpoint(source)
             _refuse_overwriting(checkpoint.path, out)
-            write_export(checkpoint, out, averaged)
+            write_export(checkpoint, out, averaged, getattr(torch, options.dtype), options.adapter, options.pretrained)
             break
         except CheckpointVanished:
             if attempt == _ATTEMPTS:

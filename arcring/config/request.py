@@ -16,8 +16,19 @@ import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
 
 from arcring.config.plugins import as_given
+from arcring.config.prompt import as_stored
 from arcring.config.settings import LaunchSettings, Settings, check_limits, flag, require
-from arcring.config.values import Values, build, build_groups, check_values, flatten, overridden, typed, without_launch
+from arcring.config.values import (
+    GRID_SETTINGS,
+    Values,
+    build,
+    build_groups,
+    check_values,
+    flatten,
+    overridden,
+    typed,
+    without_launch,
+)
 from arcring.errors import UserError
 from arcring.files import user_path
 
@@ -67,7 +78,8 @@ class Request:
 
     @classmethod
     def _with_config(cls, flags: Values) -> Self:
-        return cls(flags, {}) if flags.get("config") is None else cls(flags, *read_config(flags["config"]))
+        values, origins = ({}, {}) if flags.get("config") is None else read_config(flags["config"])
+        return cls(with_portable_model(flags), with_portable_model(values), origins)
 
     @property
     def config(self) -> str | None:
@@ -85,7 +97,8 @@ class Request:
 
     def fresh(self, inherited: Values | None = None) -> Settings:
         """The settings of a new run: the defaults, then `inherited`, then the file, then the flags."""
-        return self._merge(inherited or {}, self.config_values)
+        is_pretrained = ((inherited or {}) | self.config_values | self.flags).get("pretrained")
+        return self._merge((inherited or {}) | ({"dropout": 0.0} if is_pretrained else {}), self.config_values)
 
     def resumed(self, saved: Settings, saved_config: str | None, saved_config_values: Values) -> Settings:
         """The saved settings, then the file's lines that were edited since the run last read it, then the flags.
@@ -115,7 +128,12 @@ class Request:
 
     def _merge(self, lowest: Values, lines: Values) -> Settings:
         with self._naming_the_file():
-            settings = build(_override(_override(lowest, lines), self.flags))
+            values = _override(_override(lowest, lines), self.flags)
+            for name in (*GRID_SETTINGS, "sparse_task_updates") if values.get("pretrained") else ():
+                if name in self.flags:
+                    raise UserError(f"{flag(name)} shapes the grid model, so it cannot go with --pretrained.")
+                values.pop(name, None)  # A preset for the grid model still gives its other settings.
+            settings = build(values)
             if not settings.launch.eval_only:  # Only training draws a number of pairs.
                 require(settings.episodes, "min_context_pairs", 0, settings.episodes.most_context_pairs + 1)
         return settings
@@ -149,6 +167,14 @@ class Request:
                     origin = self.origins.get(name, self.config)
                     raise UserError(f"{self.config if origin in PRESETS else origin}: {error}") from None
             raise
+
+
+def with_portable_model(values: Values) -> Values:
+    """The command's values, such that a later one finds the same model and format from any folder, with no import."""
+    changed = {"prompt_format": as_stored(values["prompt_format"])} if "prompt_format" in values else {}
+    if (name := values.get("pretrained")) and user_path(name).exists():
+        changed["pretrained"] = str(user_path(name).absolute())
+    return values | changed
 
 
 def _length(values: Values) -> tuple[str, float] | None:

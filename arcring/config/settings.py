@@ -16,6 +16,7 @@ LIMITS = {
     **dict.fromkeys(["width", "heads", "head_dim", "feed_forward_width"], 2**24),
     **dict.fromkeys(["views", "rescore_views"], 100_000),
     "task_networks": 1000,
+    "lora_rank": 65_536,
     "generate_tokens": 10**9,
     "threads": 1024,
 }
@@ -97,12 +98,21 @@ class ModelSettings:
     """Your own model, as MODULE:NAME. See docs/extending.md."""
     model_args: tuple[str, ...] = ()
     """Keyword arguments for --model-class, each KEY=VALUE with a TOML value, such as loops=4."""
+    pretrained: str | None = None
+    """Fine-tune this model of Transformers, given by its name or its folder. See docs/pretrained.md."""
+    prompt_format: str | None = None
+    """With --pretrained: another way to write pairs as text, as MODULE:NAME."""
+    lora_rank: int = 0
+    """With --pretrained: train a LoRA adapter of this rank, at most 65,536. 0 trains all weights."""
+    lora_alpha: float | None = None
+    """The adapter's output is scaled by this over its rank. The default is the rank."""
 
     def __post_init__(self) -> None:
         # One spelling, so that equal arguments are equal settings. Of two with one key the later wins.
         keywords = sorted(self.keywords.items())
         object.__setattr__(self, "model_args", tuple(f"{key}={as_toml(value)}" for key, value in keywords))
-        require(self, "encoder_layers", 0)
+        require(self, "encoder_layers lora_rank", 0)
+        require(self, "lora_alpha", 0, above=True)
         require(self, "decoder_layers width heads feed_forward_width", 1)
         require(self, "max_side", 1, 1025)
         require(self, "head_dim", 8)
@@ -205,7 +215,7 @@ class TrainingSettings:
     loss: str | None = None
     """Your own loss with named terms, as MODULE:NAME, in place of cross-entropy."""
     dropout: float = 0.2
-    """Dropout on the embeddings and on each residual branch."""
+    """Dropout on the embeddings and on each residual branch. With --pretrained the default is 0."""
     seed: int = 0
     """Decides the initial weights, the episodes and the dropout masks."""
     max_bad_steps: int = 5
@@ -387,7 +397,7 @@ class LaunchSettings:
     """Settings of this launch. They are never taken from a checkpoint."""
 
     config: str | None = None
-    """A preset (tiny, demo, cpu, cpu-full, 1d, gpu-20, gpu, arc2, full-batch) or a TOML file. Flags win over it."""
+    """A preset (tiny, demo, cpu, cpu-full, 1d, gpu-20, gpu, arc2, finetune, ...) or a TOML file. Flags win over it."""
     out_dir: str | None = None
     """The run folder. The default is $CHECKPOINT_ARTIFACT_PATH, else `checkpoints`."""
     results_dir: str | None = None
@@ -444,8 +454,8 @@ class Settings:
       --steps N           as optimizer steps.
       --batch-size N      Episodes in a batch, over all ranks.
       --lr RATE           The peak learning rate.
-      --seed N            The seed of the weights and the data.
-      --model-class M:N   A model of your own.
+      --pretrained NAME   A model of Transformers to fine-tune, or
+      --model-class M:N   a model of your own.
       --dry-run           Foretell the memory and the time, and stop.
       --eval-only         Score the latest checkpoint.
 

@@ -12,7 +12,8 @@ from typing import Any, Literal, SupportsInt
 from typeguard import CollectionCheckStrategy, TypeCheckError, check_type
 
 from arcring.config.plugins import PLUGIN_GROUPS, SOURCE_SETTINGS, as_plugin, as_sources
-from arcring.config.settings import Settings, as_toml, flag
+from arcring.config.prompt import as_stored
+from arcring.config.settings import ModelSettings, Settings, as_toml, flag
 from arcring.errors import UserError
 
 Values = dict[str, Any]
@@ -20,6 +21,9 @@ Values = dict[str, Any]
 GROUPS: dict[str, type] = typing.get_type_hints(Settings)
 TYPES = {name: hint for group in GROUPS.values() for name, hint in typing.get_type_hints(group).items()}
 GROUP_OF = {field.name: name for name, group in GROUPS.items() for field in dataclasses.fields(group)}
+PRETRAINED_SETTINGS = ("pretrained", "prompt_format", "lora_rank", "lora_alpha")
+GRID_SETTINGS = [name for name in vars(ModelSettings()) if name not in (*PRETRAINED_SETTINGS, "max_side")]
+"""Those that shape the grid model."""
 # What other tools call these settings.
 _USUAL_NAMES = {
     "learning_rate": "lr",
@@ -58,6 +62,11 @@ def build(values: Mapping[str, Any]) -> Settings:
             raise UserError(f"{flag(name)} needs --task-embedding. Turn both on, or both off.")
     if settings.optim.sparse_task_updates and not model.task_embedding:
         raise UserError("--sparse-task-updates needs --task-embedding. Turn both on, or both off.")
+    for name in ("prompt_format", "lora_rank"):
+        if getattr(model, name) and model.pretrained is None:
+            raise UserError(f"{flag(name)} needs --pretrained. Name a model, or leave it out.")
+    if model.lora_alpha and not model.lora_rank:
+        raise UserError("--lora-alpha needs --lora-rank. Give both, or neither.")
     if model.model_args and model.model_class is None:
         raise UserError("--model-args are the arguments of a --model-class, and the stock model takes none.")
     if model.copy_head and not (model.neighbours or model.reflections or model.objects):
@@ -93,6 +102,8 @@ def check_values(items: Iterable[tuple[str, Any]], origin: str) -> Values:
         if name == "model_args" and isinstance(value, Mapping):
             value = [f"{keyword}={as_toml(each)}" for keyword, each in value.items()]
         value = as_sources(name, value) if name in SOURCE_SETTINGS else value
+        if name == "prompt_format" and callable(value):
+            value = as_stored(value)
         values[name] = as_plugin(name, value) if name in PLUGIN_GROUPS else typed(value, TYPES[name], origin, key)
     return values
 

@@ -28,6 +28,8 @@ class Episode(NamedTuple):
     """The kind of the view that `viewed` has applied."""
     source: str = ""
     """Where its task came from, in a run that has several sources."""
+    dropped: int = 0
+    """Context pairs that were left out, since the model has no room for them."""
 
     def viewed(self) -> "Episode":
         """The same episode with the view applied to its grids."""

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from arcring.config.settings import MAX_CONTEXT_PAIRS, EpisodeSettings, ModelSettings
 from arcring.data.augmentation import DIHEDRAL_COUNTS, IDENTITY, View, draw_colours, free_colours
-from arcring.data.batches import EpisodeTokenizer
+from arcring.data.batches import EpisodeTokenizer, fitted
 from arcring.data.episodes import NULL_TASK_ROW, Episode, draw_slots
+from arcring.errors import UserError
 from arcring.tasks.corpus import TASKS_PER_GENERATOR, Corpus
 from arcring.tasks.draws import Draws, permutation
 from arcring.tasks.task import Pair
@@ -36,7 +37,10 @@ class Sampler:
         settings: EpisodeSettings,
         seed: int,
         task_rows: Mapping[str, int],
+        tokenizer: EpisodeTokenizer | None = None,
     ) -> None:
+        """With a `tokenizer`, episodes leave out the demonstrations for which its model has no room."""
+        self._tokenizer = tokenizer
         self.corpus, self.model, self.settings, self.seed, self.task_rows = corpus, model, settings, seed, task_rows
         self._weights = corpus.weights(settings.small_task_bias)
         self._order = lru_cache(maxsize=2)(self._draw_order)
@@ -63,7 +67,23 @@ class Sampler:
         slots, upright = draw_slots(count, draws), draws.uniform() < self.model.upright_share
         view = View(0 if upright else dihedral, colours)
         episode = Episode(context, slots, query.input, query.output, view, task_row, upright, source=task.source)
-        return episode.augmented(settings.augment, self.model.max_side, self.seed, number)
+        episode = episode.augmented(settings.augment, self.model.max_side, self.seed, number)
+        return episode if self._tokenizer is None else self._fitted(episode, self._tokenizer)
+
+    def _fitted(self, episode: Episode, tokenizer: EpisodeTokenizer) -> Episode:
+        if (found := fitted(episode, tokenizer)) is None:
+            side = max(max(grid.shape) for grid in (episode.query, episode.answer) if grid is not None)
+            raise UserError(f"a pair is too long for the model, even alone. Set --max-side below {side} to skip it.")
+        return found
+
+    def require_room(self, tokenizer: EpisodeTokenizer) -> None:
+        """Refuse now, and not in the step that draws it, the largest pair if it is too long for the model."""
+        for part in self.corpus.parts:
+            heights, widths = (part.tasks.shapes[:, side::2].astype(np.int64) for side in (0, 1))
+            for dihedral, rows in enumerate((heights, widths)[: 1 + (self.settings.symmetries == "dihedral")]):
+                if (sizes := (heights * widths + rows).sum(1) * part.usable).any():
+                    given, output = part.tasks.pair(int(sizes.argmax()))
+                    self._fitted(Episode((), (), given, output, View(4 * dihedral)), tokenizer)
 
     def mean_tokens(self, tokenizer: EpisodeTokenizer, samples: int = 1000) -> float:
         return sum(sum(tokenizer.lengths(episode)) for episode in self.episodes(0, samples)) / samples

@@ -161,7 +161,7 @@ def embedding_lr_scale(run: Settings, settings: AdaptationSettings) -> float:
 def _with_own_rows(loaded: LoadedModel, tasks: TaskSet) -> LoadedModel:
     """A task embedding of just these tasks. Each starts from its trained row, or else from the null row."""
     if not loaded.settings.model.task_embedding:
-        return replace(loaded)
+        return replace(loaded, weights={name: weight.clone() for name, weight in loaded.weights.items()})
     keys = list(dict.fromkeys(tasks.keys))
     rows = [NULL_TASK_ROW, *(loaded.task_rows.get(key, NULL_TASK_ROW) for key in keys)]
     weights = loaded.family.with_task_rows(loaded.weights, rows)
@@ -178,7 +178,9 @@ def _train(
 ) -> None:
     model, run, device, size = loaded.model.train(), loaded.settings, loaded.device, settings.adapt_batch_size
     corpus = Corpus([(TaskSet.from_tasks(replace(task, tests=[]) for task in tasks), 1.0)], run.model.max_side)
-    sampler = Sampler(corpus, run.model, replace(run.episodes, null_task_rate=0.0), seed, loaded.task_rows)
+    sampler = Sampler(
+        corpus, run.model, replace(run.episodes, null_task_rate=0.0), seed, loaded.task_rows, loaded.family.tokenizer
+    )
     optim = replace(
         run.optim,
         lr=settings.adapt_lr or SHARE_OF_RUN_LR * run.optim.lr,
@@ -192,6 +194,7 @@ def _train(
     # Small updates vanish in 16 bits, so the optimizer has weights of its own in float32.
     master = model if loaded.dtype == torch.float32 else loaded.build(torch.float32)
     copies = [] if master is model else list(zip(model.parameters(), master.parameters(), strict=True))
+    copies = [(rounded, weight) for rounded, weight in copies if weight.requires_grad]
     learner = Learner(loaded.family, model, World(device))
     learner.optimizer = Optimizer(master, optim, learner.world, run.speed.precision)
     starts, budget = range(0, size, EPISODES_PER_MICRO_BATCH), CPU_PASS_TOKENS if device.type == "cpu" else None
@@ -207,7 +210,7 @@ def _train(
                 for loss in learner.losses(micro):
                     check_cancel()
                     loss.backward()
-                    for rounded, weight in copies:  # A frozen or unused parameter has no gradient.
+                    for rounded, weight in copies:  # An unused parameter has no gradient.
                         if rounded.grad is not None:
                             weight.grad = rounded.grad.float() if weight.grad is None else weight.grad + rounded.grad
                         rounded.grad = None

@@ -4,13 +4,13 @@ import json
 import logging
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 
 from arcring.checkpoint import folder
-from arcring.checkpoint.reading import EXPORT_CONFIG, EXPORT_WEIGHTS, MANIFEST, METADATA, STATE
+from arcring.checkpoint.reading import EXPORT_CONFIG, EXPORT_WEIGHTS, MANIFEST, METADATA, STATE, TRANSFORMERS_RECORD
 from arcring.checkpoint.recovery import locate
 from arcring.config.values import Values
 from arcring.errors import ArcringError, UserError
@@ -80,7 +80,8 @@ def _load_tasks(options: Options, checks_outputs: bool) -> TaskSet:
 
 
 def _start(options: Options, changes: Values, tasks: TaskSet, world: World, stop_signal: StopSignal) -> Runner:
-    paths, steps = [user_path(path) for path in options.checkpoint], options.adaptation.adapt_steps
+    paths: Sequence[Path | str] = [user_path(path) for path in options.checkpoint] or [changes["pretrained"]]
+    steps = options.adaptation.adapt_steps
     checkpoints, members = zip(*read_ensemble(paths, world, changes, bool(steps), stop_signal), strict=True)
     logger.info(
         "Solving %s with %s: %s, %s, on %s (%s).",
@@ -228,7 +229,11 @@ def _progress_folder(options: Options) -> Path:
 
 
 def _check_outputs(options: Options) -> None:
-    inputs = [*model_files(options.checkpoint), *code_files(options.model_class, options.augment, options.loss)]
+    inputs = [
+        *model_files(options.checkpoint),
+        *_pretrained_files(options.pretrained),
+        *code_files(options.model_class, options.augment, options.loss),
+    ]
     taken = [progress := _progress_folder(options)]
     for flag, path in _paths(options).items():
         check_output(flag, path, inputs, partial(source_reads, options.tasks))
@@ -242,6 +247,11 @@ def _check_outputs(options: Options) -> None:
         raise UserError(f"{progress} is a file, but the progress is kept in a folder of that name. Move it.")
     if progress.parent.exists():
         require_writable(progress.parent, "--submission")
+
+
+def _pretrained_files(name: str | None) -> Iterator[Path]:
+    for pattern in ("config.json", "model*.safetensors*", "tokenizer*", TRANSFORMERS_RECORD) if name else ():
+        yield from user_path(name or "").glob(pattern)
 
 
 def _holds(outer: Path, inner: Path) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from arcring.checkpoint import Checkpoint, CheckpointVanished, open_checkpoint
+from arcring.checkpoint.reading import TransformersFolder
 from arcring.checkpoint.record import RunRecord
 from arcring.config.plugins import PLUGIN_GROUPS, require_plugins
 from arcring.config.settings import Settings, flag
@@ -53,22 +54,33 @@ class LoadedModel:
 
 
 def read_checkpoint(
-    path: Path,
+    path: Path | str,
     world: World,
     choose_settings: Callable[[RunRecord, Checkpoint], Settings],
     stop_signal: StopSignal | None = None,
 ) -> tuple[Checkpoint, RunRecord, LoadedModel]:
-    """Collective. Only rank 0 reads files. Each rank chooses its own settings, which may not be picklable."""
+    """Collective. Only rank 0 reads files. Each rank chooses its own settings, which may not be picklable.
+
+    A `path` that is text names a pretrained model, to be taken as it is.
+    """
+
+    def find() -> Checkpoint:
+        if isinstance(path, Path):
+            return open_checkpoint(path)
+        from arcring.models.pretrained.source import Source  # It needs an extra.
+
+        return TransformersFolder(Source(path).folder)
 
     def read() -> tuple[Checkpoint, RunRecord, LoadedModel]:
-        checkpoint = world.on_main_unless_stopped(lambda: open_checkpoint(path), stop_signal)
+        checkpoint = world.on_main_unless_stopped(find, stop_signal)
         saved = RunRecord.from_checkpoint(checkpoint)
         settings = world.on_all(lambda: choose_settings(saved, checkpoint))
+        world.on_all_unless_stopped(lambda: saved.require_same_base(settings, checkpoint.path), stop_signal)
         if checkpoint.manifest.get("averaged") and not settings.inference.use_ema:
             logger.warning("%s holds only averaged weights, so they are used in spite of --no-use-ema.", path)
         averaged = settings.inference.use_ema
         ours = world.on_all_unless_stopped(lambda: checkpoint.weights(averaged) if world.is_main else {}, stop_signal)
-        weights = world.on_main(lambda: ours)
+        weights = {name: world.on_main(partial(ours.__getitem__, name)) for name in world.on_main(lambda: list(ours))}
         return checkpoint, saved, LoadedModel(settings, weights, saved.task_rows, world.device, saved)
 
     for _ in range(RETRIES):
@@ -80,13 +92,14 @@ def read_checkpoint(
 
 
 def read_ensemble(
-    paths: Sequence[Path], world: World, changes: Values, adapts: bool, stop_signal: StopSignal | None = None
+    paths: Sequence[Path | str], world: World, changes: Values, adapts: bool, stop_signal: StopSignal | None = None
 ) -> list[tuple[Checkpoint, LoadedModel]]:
     """Collective. One model or several. Of several, only those that were trained with own code get what is named."""
 
     def choose(saved: RunRecord, _: Checkpoint) -> Settings:
         stock = [name for name in PLUGIN_GROUPS if len(paths) > 1 and flatten(saved.settings)[name] is None]
         stock += ["model_args"] * ("model_class" in stock)
+        stock += ["pretrained"] * (len(paths) > 1 and saved.settings.model.pretrained is None)
         return solving_settings(saved.settings, {name: changes[name] for name in changes if name not in stock}, adapts)
 
     members = []

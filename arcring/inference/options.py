@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import tyro
 
 from arcring.config.plugins import PLUGIN_GROUPS, as_given
-from arcring.config.request import only_named, parse_flags
+from arcring.config.request import only_named, parse_flags, with_portable_model
 from arcring.config.settings import EpisodeSettings, InferenceSettings, LaunchSettings, check_limits, require
 from arcring.config.values import Values
 from arcring.errors import UserError
@@ -45,12 +45,16 @@ class Options:
     is shown here.
     """
 
-    checkpoint: Annotated[tuple[Path, ...], tyro.conf.arg(metavar="PATH [PATH ...]")]
-    """A run folder, a checkpoint or an export. Several are an ensemble, whose views vote and rescore together."""
     tasks: Annotated[str, tyro.conf.arg(metavar="SRC")]
     """arc1:train, arc1:eval, arc2:train, arc2:eval, a folder or a file. Solutions are used only to print scores."""
     submission: Path
     """The file to write, in Kaggle's form. It improves as work finishes. An earlier file there becomes NAME.1."""
+    checkpoint: Annotated[tuple[Path, ...], tyro.conf.arg(metavar="PATH [PATH ...]")] = ()
+    """A run folder, a checkpoint or an export. Several are an ensemble, whose views vote and rescore together."""
+    pretrained: Annotated[str | None, tyro.conf.arg(metavar="NAME|FOLDER")] = None
+    """Answer with this model of Transformers as it is. With --checkpoint: where the run's pretrained model is now."""
+    prompt_format: Annotated[str | None, tyro.conf.arg(metavar="MODULE:NAME")] = None
+    """The format in which a model of --pretrained was trained, unless it is NVARC's or arcring exported the model."""
     candidates: Path | None = None
     """Also write each test input's candidates, with their votes and log-probabilities, to this JSON Lines file."""
     context_pairs: int | Literal["all"] = "all"
@@ -80,8 +84,8 @@ class Options:
         EpisodeSettings(self.context_pairs)
         LaunchSettings(time_limit=self.time_limit, threads=self.threads, timeout=self.timeout)
         check_limits(asdict(self.inference) | {"threads": self.threads})
-        if not self.checkpoint:
-            raise UserError("--checkpoint needs a run folder, a checkpoint or an export.")
+        if not (self.checkpoint or self.pretrained):
+            raise UserError("name a model: a run folder, a checkpoint or an export with --checkpoint, or --pretrained.")
         if self.adaptation.adapt_steps == "auto" and self.time_limit is None:
             raise UserError("--adapt-steps auto shares a time limit among the tasks. Add --time-limit SECONDS.")
 
@@ -90,6 +94,7 @@ def parse_options(argv: Sequence[str], quiet: bool = False) -> tuple[Options, Va
     """The options, and those of the run's settings that the command names."""
     options = parse_flags(Options, "solve", argv, quiet)
     values = asdict(options.inference) | {
-        name: getattr(options, name) for name in ("context_pairs", "precision", "model_args", *PLUGIN_GROUPS)
+        name: getattr(options, name)
+        for name in ("context_pairs", "precision", "model_args", "pretrained", "prompt_format", *PLUGIN_GROUPS)
     }
-    return options, as_given(only_named(values, argv))
+    return options, with_portable_model(as_given(only_named(values, argv)))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from arcring.data.batches import CancelCheck, EpisodeTokenizer
+from arcring.data.batches import CancelCheck, EpisodeTokenizer, fitted
 from arcring.data.episodes import NULL_TASK_ROW, Episode, draw_query_episodes
 from arcring.inference.journal import Job, Kind, Results
 from arcring.inference.loading import LoadedModel
@@ -84,6 +84,8 @@ class Plan:
                         self._add_series(Job(kind, task.id, test, member=member), task, key)
         self.questions = {(job.task, job.test) for job in self._series}
         """The test inputs that are not over the largest side of every member."""
+        self.shortened = 0
+        """The views so far for which a model had to drop demonstrations, or had no room at all."""
         self.total = sum(series.views for series in self._series.values())
 
     def _add_series(self, job: Job, task: Task, key: str) -> None:
@@ -125,7 +127,17 @@ class Plan:
         for job, series in self._series.items():
             for view, episode in islice(series.draws, views if job.kind == kind else 0):
                 check_cancel()
+                episode = episode and self._fitted(episode, self._members[job.member], series.expected_cells)
                 yield job._replace(view=view), episode, series.expected_cells
+
+    def _fitted(self, episode: Episode, loaded: LoadedModel, cells: int) -> Episode | None:
+        """With room for the expected answer, or else for any. Rescoring then reads the same prompt as generation."""
+        for answer in (_blank_answer(episode, cells), _blank_answer(episode, 1)._replace(context=(), slots=())):
+            if found := fitted(answer, loaded.family.tokenizer):
+                self.shortened += (pairs := len(found.context)) < len(episode.context)
+                return episode._replace(context=episode.context[:pairs], slots=episode.slots[:pairs])
+        self.shortened += 1
+        return None
 
     def _generation(self, views: int, check_cancel: CancelCheck) -> list[WorkItem[JobBatch]]:
         rows: list[list[Row]] = [[] for _ in self._members]
@@ -218,10 +230,15 @@ def expected_cells(task: Task, query: Grid, max_side: int) -> int:
 
 
 def expected_lengths(tokenizer: EpisodeTokenizer, episode: Episode, cells: int) -> tuple[int, int]:
-    """With an answer that has so many cells before --augment resizes it."""
+    return tokenizer.lengths(_blank_answer(episode, cells))
+
+
+def _blank_answer(episode: Episode, cells: int) -> Episode:
+    """With an answer of so many cells before --augment resizes it."""
     resized = episode.resized()
-    answer = np.empty((1, cells * resized.query.size // episode.query.size), np.uint8)
-    return tokenizer.lengths(resized._replace(answer=answer))
+    cells = max(1, cells * resized.query.size // episode.query.size)
+    height = math.gcd(cells, len(resized.query))
+    return resized._replace(answer=np.empty((height, cells // height), np.uint8))
 
 
 def batch_bytes(device: torch.device) -> int:
@@ -239,7 +256,7 @@ def batch_tokens(loaded: LoadedModel) -> int:
 
 
 def uses_graphs(loaded: LoadedModel) -> bool:
-    return loaded.device.type == "cuda" and loaded.family.tokenizer.causal
+    return loaded.device.type == "cuda" and loaded.family.uses_graphs
 
 
 def buckets_for(loaded: LoadedModel, rows: Sequence[Row]) -> Buckets:

@@ -20,7 +20,6 @@ from arcring.inference.journal import Job, Journal, Results, digest
 from arcring.inference.loading import LoadedModel
 from arcring.inference.options import AdaptationSettings
 from arcring.inference.plan import Candidates, JobBatch, Plan
-from arcring.inference.rescoring import log_probabilities
 from arcring.inference.voting import NetworkVote, Vote, as_grid, as_text, with_network_votes
 from arcring.inference.work_queue import WorkItem, WorkQueue
 from arcring.models.family import Generated
@@ -127,6 +126,10 @@ class Runner:
             with self._progress(name, unit, 0, plan.total, report) as show:
                 for stage in plan.stages(queue.results):
                     queue.run(queue.plan(stage), self._compute, show)
+            if plan.shortened:
+                logger.warning(
+                    "%s too long for the model, and left out demonstrations.", count(plan.shortened, "view") + " were"
+                )
         if self._networks:
             with self._progress(f"{name}, networks for", "task", before, len(self._tasks), report) as show:
                 queue.run(queue.plan(self._network_work), self._train_networks, show)
@@ -178,7 +181,8 @@ class Runner:
         settings = loaded.settings
         inference = replace(settings.inference, generate_tokens=None)  # A user may have to lower it half-way.
         loss = settings.training.loss if self._adapts else None
-        return [str(loaded.dtype), settings.model.model_args, asdict(settings.episodes), asdict(inference), loss]
+        model = [str(loaded.dtype), settings.model.model_args, settings.model.prompt_format]
+        return [*model, loaded.family.base_fingerprint(), asdict(settings.episodes), asdict(inference), loss]
 
     def _compute(self, batches: Sequence[JobBatch], check_cancel: CancelCheck) -> Iterator[Results]:
         """Each batch's results. A model gets all its consecutive batches at once, so that it can work ahead."""
@@ -286,8 +290,9 @@ class Runner:
 
 
 def _rescore(loaded: LoadedModel, work: Sequence[JobBatch], check_cancel: CancelCheck) -> Iterator[Results]:
+    decoder = loaded.family.decoder(loaded.model, work[0].buckets)
     queries = ([(row.episode, [as_grid(text) for text in row.grids]) for row in batch.rows] for batch in work)
-    for batch, scores in zip(work, log_probabilities(loaded.family, loaded.model, queries, check_cancel), strict=True):
+    for batch, scores in zip(work, decoder.log_probabilities(queries, check_cancel), strict=True):
         yield {row.job: dict(zip(row.grids, each, strict=True)) for row, each in zip(batch.rows, scores, strict=True)}
 
 

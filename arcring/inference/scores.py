@@ -16,8 +16,8 @@ from arcring.tasks.values import count, some
 logger = logging.getLogger(__name__)
 
 CANNOT_TELL = (
-    "these weights were trained on generated tasks, or by an older release on data that was not found. So they cannot "
-    "tell whether they have seen these tasks, and the score may count leaked ones."
+    "these weights cannot tell whether they have seen these tasks, so the score may count leaked ones. They know "
+    "nothing of what a pretrained model saw before, of generated tasks, or of an older run's data that was not found."
 )
 
 

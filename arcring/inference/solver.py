@@ -1,6 +1,5 @@
 """Solving from Python, with no process group."""
 
-import logging
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,6 +9,7 @@ from typing import Any, TypeVar, get_type_hints
 import torch
 
 from arcring.config.plugins import PLUGIN_GROUPS, load_plugin
+from arcring.config.request import with_portable_model
 from arcring.config.settings import InferenceSettings, check_limits
 from arcring.config.values import check_values, typed
 from arcring.errors import UserError
@@ -23,8 +23,6 @@ from arcring.runtime.stopping import Background
 from arcring.runtime.world import World
 from arcring.tasks.sources import load_source, parse_tasks
 from arcring.tasks.submission import as_json
-
-logger = logging.getLogger(__name__)
 
 ADAPTATION = get_type_hints(AdaptationSettings)
 RUN_SETTINGS = [*(field.name for field in fields(InferenceSettings) if field.name != "use_ema")]
@@ -45,8 +43,10 @@ class Solver:
 
     def __init__(
         self,
-        path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+        path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
         *,
+        pretrained: str | os.PathLike[str] | None = None,
+        prompt_format: str | Callable[..., Any] | None = None,
         device: str = "auto",
         precision: str | None = None,
         use_ema: bool | None = None,
@@ -57,17 +57,20 @@ class Solver:
     ) -> None:
         given: dict[str, Any] = {"device": str(device), "precision": precision, "use_ema": use_ema}
         given |= {"model_class": model_class, "model_args": model_args, "loss": loss, "augment": augment}
-        changes = check_values([(name, value) for name, value in given.items() if value is not None], "Solver")
+        given |= {"pretrained": pretrained, "prompt_format": prompt_format}
+        changes = with_portable_model(check_values([item for item in given.items() if item[1] is not None], "Solver"))
         wanted = changes.pop("device")
         gpu = torch.cuda.current_device() if wanted != "cpu" and torch.cuda.is_available() else 0
         self._world = World(choose_device(wanted, gpu))
         paths = list(path) if isinstance(path, Iterable) and not isinstance(path, str) else [path]
-        if not paths or not all(isinstance(each, str | os.PathLike) for each in paths):
+        if not (paths or pretrained) or not all(isinstance(each, str | os.PathLike) for each in paths):
             raise UserError(f"Solver: {path!r} is not the path of a model, or a list of such paths.")
         for name in filter(changes.get, PLUGIN_GROUPS):
             load_plugin(name, changes[name])  # Another thread would wait for ever if that module is calling us.
         members = self._isolated(
-            lambda _: read_ensemble([user_path(each) for each in paths], self._world, changes, adapts=False)
+            lambda _: read_ensemble(
+                [user_path(each) for each in paths] or [changes["pretrained"]], self._world, changes, adapts=False
+            )
         )
         self._members = [replace(loaded) for _, loaded in members]  # Only the weights: each call builds its models.
 

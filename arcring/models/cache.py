@@ -4,14 +4,16 @@ Tokens meet only in a model's calls to attention. So the cache takes the place o
 values of each call in order, and serves any model through its own `forward`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from arcring.data.batches import Attend, Attention, to_device
 from arcring.errors import UserError
@@ -20,21 +22,30 @@ from arcring.models.buckets import Shape, aligned
 Forward = Callable[[Tensor, Tensor, Attention], Sequence[Tensor]]
 """A model's outputs, from its encoder tokens, its decoder tokens and their attention."""
 
+# Not cuDNN's, which builds a plan for every new length.
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+@contextmanager
+def inference() -> Iterator[None]:
+    with torch.no_grad(), sdpa_kernel(KERNELS):
+        yield
+
 
 @dataclass(frozen=True)
 class KeyValues:
     """Those of all calls to one kind of attention. Any first rows and positions are a view that kernels can read."""
 
     tensors: list[Tensor]  # Each call's keys and then its values: (rows, heads, length, head_dim)
-    mask: Tensor  # (rows, 1, 1, length): 0 where a position is filled, and -inf elsewhere
+    mask: Tensor  # (rows, 1, 1, length): -inf at a row's padding, and 0 elsewhere
 
-    def copy_rows(self, source: "KeyValues", rows: Tensor, length: int) -> Self:
+    def copy_rows(self, source: "KeyValues", rows: Tensor, length: int, beyond: float) -> Self:
         """Hold only the first `length` positions of these rows of `source`, which may share this one's memory."""
         for new, old in zip(self.tensors, source.tensors, strict=True):
             kept = old[rows, :, :length]
             new.zero_()[: len(rows), :, :length] = kept
         kept = source.mask[rows, :, :, :length]
-        self.mask.fill_(-torch.inf)[: len(rows), :, :, :length] = kept
+        self.mask.fill_(beyond)[: len(rows), :, :, :length] = kept
         self.mask[len(rows) :, :, :, :1].zero_()  # A row of padding then reads zeros, and not NaN.
         return self
 
@@ -76,12 +87,12 @@ class _Recorder:
         self._rows, self._positions = to_device(np.stack([rows, positions]), device)
         self._tensors: list[Tensor] = []
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         rows, length = self._shape
         for packed, is_keys in ((k, True), (v, False)):
             self._tensors.append(_by_row(packed.new_zeros(rows * length, *packed.shape[1:]), rows, length, is_keys))
             self._tensors[-1][self._rows, :, self._positions] = packed
-        return self._attend(q, k, v)
+        return self._attend(q, k, v, **options)
 
     def recorded(self) -> KeyValues:
         (rows, length), dtype = self._shape, self._tensors[0].dtype if self._tensors else torch.float32
@@ -91,29 +102,50 @@ class _Recorder:
 
 
 class CachedAttend:
-    """One kind of attention in one step: from a token of each of the first rows to the first `length` positions.
+    """One kind of attention in one step, from some tokens of each of the first rows to the first `length` positions.
 
-    With a `position`, the step's keys and values are stored there. Without one they are ignored, and may be left out.
+    With `slots`, the tokens' keys and values are stored at those positions, and each sees only the positions up to its
+    own. They are (rows, tokens), or (1, tokens) if all rows have the same. Without them keys and values are ignored.
     """
 
-    def __init__(self, cached: KeyValues, rows: int, length: int, position: Tensor | None = None) -> None:
+    def __init__(self, cached: KeyValues, rows: int, length: int, slots: Tensor | None = None) -> None:
         self._unread, self._mask = cached.tensors[::-1], cached.mask[:rows, :, :, :length]
-        self._length, self._position = length, position
-        if position is not None:
-            cached.mask[:rows].index_fill_(3, position, 0)
+        self._rows, self._length, self._slots = rows, length, slots
+        if slots is not None:
+            self._distances = torch.arange(length, device=slots.device) - slots[:, None, :, None]
+            self._mask = self._mask.where(self._distances <= 0, -torch.inf)
 
-    def __call__(self, q: Tensor, *keys_and_values: Tensor) -> Tensor:
+    def __call__(
+        self, q: Tensor, *new: Tensor, scale: float | None = None, window: int | None = None, bias: Tensor | None = None
+    ) -> Tensor:
         if not self._unread:
             raise _changing_calls()
-        cached = [self._unread.pop()[: len(q)] for _ in "kv"]
-        if self._position is not None:
-            for stored, new in zip(cached, keys_and_values, strict=True):
-                stored.index_copy_(2, self._position, new[:, :, None])
+        cached, mask = [self._unread.pop()[: self._rows] for _ in "kv"], self._mask
+        if self._slots is not None:
+            for stored, each in zip(cached, new, strict=True):
+                self._store(stored, each.unflatten(0, (self._rows, -1)).transpose(1, 2), self._slots)
+        if window:
+            mask = mask.where(self._distances > -window, -torch.inf)
+        if bias is not None:
+            reach = bias.shape[1] // 2
+            mask = mask + bias[:, self._distances[:, 0].clamp(-reach, reach) + reach].transpose(0, 1)
         k, v = (each[:, :, : self._length] for each in cached)
-        q = q.unflatten(1, (k.shape[1], -1))  # Heads that share their keys stand where further queries would.
+        q, scale = q.unflatten(0, (self._rows, -1)).transpose(1, 2), scale or q.shape[-1] ** -0.5
+        shape = q.shape  # (rows, heads, tokens, head_dim)
+        if (group := shape[1] // k.shape[1]) > 1:  # Heads that share their keys stand where further queries would.
+            q = q.reshape(*k.shape[:2], -1, shape[3])
+            mask = mask.repeat(1, 1, group, 1) if mask.shape[2] > 1 else mask
         if _uses_matmul(q):
-            return (torch.add(self._mask, q @ k.mT, alpha=q.shape[-1] ** -0.5).softmax(-1) @ v).flatten(1, 2)
-        return F.scaled_dot_product_attention(q, k, v, self._mask.to(q.dtype)).flatten(1, 2)
+            out = torch.add(mask, q @ k.mT, alpha=scale).softmax(-1) @ v
+        else:
+            out = F.scaled_dot_product_attention(q, k, v, mask.to(q.dtype), scale=scale)
+        return out.reshape(*shape[:3], -1).transpose(1, 2).flatten(0, 1)
+
+    def _store(self, stored: Tensor, new: Tensor, slots: Tensor) -> None:
+        if len(slots) == 1:
+            stored.index_copy_(2, slots[0], new)
+        else:
+            stored.scatter_(2, slots[:, None, :, None].expand_as(new), new)
 
     def require_all_read(self) -> None:
         if self._unread:
@@ -124,7 +156,7 @@ def _changing_calls() -> UserError:
     return UserError("the model's number of calls to attention changes with its tokens. Make the same calls each time.")
 
 
-def _attend_to_nothing(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _attend_to_nothing(q: Tensor, k: Tensor, v: Tensor, **_options: object) -> Tensor:
     return q.new_zeros(*q.shape[:2], v.shape[2])
 
 
@@ -140,15 +172,20 @@ class Prompts(NamedTuple):
 
 @dataclass(frozen=True)
 class Cache:
-    """Prompts are padded on the left to end together, so that each step writes one position of all rows."""
+    """Prompts are padded on the left to end together, so that the answers start at one position in all rows."""
 
     forward: Forward
     encoder: KeyValues
     decoder: KeyValues
 
+    @property
+    def room(self) -> int:
+        """The decoder's positions."""
+        return self.decoder.mask.shape[3]
+
     @classmethod
     def prefill(cls, forward: Forward, prompts: Prompts, device: torch.device) -> tuple[Self, Tensor]:
-        """A cache with room for one more token, and the logits at the end of each prompt."""
+        """A cache with room for one more token, and the logits of the prompts."""
         attention, read, written = prompts.attention, prompts.encoder_lengths, prompts.decoder_lengths
         encoder = _Recorder(attention.cross, read, max(read), device)
         decoder = _Recorder(attention.decoder, written, max(written) + 1, device, end=max(written))
@@ -156,7 +193,8 @@ class Cache:
         logits = forward(streams[0], streams[1], Attention(attention.encoder, decoder, encoder))[-1]
         cache = cls(forward, encoder.recorded(), decoder.recorded())
         cache.encoder.mask[..., :1].zero_()  # An empty encoder stream then reads zeros, and not NaN.
-        return cache, logits[to_device(np.cumsum(written) - 1, device)]
+        cache.decoder.mask[..., max(written) :].zero_()
+        return cache, logits
 
     def select(
         self, rows: Sequence[int], filled: Shape, shape: Shape, buffers: Sequence[KeyValueBuffer] = ()
@@ -166,13 +204,15 @@ class Cache:
         for side, old in enumerate((self.encoder, self.decoder)):
             length = aligned(shape[1 + side])
             buffer = buffers[side] if buffers else KeyValueBuffer(old, shape.rows * length)
-            sides.append(buffer.view(shape.rows, length).copy_rows(old, index, filled[1 + side]))
+            sides.append(
+                buffer.view(shape.rows, length).copy_rows(old, index, filled[1 + side], 0 if side else -torch.inf)
+            )
         return Cache(self.forward, *sides)
 
-    def step(self, tokens: Tensor, position: Tensor, shape: Shape) -> Tensor:
-        """Logits for the first rows, whose `tokens` stand at `position` (1,). Only the part `shape` is read."""
+    def step(self, tokens: Tensor, slots: Tensor, shape: Shape) -> Tensor:
+        """Logits of the first rows' `tokens`, at `slots` as in `CachedAttend`. Only the part `shape` is read."""
         cross = CachedAttend(self.encoder, shape.rows, shape.encoder)
-        decoder = CachedAttend(self.decoder, shape.rows, shape.decoder, position)
+        decoder = CachedAttend(self.decoder, shape.rows, shape.decoder, slots)
         # The encoder's results are cached, so it gets one token of no consequence.
         logits = self.forward(tokens[:1], tokens, Attention(_attend_to_nothing, decoder, cross))[-1]
         cross.require_all_read()

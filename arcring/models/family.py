@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from arcring.attention.check import check_kernels
+from arcring.attention.layout import split_ranges
 from arcring.config.settings import Settings
 from arcring.data.batches import Attention, CancelCheck, EpisodeTokenizer, Lengths
 from arcring.data.episodes import Episode
@@ -18,6 +20,8 @@ from arcring.runtime.device import compute_dtype, configure_arithmetic
 from arcring.tasks.task import Grid
 
 Weights = Mapping[str, Tensor]
+Queries = Sequence[tuple[Episode, Sequence[Grid]]]
+"""Episodes, each with the grids to score as its answer."""
 
 
 class Generated(NamedTuple):
@@ -39,6 +43,9 @@ class Decoder(Protocol):
     def generate(self, batches: Iterable[Sequence[Episode]], check_cancel: CancelCheck) -> Iterator[list[Generated]]:
         """Each batch's likeliest answers. It gets all batches at once, so that it can work ahead."""
 
+    def log_probabilities(self, batches: Iterable[Queries], check_cancel: CancelCheck) -> Iterator[list[list[float]]]:
+        """For each batch and episode, that of each grid."""
+
 
 class Activations(NamedTuple):
     """Numbers of values for one token, from which memory is estimated where it cannot be measured."""
@@ -59,16 +66,43 @@ class Family(ABC):
     can_recompute: bool
     token_work: int
     """What a token costs in a layer outside attention, in query-key pairs. Layouts balance the ranks by it."""
+    uses_graphs: bool
+    """Whether its decoder pads to `Buckets` on a GPU."""
+    base_folder: Path | None = None
+    """Where the pretrained model's files are."""
+
+    @abstractmethod
+    def describe(self) -> str: ...
 
     @abstractmethod
     def build(self, task_rows: int) -> nn.Module:
         """A model on the CPU with its initial weights, which depend on the seed alone."""
 
+    def build_to_shard(self, task_rows: int) -> nn.Module:
+        """As `build`. The weights may still lie in mapped files, in the format that they have there."""
+        return self.build(task_rows)
+
+    def build_reference(self, task_rows: int, weights: Weights | None = None) -> nn.Module:
+        """On the CPU and in float32, with as little of arcring in it as possible, for checks and baselines."""
+        return self.build(task_rows) if weights is None else self.load(task_rows, weights)
+
+    def base_weights(self, model: nn.Module) -> set[str]:
+        """The names of the weights that stay as the pretrained model has them. No checkpoint holds these."""
+        return set()
+
+    def base_size(self) -> tuple[int, int]:
+        """The number of those weights, and their bytes."""
+        return 0, 0
+
+    def base_fingerprint(self) -> str | None:
+        """A hash of the pretrained model's files."""
+        return None
+
     @abstractmethod
     def load(
         self, task_rows: int, weights: Weights, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
     ) -> nn.Module:
-        """An unsharded model that holds a copy of `weights`. Only its parameters take `dtype`."""
+        """An unsharded model with these `weights`, whose memory it may share. Only its parameters take `dtype`."""
 
     @abstractmethod
     def count_parameters(self, task_rows: int) -> int:
@@ -135,9 +169,23 @@ class Family(ABC):
 
 
 def family_of(settings: Settings) -> Family:
-    from arcring.models.grid.family import GridFamily  # It imports this module.
+    """The families import this module, and one of them needs an extra."""
+    if settings.model.pretrained is None:
+        from arcring.models.grid.family import GridFamily
 
-    return GridFamily(settings)
+        return GridFamily(settings)
+    from arcring.models.pretrained.family import PretrainedFamily
+
+    return PretrainedFamily(settings)
+
+
+def in_units(model: nn.Module, stacks: Iterable[list[nn.Module]], size: int) -> list[list[nn.Module]]:
+    """For blocks that run once and in order: runs of about `size` parameters, since each unit costs collectives."""
+    return [
+        blocks[part.start : part.stop]
+        for blocks in (filter(None, stacks) if parameters_in([model]) > size else ())
+        for part in split_ranges(len(blocks), min(len(blocks), -(-parameters_in(blocks) // size)))
+    ]
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:

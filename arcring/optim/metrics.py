@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arcring.data.batches import MicroBatch
+from arcring.data.batches import Batch, MicroBatch
 from arcring.runtime.world import World, add_up
 
-SUMS = ("loss", "log_z", "top1", "top2", "target_tokens", "solved", "examples", "tokens")
+SUMS = ("loss", "log_z", "top1", "top2", "target_tokens", "solved", "examples", "tokens", "dropped_pairs")
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Metrics:
     solved: int = 0
     examples: int = 0
     tokens: int = 0
+    dropped_pairs: int = 0
     log_z_max: float | None = None
     terms: Mapping[str, float] = field(default_factory=dict)
     """The parts of `loss`, where it has several or a user's --loss names them."""
@@ -55,6 +56,7 @@ class Metrics:
             "target_tokens": self.target_tokens,
             "solved": self.solved,
             "examples": self.examples,
+            **({"dropped_pairs": self.dropped_pairs} if self.dropped_pairs else {}),
             **({"by_source": by_source} if by_source else {}),
         }
 
@@ -80,21 +82,27 @@ class MetricsAccumulator:
         self._terms: dict[str, Tensor] = {}
         self._episodes: list[Tensor] = []  # For each micro-batch, (episodes, 3): mistakes, target tokens and loss.
         self._sources: list[str] = []
-        self._tokens = 0
+        self._tokens = self._dropped = 0
 
     def begin(self, micro_batch: MicroBatch) -> None:
         self._episodes.append(self._sums.new_zeros(len(micro_batch.lengths), 3))
         self._sources += micro_batch.sources
+        self._dropped += micro_batch.dropped_pairs
         self._tokens += sum(map(sum, micro_batch.lengths))
 
     @torch.no_grad()
-    def add(self, logits: Tensor, targets: Tensor, owners: Tensor, losses: Tensor, terms: Mapping[str, Tensor]) -> None:
-        """Each has a row for each target token. `owners` are their episodes' places in the micro-batch."""
+    def add(self, batch: Batch, logits: Tensor, losses: Tensor, terms: Mapping[str, Tensor]) -> None:
+        """The tensors have a row for each of the batch's target tokens."""
+        targets, owners, in_answer = (
+            each[batch.target_rows] for each in (batch.targets, batch.owners, batch.in_answer)
+        )
         log_z, losses = logits.logsumexp(1), losses.double()
         chosen = logits.gather(1, targets[:, None])
         rivals = logits.shape[1] - 1 - (logits < chosen).sum(1)  # A tie, or a NaN, counts against the target.
         self._sums += torch.stack([losses, log_z, rivals < 1, rivals < 2]).sum(1)
-        self._episodes[-1].index_add_(0, owners, torch.stack([rivals >= 1, torch.ones_like(losses), losses], dim=1))
+        self._episodes[-1].index_add_(
+            0, owners, torch.stack([(rivals >= 1) & in_answer, torch.ones_like(losses), losses], dim=1)
+        )
         if len(log_z):
             self._log_z_max = self._log_z_max.maximum(log_z.max())
         for name, values in terms.items():
@@ -122,8 +130,8 @@ class MetricsAccumulator:
             rows = [row for row, source in enumerate(self._sources) if source == name]
             tokens, summed = (each[rows].sum().item() for each in (targets, losses))
             sources[name] = {"examples": len(rows), "target_tokens": tokens, "loss": summed}
-        counts = int(top1), int(top2), int(targets.sum()), int((mistakes == 0).sum()), len(mistakes), self._tokens
+        counts = int(top1), int(top2), int(targets.sum()), int((mistakes == 0).sum()), len(mistakes)
+        peak = maxima.max().item() if targets.any() else None
+        metrics = Metrics(loss, log_z, *counts, self._tokens, self._dropped, peak, terms, sources)
         self._clear()
-        return Metrics(loss, log_z, *counts, maxima.max().item() if counts[2] else None, terms, sources), values[
-            -2
-        ].item()
+        return metrics, values[-2].item()

@@ -40,9 +40,7 @@ class Learner:
         """A model with several outputs has the mean of their losses."""
         name = self.settings.training.loss
         outputs = self.family.logits(self.model, batch.encoder, batch.decoder, batch.attention(), self.dtype)
-        targets, owners, *outputs = (
-            each.index_select(0, batch.target_rows) for each in (batch.targets, batch.owners, *outputs)
-        )
+        targets, *outputs = (each.index_select(0, batch.target_rows) for each in (batch.targets, *outputs))
         terms: dict[str, Tensor] = {}
         for number, logits in enumerate(outputs, 1):
             if name is None or not len(targets):  # A rank without targets has no terms, but takes part in backward.
@@ -51,9 +49,7 @@ class Learner:
                 own = _user_terms(name, logits, targets, batch.decoder.index_select(0, batch.target_rows))
             terms |= own if len(outputs) == 1 else {f"{key}_{number}": own[key] / len(outputs) for key in own}
         losses = torch.stack(list(terms.values())).sum(0)
-        self.metrics.add(
-            outputs[-1], targets, owners, losses, terms if len(targets) and (name or len(terms) > 1) else {}
-        )
+        self.metrics.add(batch, outputs[-1], losses, terms if len(targets) and (name or len(terms) > 1) else {})
         return losses.sum()
 
     def backward(self, micro: MicroBatch) -> None:

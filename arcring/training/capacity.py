@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import torch
 
-from arcring.config.settings import Settings
 from arcring.errors import UserError
 from arcring.models.family import Family, family_of
 from arcring.runtime.device import compute_dtype
@@ -41,23 +40,17 @@ def capacity(world: World) -> Bytes:
     return Bytes(*map(min, zip(*world.gather((device, host)), strict=True)))
 
 
-def state_bytes(settings: Settings, parameters: int, world: World) -> float:
-    """A rank's share of the weights, their average and the optimizer's moments."""
-    optim = settings.optim
-    moments = (2 if optim.optimizer == "adamw" else 1) * getattr(torch, optim.optimizer_dtype).itemsize
-    return parameters * (4 + moments + 4 * bool(optim.ema_decay)) / world.size
-
-
 class WeightBytes(NamedTuple):
     """All of a rank's memory that follows from the model's size."""
 
     state: float
-    """As `state_bytes`. A save copies that much."""
+    """The trained weights, their average and the optimizer's moments. A save copies that much."""
+    frozen: float
     gradients: float
     gathered: float
     """The whole weights and gradients of the FSDP units that are running, and the optimizer's own space."""
     building: float
-    """Each rank builds the whole model on its CPU, and then keeps its shard."""
+    """A rank builds a grid model whole on its CPU, and a pretrained one a unit at a time. It keeps its shard."""
     unsharded: float
     """The weights and the model of an evaluation."""
     is_offloaded: bool
@@ -65,7 +58,7 @@ class WeightBytes(NamedTuple):
     @property
     def at_rest(self) -> float:
         """On the device, between steps."""
-        return 0 if self.is_offloaded else self.state
+        return 0 if self.is_offloaded else self.state + self.frozen
 
     def in_step(self, accumulates: bool) -> float:
         """What a step adds on the device, apart from its activations."""
@@ -73,19 +66,22 @@ class WeightBytes(NamedTuple):
 
     @property
     def offloaded(self) -> float:
-        return self.state + self.gradients if self.is_offloaded else 0
+        return self.state + self.frozen + self.gradients if self.is_offloaded else 0
 
 
-def weight_bytes(settings: Settings, parameters: int, world: World) -> WeightBytes:
-    itemsize, shard = compute_dtype(settings.speed.precision, world.device).itemsize, 4 * parameters / world.size
-    unit = min(parameters, settings.speed.fsdp_unit_size)
+def weight_bytes(family: Family, parameters: int, world: World) -> WeightBytes:
+    settings, optim, (frozen, frozen_bytes) = family.settings, family.settings.optim, family.base_size()
+    trained, itemsize = parameters - frozen, compute_dtype(settings.speed.precision, world.device).itemsize
+    moments = (2 if optim.optimizer == "adamw" else 1) * getattr(torch, optim.optimizer_dtype).itemsize
+    shard, unit = 4 * trained / world.size, min(parameters, settings.speed.fsdp_unit_size)
     whole = min(parameters, 3 * unit) if settings.speed.reshard_after_forward else parameters
     return WeightBytes(
-        state=state_bytes(settings, parameters, world),
+        state=trained * (4 + moments + 4 * bool(optim.ema_decay)) / world.size,
+        frozen=frozen_bytes / world.size,
         gradients=shard,
-        gathered=itemsize * whole + (itemsize + 8) * unit + 2 * shard * (settings.optim.optimizer != "adamw"),
-        building=4 * parameters + shard,
-        unsharded=(4 + itemsize) * parameters,
+        gathered=itemsize * whole + (itemsize + 8) * unit + 2 * shard * (optim.optimizer != "adamw"),
+        building=4 * (parameters if family.base_folder is None else unit) + shard + frozen_bytes / world.size,
+        unsharded=(4 + itemsize) * trained + frozen_bytes,
         is_offloaded=world.device.type == "cuda" and settings.launch.cpu_offload,
     )
 
@@ -96,9 +92,11 @@ def require_room(family: Family, task_rows: int, world: World) -> None:
     on_host = world.device.type == "cpu" or settings.launch.cpu_offload
 
     def lack(parameters: int) -> str | None:
-        trained = state_bytes(settings, parameters, world) + 4 * parameters / world.size
-        # Each rank builds the whole model on its CPU, and then keeps its shard.
-        needs = [("host", max(4 * parameters, on_host * trained), free_host_bytes(world.node_size))]
+        weights = weight_bytes(family, parameters, world)
+        trained = weights.state + weights.frozen + weights.gradients
+        needs = [
+            ("host", max(weights.building - weights.gradients, on_host * trained), free_host_bytes(world.node_size))
+        ]
         if not on_host:
             needs.append(("GPU", trained, torch.cuda.get_device_properties(world.device).total_memory))
         for place, needed, room in needs:
@@ -111,7 +109,8 @@ def require_room(family: Family, task_rows: int, world: World) -> None:
         return None
 
     # A user's constructor runs without storage only if there is cause, since it may cache what it makes.
-    stock = family_of(replace(settings, model=replace(settings.model, model_class=None, model_args=())))
+    own = replace(settings.model, model_class=None, model_args=())
+    stock = family if own == settings.model else family_of(replace(settings, model=own))
     if lack(stock.count_parameters(task_rows)) and (message := lack(family.count_parameters(task_rows))):
         raise UserError(message)
 

@@ -141,7 +141,7 @@ class Evaluator:
 
     def _describe(self, eval_set: EvalSet, corpus: Corpus | None) -> dict[str, Any]:
         """The part of a set's results that is the same at every step."""
-        name, tasks = eval_set.name, eval_set.tasks
+        name, tasks, pretrained = eval_set.name, eval_set.tasks, self.settings.model.pretrained
         max_side, inference = self.settings.model.max_side, self.settings.inference
         if too_large := sum(not fits(pair, max_side) for task in tasks for pair in task.tests):
             logger.warning(
@@ -170,6 +170,7 @@ class Evaluator:
                 "test_inputs_trained_on": seen.test_inputs if can_tell else None,
                 **({"ids_trained_on": len(by_id)} if by_id else {}),
                 "initialised_from": self.record.init_from,
+                **({"pretrained": pretrained, "pretraining_data": "unknown"} if pretrained else {}),
                 "views": inference.views,
                 "rescore_views": inference.rescore_views,
                 "task_networks": inference.task_networks,

@@ -33,7 +33,9 @@ def parallelize(model: nn.Module, family: Family, world: World) -> None:
         "offload_policy": CPUOffloadPolicy(pin_memory=on_gpu) if settings.launch.cpu_offload else OffloadPolicy(),
     }
     for unit in units:
+        _widen(unit)
         fully_shard(unit, reshard_after_forward=speed.reshard_after_forward, **options)
+    _widen([model])
     fully_shard(model, reshard_after_forward=False, **options)  # Backward needs the root's weights first.
     for module in model.modules():
         if isinstance(module, FSDPModule):
@@ -42,6 +44,13 @@ def parallelize(model: nn.Module, family: Family, world: World) -> None:
             module.set_force_sum_reduction_for_comms(True)
     if speed.compile:
         family.compile(model)
+
+
+def _widen(modules: Sequence[nn.Module]) -> None:
+    """Trained weights are kept in float32. Converting a unit at a time keeps the rest of the model in its files."""
+    for parameter in (each for module in modules for each in module.parameters()):
+        if parameter.requires_grad and parameter.dtype != torch.float32:
+            parameter.data = parameter.data.float()
 
 
 def _give_scalars_a_dimension(model: nn.Module) -> None:

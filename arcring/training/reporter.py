@@ -16,6 +16,7 @@ from arcring.checkpoint import Lease
 from arcring.config.values import flatten
 from arcring.data.batches import MicroBatch
 from arcring.files import write_json
+from arcring.models.family import family_of
 from arcring.optim.metrics import Metrics
 from arcring.runtime.device import compute_dtype
 from arcring.telemetry.console import Progress, describe_duration
@@ -35,15 +36,11 @@ DAY_S = 24 * 3600
 def introduce(setup: Setup, run_dir: Path) -> None:
     """Say what the run is, before the slow part of its start."""
     settings, per_epoch = setup.record.settings, setup.schedule.steps_per_epoch
-    data, model = settings.data, settings.model
+    data = settings.data
     trained = [*data.train_data, *(["the scored tasks' demonstrations"] if data.train_on_eval_demos else [])]
     scored = [*data.eval_data, *(["the tasks of --holdout"] if data.holdout else [])]
     logger.info("data: training on %s; scoring %s", " and ".join(trained), " and ".join(scored) or "nothing")
-    logger.info(
-        "model: %s with %d encoder and %d decoder layers of width %d (%s)",
-        *(model.model_class or "a transformer", model.encoder_layers, model.decoder_layers, model.width),
-        setup.record.config or "no preset",
-    )
+    logger.info("model: %s (%s)", family_of(settings).describe(), setup.record.config or "no preset")
     logger.info("run folder: %s", run_dir.absolute())
     if setup.total_steps == UNKNOWN_STEPS:
         logger.info("length: %g minutes of training, %d steps an epoch", settings.training.train_minutes, per_epoch)
@@ -59,7 +56,7 @@ class Reporter:
         self._total_steps = None if setup.total_steps == UNKNOWN_STEPS else setup.total_steps
         self._settings, world, step = setup.record.settings, trainer.world, setup.position.step
         self.bar = Progress(self._total_steps or 0, step, "train", "step")
-        self._has_said_total = False
+        self._has_said_total = self._has_dropped = False
         self._last_elapsed = setup.position.elapsed_s
         self._flops, self._tokens = 0.0, 0
         self._update_metrics: dict[str, float] = {}
@@ -131,6 +128,9 @@ class Reporter:
         if seconds_left and self._timetable.knows_pace and not self._has_said_total:
             self._say_total(seconds_left)
         skipped, means = not math.isfinite(grad_norm), metrics.as_logged()
+        if metrics.dropped_pairs and not self._has_dropped:
+            self._has_dropped = True
+            logger.warning("episodes that are too long for the model drop demonstrations. `dropped_pairs` counts them.")
         if skipped:
             logger.warning("skipped step %d, whose gradient is not finite", position.step)
         if skipped or self._logs_this_step():

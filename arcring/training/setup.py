@@ -13,7 +13,7 @@ from torch import Tensor
 
 from arcring.checkpoint import Checkpoint, Lease, folder, open_checkpoint, recover
 from arcring.checkpoint.folder import CONFIG_FILE, configured_run_id, left_behind, run_id_of
-from arcring.checkpoint.reading import Sharded
+from arcring.checkpoint.reading import Sharded, TransformersFolder
 from arcring.checkpoint.record import RunRecord
 from arcring.checkpoint.recovery import checkpoint_at, leave_behind
 from arcring.config.plugins import require_plugins
@@ -34,9 +34,11 @@ from arcring.training.schedule import BatchSchedule, Position, timed_length, unu
 
 logger = logging.getLogger(__name__)
 
-# `require_plugins` compares the model classes, since a class may move to another module. Loading the weights finds
-# arguments that do not fit them.
-MODEL_SETTINGS = tuple(name for name in vars(ModelSettings()) if name not in ("model_class", "model_args"))
+# A class and a pretrained model may move, so `require_plugins` and `require_same_base` compare those. Loading the
+# weights finds arguments that do not fit them.
+MODEL_SETTINGS = tuple(
+    name for name in vars(ModelSettings()) if name not in ("model_class", "model_args", "pretrained")
+)
 
 
 @dataclass(frozen=True)
@@ -167,12 +169,13 @@ def prepare(request: Request, checkpoint: Path | None, init_from: Path | None, a
         settings = _new_settings(request, parent)
     require_trackers(tensorboard=settings.logging.tensorboard, wandb_project=settings.logging.wandb_project)
 
+    family = family_of(settings)
     splits = Splits.load(settings.data)
     corpus = splits.corpus(settings.model.max_side, None if saved is None else saved.excluded)
     if saved is None:
         keys = tuple(corpus.task_keys()) if settings.model.task_embedding else ()
         record = RunRecord(uuid.uuid4().hex[:12], settings, None, {}, corpus.fingerprint, corpus.excluded, keys)
-        record = replace(record, token_work=family_of(settings).token_work)
+        record = replace(record, base_fingerprint=family.base_fingerprint(), token_work=family.token_work)
     elif corpus.fingerprint != saved.data_fingerprint:
         raise _other_data(saved.settings, settings)
     else:
@@ -189,6 +192,9 @@ def prepare(request: Request, checkpoint: Path | None, init_from: Path | None, a
             parent_run_id=inherited.run_id,
             trained_on=corpus.trained_on() | inherited.found_pairs,
         )
+    if resumed is None and family.base_folder is not None:  # What it was pretrained on is unknown, unless we tuned it.
+        before = RunRecord.from_checkpoint(TransformersFolder(family.base_folder)).found_pairs
+        record = replace(record, trained_on=record.known_pairs(corpus) | before)
     if request.config is not None:
         record = replace(record, config=request.config, config_values=request.config_values)
     describe_corpus(corpus, settings.model.max_side)
@@ -198,7 +204,11 @@ def prepare(request: Request, checkpoint: Path | None, init_from: Path | None, a
     if saved is not None and position.best_on is None and eval_sets:
         is_same = _has_same_first_set(saved, settings, splits.eval_sets)
         position.best_on = eval_sets[0].tasks.fingerprint if is_same else "unknown"
-    sampler = Sampler(corpus, settings.model, settings.episodes, settings.training.seed, record.task_rows)
+    sampler = Sampler(
+        corpus, settings.model, settings.episodes, settings.training.seed, record.task_rows, family.tokenizer
+    )
+    if family.base_folder is not None:
+        sampler.require_room(family.tokenizer)
     schedule = BatchSchedule(settings.training, len(corpus))
     total_steps = _settle_length(settings, position, schedule, sampler)
     has_finished = False
@@ -244,7 +254,7 @@ def _refuse_idle_changes(
     if saved.eval_fingerprints is not None and last["eval_data"] == stored["eval_data"]:
         changed = [name for name in changed if name != "eval_data"]  # Its content decides, wherever that lies now.
         changed += ["eval_data"] * (saved.eval_fingerprints != record.eval_fingerprints)
-    honoured = {"train_data", "model_class"}  # They have been found to be the same, and have only moved.
+    honoured = {"train_data", "model_class", "pretrained"}  # They have been found to be the same, and have only moved.
     if is_at_end or not has_finished:
         honoured.update(LENGTHS)
     if not has_finished:  # The last validation and evaluation are still to come.
@@ -303,6 +313,7 @@ def continued_settings(request: Request, saved: RunRecord, checkpoint: Checkpoin
     settings = request.resumed(saved.settings, saved.config, saved.config_values)
     _refuse_changes(saved.settings, settings, fixed, checkpoint)
     require_plugins(saved.settings, settings)
+    saved.require_same_base(settings, checkpoint.path)
     return replace(settings, data=with_absolute_sources(settings.data))
 
 
@@ -316,10 +327,11 @@ def _new_settings(request: Request, parent: Checkpoint | None) -> Settings:
         settings = request.fresh()
         require_plugins(None, settings)
     else:
-        inherited = RunRecord.from_checkpoint(parent).settings
+        inherited = (record := RunRecord.from_checkpoint(parent)).settings
         settings = request.fresh(vars(inherited.model))
         _refuse_changes(inherited, settings, MODEL_SETTINGS, parent)
         require_plugins(inherited, settings)
+        record.require_same_base(settings, parent.path)
         logger.info("starting from the weights of %s, at its step %d", parent.path, parent.step)
     return replace(settings, data=with_absolute_sources(settings.data))
 

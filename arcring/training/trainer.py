@@ -29,6 +29,9 @@ from arcring.training.parallelize import parallelize
 from arcring.training.schedule import EpisodeRange
 from arcring.training.task_tables import TaskTables
 
+GATHERED_AT_ONCE = 1 << 24
+"""Parameters. Gathering needs room for a second copy of them."""
+
 
 class Trainer(Learner):
     def __init__(
@@ -42,7 +45,7 @@ class Trainer(Learner):
         family = family_of(settings)
         family.prepare_device(world.device)
         world.on_all(lambda: require_room(family, task_rows, world))
-        make = family.build if weights is None else partial(family.load, weights=dict(weights))
+        make = family.build_to_shard if weights is None else partial(family.load, weights=dict(weights))
         dtype = compute_dtype(settings.speed.precision, world.device)
         super().__init__(family, make(task_rows), world, dtype)
         self.topology = topology
@@ -54,7 +57,8 @@ class Trainer(Learner):
         self._tables = TaskTables(tables, slots, task_rows, world) if tables else None
         self._buffer_names = list(saved_buffers(self.model))
         self._share_buffers()
-        self.optimizer = Optimizer(self.model, settings.optim, world, settings.speed.precision, ignored=tables)
+        ignored = {*tables, *family.base_weights(self.model)}
+        self.optimizer = Optimizer(self.model, settings.optim, world, settings.speed.precision, ignored)
 
     def _take_task_tables(self, task_rows: int) -> dict[str, Tensor]:
         """Replace the model by one that has rows only for the tasks of a micro-batch, and return the whole tables."""
@@ -151,11 +155,15 @@ class Trainer(Learner):
         return {name: each.grad for name, each in self.optimizer.parameters.items() if each.grad is not None}
 
     def whole_weights(self, averaged: bool) -> dict[str, Tensor]:
-        """Collective. The parameters and buffers, unsharded."""
+        """Collective. The parameters and buffers, unsharded, and the former in the format of the arithmetic."""
+        whole, part = {name: each.detach().clone() for name, each in self._unsharded().items()}, {}
         parameters = self.optimizer.parameters | (self.optimizer.averaged if averaged else {})
-        return gather(parameters, self.world) | {
-            name: each.detach().clone() for name, each in self._unsharded().items()
-        }
+        for number, name in enumerate(parameters, 1):
+            part[name] = parameters[name]
+            if number == len(parameters) or sum(each.numel() for each in part.values()) > GATHERED_AT_ONCE:
+                whole |= {name: each.to(self.dtype) for name, each in gather(part, self.world).items()}
+                part = {}
+        return whole
 
     def tensors(self, gradients: bool = True) -> dict[str, Tensor]:
         """All that a checkpoint holds of this trainer."""

@@ -6,10 +6,11 @@ from contextlib import closing
 import torch
 
 from arcring.config.settings import Settings
-from arcring.data.batches import MicroBatch, micro_batch
+from arcring.data.batches import MicroBatch, fitted, micro_batch
 from arcring.data.episodes import NULL_TASK_ROW, Episode, fits, query_episodes
 from arcring.data.loader import prefetch
 from arcring.inference.loading import LoadedModel
+from arcring.models.family import family_of
 from arcring.optim.metrics import Metrics
 from arcring.optim.step import Learner
 from arcring.runtime.stopping import StopSignal
@@ -20,7 +21,8 @@ from arcring.telemetry.console import Progress
 
 def validation_episodes(tasks: TaskSet, settings: Settings, task_rows: Mapping[str, int]) -> list[Episode]:
     """Each test pair that has a solution and fits the model, in its plain view."""
-    return [
+    tokenizer = family_of(settings).tokenizer
+    episodes = [
         episode._replace(answer=pair.output)
         for task, key in zip(tasks, tasks.keys, strict=True)
         for pair in task.tests
@@ -29,6 +31,7 @@ def validation_episodes(tasks: TaskSet, settings: Settings, task_rows: Mapping[s
             task, pair.input, 1, task_rows.get(key, NULL_TASK_ROW), settings.model, settings.episodes
         )
     ]
+    return [episode for each in episodes if (episode := fitted(each, tokenizer))]
 
 
 @torch.no_grad()

@@ -15,11 +15,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import torch
 
+from tests.pretrained.models import save_model
 from tests.training.operations import Splits, stuck
 
 ROOT = Path(__file__).parents[2]
 ONE_LAYER = "--encoder-layers 1 --decoder-layers 1"
+FINETUNE = "--batch-size 4 --max-side 6 --views 2 --rescore-views 1 --optimizer muon --no-compile"
 
 
 class Job(NamedTuple):
@@ -30,6 +33,8 @@ class Job(NamedTuple):
     resumes: str | None = None
     in_turn: bool = False
     only_at_full_depth: bool = False
+    pretrained: str | None = None
+    """The kind of a small random model that stands in for the preset's."""
 
 
 JOBS = {
@@ -42,6 +47,9 @@ JOBS = {
     "gpu on 8 with offload": Job("gpu", 8, 2, "--cpu-offload"),
     # Before the jobs that run in turn, which leave this process large.
     "arc2 on 64 processes": Job("arc2", 64, 2, ONE_LAYER, only_at_full_depth=True),
+    "llama": Job("finetune", 1, 2, f"{FINETUNE} --ring-size 1 --lora-rank 4", pretrained="llama"),
+    "llama on 4": Job("finetune", 4, 2, FINETUNE, in_turn=True, pretrained="llama"),
+    "t5 on 4": Job("finetune", 4, 2, FINETUNE, in_turn=True, pretrained="t5"),
     "arc2 on 64": Job("arc2", 64, 2, in_turn=True),
     "gpu on 64 with offload": Job("gpu", 64, 2, "--cpu-offload", in_turn=True, only_at_full_depth=True),
 }
@@ -56,7 +64,7 @@ def pytest_generate_tests(metafunc):
 def needed_jobs(request):
     """Those of the selected tests, and those that they resume or take compiled graphs from."""
     names = {item.callspec.params["name"] for item in request.session.items if item.path == request.path}
-    names |= {"arc2" if JOBS[name].ranks > 1 else JOBS[name].resumes for name in names}
+    names |= {"arc2" if JOBS[name].ranks > 4 else JOBS[name].resumes for name in names}
     return [name for name in JOBS if name in names]
 
 
@@ -75,7 +83,10 @@ def results(request, tmp_path_factory):
             flags += " --data-workers 0"
         if job.preset == "arc2":
             flags += f" --train-data {folder}/train.pack --eval-data {folder}/eval.pack"
-        if not request.config.getini("full_depth"):
+        if job.pretrained:
+            flags += " --train-data arc1:train@max_side=6 --eval-data arc1:eval@max_side=6"
+            flags += f" --pretrained {save_model(folder / job.pretrained, job.pretrained, torch.bfloat16)}"
+        elif not request.config.getini("full_depth"):
             flags += f" {ONE_LAYER}"
         commands[name] = job.ranks, job.in_turn, flags
     program = [sys.executable, "-m", "tests.cuda.job", folder, json.dumps(commands)]
@@ -101,7 +112,7 @@ def test_every_operation_pairs_up(results, name):
     assert stuck([rank["events"] for rank in ranks]) == {}
     assert stuck([rank["background_events"] for rank in ranks]) == {}
     if job.ranks > 1:
-        ring = {"send", "recv_"} if job.preset == "arc2" else set()
+        ring = {"send", "recv_"} if job.preset != "gpu" else set()
         assert all(
             operations(rank) >= {"_allgather_base_", "_reduce_scatter_base_", "alltoall_base_"} for rank in ranks
         )
@@ -165,6 +176,6 @@ def test_the_cuda_branches_are_taken(results, name):
     assert (("_fused_adamw_", "torch.float32") in kernels) == ("--cpu-offload" not in flags)
     captures, compilations = (max(rank[key] for rank in ranks) for key in ("captures", "compilations"))
     print(f"\n{name}: at most {captures} CUDA graphs and {compilations} new compiled graphs on a rank")
-    assert captures or JOBS[name].in_turn
+    assert bool(captures) != bool(JOBS[name].in_turn or JOBS[name].pretrained)  # Their search uses no graphs.
     if JOBS[name].ranks == 1:
         assert bool(compilations) == ("--no-compile" not in flags)

@@ -10,7 +10,6 @@ from torch.overrides import TorchFunctionMode
 from arcring.data.batches import NO_TARGET, local_batch
 from arcring.data.episodes import query_episodes
 from arcring.errors import UserError
-from arcring.inference.rescoring import log_probabilities
 from arcring.inference.voting import as_text
 from arcring.models.buckets import Buckets
 from arcring.models.grid.layers import Projection, Residual
@@ -153,7 +152,7 @@ def test_rescoring_together_equals_each_grid_alone(options):
         (episode, [episode.query, episode.query.T, episode.query[:1]][: number % 4])
         for number, episode in enumerate(episodes_of(loaded))
     ]
-    nothing, together = log_probabilities(loaded.family, loaded.model, [queries[:1], queries])
+    nothing, together = loaded.family.decoder(loaded.model, Buckets(10_000)).log_probabilities([queries[:1], queries])
     assert nothing == [[]]
     for (episode, grids), scores in zip(queries, together, strict=True):
         losses = [

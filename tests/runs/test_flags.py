@@ -38,8 +38,9 @@ def trained(tiny, tmp_path_factory):
 def test_no_such_setting_is_left_out():
     named = {change.partition("=")[0].removeprefix("no-").replace("-", "_") for _, change in CHANGES}
     wanted = {name for name, group in GROUP_OF.items() if group in ("model", "episodes", "optim")}
+    pretrained = {"pretrained", "prompt_format", "lora_rank", "lora_alpha"}  # tests/pretrained has these.
     # Without a task embedding the gates of every run here would be refused. test_own_code.py has the others.
-    assert wanted - named == {"task_embedding", "model_class", "model_args", "augment"}
+    assert wanted - named == {"task_embedding", "model_class", "model_args", "augment", *pretrained}
 
 
 @pytest.mark.parametrize(("base", "change"), CHANGES, ids=[change for _, change in CHANGES])

@@ -1,41 +1,42 @@
 """Writing answers for many episodes at once. Only sizes can stand first and only colours after, so all are valid."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from functools import partial
-from itertools import accumulate, chain, groupby, pairwise
+from itertools import accumulate, chain, groupby, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from arcring.data.augmentation import COLOURS
-from arcring.data.batches import CancelCheck, Stream, local_attention, never_cancel, to_device
+from arcring.data.batches import (
+    NO_TARGET,
+    Attention,
+    CancelCheck,
+    EpisodeTokens,
+    Stream,
+    local_attention,
+    never_cancel,
+    to_device,
+)
 from arcring.data.episodes import Episode
 from arcring.data.loader import prefetch
 from arcring.models.buckets import Buckets, Shape, StepGraphs, step_shapes
-from arcring.models.cache import Cache, Forward, KeyValueBuffer, Prompts
-from arcring.models.family import Generated
+from arcring.models.cache import Cache, Forward, KeyValueBuffer, Prompts, inference
+from arcring.models.family import Generated, Queries
 from arcring.models.grid.features import OUTPUT_NEIGHBOURS
 from arcring.models.grid.tokenizer import COLUMN, ROW, SIZE_TOKENS, Column, Tokenizer
 
 GridShape = tuple[int, int]
 
-# Not cuDNN's, which builds a plan for every new length.
-KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 NO_CELL = -1
 # The answers' cells lie end to end after two spare ones. Finished rows write to the first. The second stands for
 # NO_CELL, and keeps colour 0.
 SCRATCH = 0
 FIRST = 1 - NO_CELL
-
-
-@contextmanager
-def _inference() -> Iterator[None]:
-    with torch.no_grad(), sdpa_kernel(KERNELS):
-        yield
 
 
 def _with_blank_answer(episode: Episode, shape: GridShape) -> Episode:
@@ -64,13 +65,58 @@ def _read_answers(
     return answers
 
 
-class OneShotDecoder:
-    """One call for the sizes of a batch's answers, and one for all their cells."""
-
-    captures = 0
+class GridDecoder:
+    """What both ways to write share."""
 
     def __init__(self, forward: Forward, tokenizer: Tokenizer, device: torch.device, buckets: Buckets) -> None:
         self._forward, self._tokenizer, self._device, self._buckets = forward, tokenizer, device, buckets
+        self.graphs = StepGraphs(device, capture=bool(buckets.shapes))
+        self._static: tuple[DecodeState, list[KeyValueBuffer]] | None = None
+
+    @property
+    def captures(self) -> int:
+        return self.graphs.captures
+
+    def log_probabilities(
+        self, batches: Iterable[Queries], check_cancel: CancelCheck = never_cancel
+    ) -> Iterator[list[list[float]]]:
+        """The encoder reads an episode once for all its grids."""
+        with closing(prefetch(partial(self._tokenize_queries, check_cancel), batches)) as prepared:
+            for tokens, attention, lengths in prepared:
+                sums = iter(self._summed_scores(tokens, attention, list(chain(*lengths))))
+                yield [list(islice(sums, len(group))) for group in lengths]
+
+    def _tokenize_queries(
+        self, check_cancel: CancelCheck, queries: Queries
+    ) -> tuple[EpisodeTokens, Attention, list[list[int]]]:
+        """The last result has the decoder tokens of each episode's grids."""
+        tokenizer, episodes, is_first = self._tokenizer, [], []
+        for episode, grids in queries:
+            for number, grid in enumerate(grids):
+                answered = episode._replace(context=(), slots=()) if number else episode
+                episodes.append(answered._replace(answer=grid).viewed())
+                is_first.append(number == 0)
+        read = np.array([tokenizer.lengths(each)[0] for each in episodes], np.int64)
+        tokens, first = tokenizer.packed(episodes), np.array(is_first, bool)
+        rest = map(tokenizer.decoder_sequences, episodes)
+        sequences = [list(islice(rest, len(grids))) for _, grids in queries]
+        readers = [list(chain(*group)) for group in sequences if group]
+        attention = local_attention(read[first].tolist(), readers, tokenizer.masks, check_cancel)
+        lengths = [list(map(sum, group)) for group in sequences]
+        return tokens._replace(encoder=tokens.encoder[first.repeat(read)]), attention, lengths
+
+    @inference()
+    def _summed_scores(self, tokens: EpisodeTokens, attention: Attention, lengths: list[int]) -> list[float]:
+        if not lengths:
+            return []
+        encoder, decoder, targets = (to_device(each, self._device) for each in tokens)
+        logits = self._forward(encoder.int(), decoder.int(), attention)[-1]
+        losses = F.cross_entropy(logits, targets.long(), ignore_index=NO_TARGET, reduction="none")
+        return (-np.add.reduceat(losses.cpu().double().numpy(), np.cumsum([0, *lengths[:-1]]))).tolist()
+
+
+class OneShotDecoder(GridDecoder):
+    """One call for the sizes of a batch's answers, and one for all their cells."""
 
     def generate(
         self, batches: Iterable[Sequence[Episode]], check_cancel: CancelCheck = never_cancel
@@ -89,14 +135,14 @@ class OneShotDecoder:
                 answers.update(zip(rows, found, strict=True))
             yield [answers[row] for row in range(len(episodes))]
 
-    @_inference()
+    @inference()
     def _logits(self, episodes: Sequence[Episode], of_cells: bool, check_cancel: CancelCheck) -> Tensor:
         """Those of the sizes or those of the cells. Only that one of the decoder's two sequences is run."""
         encoder, decoder, targets = self._tokenizer.packed(episodes)
         lengths = np.array([self._tokenizer.decoder_sequences(each) for each in episodes])
         wanted = np.tile([not of_cells, of_cells], len(episodes)).repeat(lengths.ravel())
         read = [self._tokenizer.lengths(each)[0] for each in episodes]
-        attention = local_attention(read, lengths[:, [int(of_cells)]].tolist(), False, check_cancel)
+        attention = local_attention(read, lengths[:, [int(of_cells)]].tolist(), self._tokenizer.masks, check_cancel)
         streams = [to_device(stream, self._device).int() for stream in (encoder, decoder[wanted])]
         logits = self._forward(streams[0], streams[1], attention)[-1]
         return logits[to_device(np.flatnonzero(targets[wanted] >= 0), self._device)]
@@ -146,7 +192,7 @@ class DecodeState:
         self._colours = torch.zeros(FIRST + cells, dtype=torch.int32, device=device)
         self._scores = torch.zeros(FIRST + cells, COLOURS, device=device)
         self._next, self._ends = torch.zeros(2, rows, dtype=torch.int64, device=device)
-        self._position = torch.zeros(1, dtype=torch.int64, device=device)
+        self._position = torch.zeros(1, 1, dtype=torch.int64, device=device)
 
     def load(self, cells: BlankCells, counts: Sequence[int], position: int) -> None:
         """Begin answers with so many cells each, whose first stands at `position` of the cache."""
@@ -189,17 +235,8 @@ class Group(NamedTuple):
     size_scores: list[float]
 
 
-class GreedyDecoder:
+class GreedyDecoder(GridDecoder):
     """Token by token, with a cache."""
-
-    def __init__(self, forward: Forward, tokenizer: Tokenizer, device: torch.device, buckets: Buckets) -> None:
-        self._forward, self._tokenizer, self._device, self._buckets = forward, tokenizer, device, buckets
-        self.graphs = StepGraphs(device, capture=bool(buckets.shapes))
-        self._static: tuple[DecodeState, list[KeyValueBuffer]] | None = None
-
-    @property
-    def captures(self) -> int:
-        return self.graphs.captures
 
     def generate(
         self, batches: Iterable[Sequence[Episode]], check_cancel: CancelCheck = never_cancel
@@ -225,16 +262,16 @@ class GreedyDecoder:
         read, written = np.array([self._tokenizer.lengths(each) for each in blanks]).T
         encoder, decoder, _ = self._tokenizer.packed(blanks)
         widths, lengths = written.cumsum() - 2, written - 2  # The width token and the one cell come last.
-        attention = local_attention(read.tolist(), lengths[:, None].tolist(), True, check_cancel)
+        attention = local_attention(read.tolist(), lengths[:, None].tolist(), self._tokenizer.masks, check_cancel)
         prompts = np.delete(decoder, np.concatenate([widths, widths + 1]), axis=0)
         return episodes, Prompts(encoder, read.tolist(), prompts, lengths.tolist(), attention), decoder[widths]
 
-    @_inference()
+    @inference()
     def _choose_sizes(self, episodes: Sequence[Episode], prompts: Prompts, width_tokens: Stream) -> list[Group]:
         read, prompt = max(prompts.encoder_lengths), max(prompts.decoder_lengths)
         cache, logits = self._prefill(prompts)
         height_scores, heights = _likeliest_side(logits)
-        tokens, position = to_device(width_tokens, self._device).int(), torch.full((1,), prompt, device=self._device)
+        tokens, position = to_device(width_tokens, self._device).int(), torch.full((1, 1), prompt, device=self._device)
         tokens[:, Column.SYMBOL] += heights
         width_scores, widths = _likeliest_side(cache.step(tokens, position, Shape(len(tokens), read or 1, prompt + 1)))
         shapes = list(zip(*(torch.stack([heights, widths]) + 1).tolist(), strict=True))
@@ -245,12 +282,13 @@ class GreedyDecoder:
         ]
 
     def _prefill(self, prompts: Prompts) -> tuple[Cache, Tensor]:
-        return Cache.prefill(self._forward, prompts, self._device)
+        cache, logits = Cache.prefill(self._forward, prompts, self._device)
+        return cache, logits[to_device(np.cumsum(prompts.decoder_lengths) - 1, self._device)]
 
     def _tokenize_cells(self, group: Group) -> tuple[Group, BlankCells]:
         return group, tokenize_cells(self._tokenizer, [group.episodes[row] for row in group.rows], group.shapes)
 
-    @_inference()
+    @inference()
     def _decode(self, group: Group, cells: BlankCells, check_cancel: CancelCheck) -> list[Generated]:
         counts, start = [height * width for height, width in group.shapes], max(group.prompts.decoder_lengths) + 1
         steps = step_shapes(counts, [group.prompts.encoder_lengths[row] for row in group.rows], start)

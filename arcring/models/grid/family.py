@@ -11,14 +11,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from arcring.attention.layout import split_ranges
 from arcring.config.plugins import load_plugin
 from arcring.config.settings import Settings
 from arcring.data.batches import Attention, Lengths, local_batch
 from arcring.data.episodes import Episode
 from arcring.errors import UserError
 from arcring.models.buckets import Buckets
-from arcring.models.family import Activations, Decoder, Family, Weights, autocast_for, parameters_in, saved_buffers
+from arcring.models.family import (
+    Activations,
+    Decoder,
+    Family,
+    Weights,
+    autocast_for,
+    in_units,
+    parameters_in,
+    saved_buffers,
+)
 from arcring.models.grid.decoding import GreedyDecoder, OneShotDecoder
 from arcring.models.grid.layers import Projection, at_least_float32
 from arcring.models.grid.tokenizer import OneShotTokenizer, Tokenizer
@@ -36,6 +44,12 @@ class GridFamily(Family):
         self.can_recompute = inspect.isclass(made) and issubclass(made, Transformer)
         shape, inner = settings.model, settings.model.heads * self.head_dim
         self.token_work = shape.width * (4 * inner + 3 * shape.feed_forward_width) // (2 * inner)
+        self.uses_graphs = self.tokenizer.masks.causal
+
+    def describe(self) -> str:
+        model = self.settings.model
+        layers = f"{model.encoder_layers} encoder and {model.decoder_layers} decoder layers of width {model.width}"
+        return f"{self._name or 'a transformer'} with {layers}"
 
     def _refusal(self, cause: str) -> UserError:
         return UserError(f"--model-class {self._name} {cause}")
@@ -62,7 +76,7 @@ class GridFamily(Family):
     def _check(self, model: object) -> None:
         if not isinstance(model, nn.Module):
             raise self._refusal(f"makes a {type(model).__name__}, but must make a torch.nn.Module.")
-        if bool(getattr(model, "one_shot", False)) == self.tokenizer.causal:
+        if bool(getattr(model, "one_shot", False)) == self.tokenizer.masks.causal:
             raise self._refusal("differs in `one_shot` from the model that it makes. Set it once, on the class.")
         for name, parameter in model.named_parameters():
             if nn.parameter.is_lazy(parameter):
@@ -111,17 +125,13 @@ class GridFamily(Family):
         return {name: shape[0] for name, shape in shapes.items()}
 
     def fsdp_units(self, model: nn.Module) -> list[list[nn.Module]]:
-        """The stock model's blocks run once and in order, so small ones can share a unit and its collectives."""
         size = self.settings.speed.fsdp_unit_size
+        if self._name is None:
+            return in_units(
+                model, (list(model.get_submodule(name).children()) for name in ("encoder", "decoder")), size
+            )
         if parameters_in([model]) <= size:
             return []
-        if self._name is None:
-            stacks = [list(model.get_submodule(name).children()) for name in ("encoder", "decoder")]
-            return [
-                blocks[part.start : part.stop]
-                for blocks in filter(None, stacks)
-                for part in split_ranges(len(blocks), min(len(blocks), -(-parameters_in(blocks) // size)))
-            ]
         blocks = list(dict.fromkeys(getattr(model, "fsdp_units", list)()))
         uses = Counter(id(each) for module in model.modules() for each in module.parameters(recurse=False))
         if any(uses[id(parameter)] > 1 for block in blocks for parameter in block.parameters()):
@@ -153,7 +163,7 @@ class GridFamily(Family):
         return [at_least_float32(each) for each in outputs]
 
     def decoder(self, model: nn.Module, buckets: Buckets) -> Decoder:
-        kind = GreedyDecoder if self.tokenizer.causal else OneShotDecoder
+        kind = GreedyDecoder if self.tokenizer.masks.causal else OneShotDecoder
         return kind(partial(self.logits, model), self.tokenizer, next(model.parameters()).device, buckets)
 
     def flops(self, lengths: Lengths) -> float:
@@ -178,7 +188,8 @@ class GridFamily(Family):
         return Activations(
             saved=(per_layer * (1 + shape.encoder_layers), per_layer * (1 + 1.3 * shape.decoder_layers)),
             passing=4 * shape.width + 3 * shape.feed_forward_width,
-            cached=self.tokenizer.causal * (2 * shape.decoder_layers * inner if model is None else self._cached(model)),
+            cached=self.tokenizer.masks.causal
+            * (2 * shape.decoder_layers * inner if model is None else self._cached(model)),
         )
 
     @torch.no_grad()

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from arcring.config.settings import ModelSettings
 from arcring.data.augmentation import COLOURS, VIEW_KINDS
-from arcring.data.batches import NO_TARGET, EpisodeTokens, Stream
+from arcring.data.batches import NO_TARGET, EpisodeTokens, Masks, Stream
 from arcring.data.episodes import Episode
 from arcring.models.grid import features
 from arcring.models.grid.features import ABSENT, Kind, features_of
@@ -71,7 +71,7 @@ def size_symbol(side: int) -> int:
 class Tokenizer:
     """`columns` has the number of each column by name, and `offsets` each column's start in the embedding table."""
 
-    causal = True
+    masks = Masks()
 
     def __init__(self, model: ModelSettings) -> None:
         self.model = model
@@ -107,6 +107,12 @@ class Tokenizer:
         episode = episode.resized()
         return (self._prompt(episode) + (0 if episode.answer is None else SIZE_TOKENS + episode.answer.size),)
 
+    def context_that_fits(self, episode: Episode) -> int:
+        return len(episode.context)
+
+    def answer_length(self, episode: Episode) -> int:
+        return sum(self.decoder_sequences(episode))  # The prompt has no targets.
+
     def _prompt(self, episode: Episode) -> int:
         return episode.query.size if self.model.query_in == "decoder" else 0
 
@@ -138,7 +144,7 @@ class Tokenizer:
             inputs.append(episode.query)
             if episode.answer is not None:
                 decoder.append(query._replace(grid=_SIZE_SEGMENT, role=Role.HEIGHT))
-                if not self.causal and self.model.query_in == "decoder":
+                if not self.masks.causal and self.model.query_in == "decoder":
                     decoder.append(query)
                 decoder.append(query._replace(grid=episode.answer, role=Role.ANSWER))
         return inputs, encoder, decoder
@@ -157,7 +163,7 @@ class Tokenizer:
         lookup = inputs.facing(grids, sources)
         values: Values = {}
         if self.model.neighbours:
-            shows_output = (roles == Role.CONTEXT_OUTPUT) | ((roles == Role.ANSWER) & self.causal)
+            shows_output = (roles == Role.CONTEXT_OUTPUT) | ((roles == Role.ANSWER) & self.masks.causal)
             values |= features.neighbours(grids, lookup, shows_output)
         if self.model.reflections:
             values |= features.reflections(grids, lookup)
@@ -183,9 +189,9 @@ class Tokenizer:
         symbols = grids.cells.astype(np.int32)
         symbols[sized] = np.stack([grids.heights, grids.widths], axis=1)[roles == Role.ANSWER] + size_symbol(0)
         is_target = table[Column.ROLE] >= Role.HEIGHT
-        shown = np.roll(symbols, 1) if self.causal else lookup.at(row % lookup.height, column % lookup.width)
+        shown = np.roll(symbols, 1) if self.masks.causal else lookup.at(row % lookup.height, column % lookup.width)
         table[Column.SYMBOL] = np.where(is_target, shown, symbols)
-        table[Column.SYMBOL, sized[:, 0] if self.causal else sized] = 0
+        table[Column.SYMBOL, sized[:, 0] if self.masks.causal else sized] = 0
         table += self.offsets.astype(dtype)[:, None]
         return np.ascontiguousarray(table.T), np.where(is_target, symbols, np.int32(NO_TARGET))
 
@@ -197,7 +203,7 @@ class OneShotTokenizer(Tokenizer):
     own, and each of the two sequences has the prompt.
     """
 
-    causal = False
+    masks = Masks(causal=False)
 
     def decoder_sequences(self, episode: Episode) -> tuple[int, ...]:
         episode = episode.resized()

@@ -84,7 +84,7 @@ class Memory:
 
     def record(self, lengths: Lengths) -> None:
         """Collective. Note the peak after a real step on these lengths."""
-        weights = weight_bytes(self._settings, self.parameters, self._world)
+        weights = weight_bytes(self._family, self.parameters, self._world)
         if not self._steps:
             self._besides_weights = in_use(self._world).device - weights.at_rest
         values, passes = fullest_pass([lengths], self._family, self._topology)
@@ -95,7 +95,7 @@ class Memory:
         """That of a run whose fullest micro-batches are `batches`, with `changes` to its settings."""
         family, world = self._changed(changes := changes or {}), self._world
         sizes = {name: value for name, value in changes.items() if hasattr(family.settings.model, name)}
-        weights = weight_bytes(family.settings, self._parameters_at(**sizes) if sizes else self.parameters, world)
+        weights = weight_bytes(family, self._parameters_at(**sizes) if sizes else self.parameters, world)
         ring_size = changes.get("ring_size", self._topology.ring_size)
         values, passes = fullest_pass(
             batches, family, replace(self._topology, rings=world.size // ring_size, ring_size=ring_size)
@@ -177,7 +177,7 @@ class Memory:
         yield {"optimizer_dtype": "bfloat16"}
         yield {"ema_decay": 0.0}
         model, divisor = settings.model, 2
-        can_shrink = setup.resumed is None and setup.parent is None and model.model_class is None
+        can_shrink = setup.resumed is None and setup.parent is None and not (model.model_class or model.pretrained)
         while can_shrink and model.width // divisor >= SMALLEST_WIDTH:
             yield {name: max(1, getattr(model, name) // divisor) for name in ("width", "heads", "feed_forward_width")}
             divisor *= 2
