@@ -38,12 +38,12 @@ logger = logging.getLogger(__name__)
 
 SHARE_OF_RUN_LR = 1 / 3
 TASK_TABLE_SPEED_UP = 10
-"""A new task's rows have few steps in which to move away from the null row."""
+"""A new task's embedding starts as the one for unknown tasks, and has only a few steps to move away from it."""
 EPISODES_PER_MICRO_BATCH = 128
 CPU_PASS_TOKENS = 20_000
 """A larger batch accumulates its gradient, so that neither memory nor the wait for a stop grows with it."""
 FEWEST_STEPS = 10
-"""With less time than these take, it is better to adapt some tasks and leave the others."""
+"""If there is no time for this many steps on every task, it is better to adapt only some of the tasks."""
 STEP_OVERHEAD_TOKENS = 1000
 ANSWER_OVERHEAD_CELLS = 20
 SPARE_SECONDS = 1.0
@@ -90,12 +90,12 @@ class Cost(NamedTuple):
 
 
 def mean_cells(tasks: TaskSet) -> float:
-    """Of a pair."""
+    """The mean number of cells in a pair, input and output together."""
     return tasks.shapes[:, ::2].astype(float).ravel() @ tasks.shapes[:, 1::2].ravel() / len(tasks.shapes)
 
 
 def estimate_cost(group: TaskSet, batch_size: int, context_pairs: int, max_side: int) -> Cost:
-    """That of training is for as many steps as the group has tasks."""
+    """The cost of training assumes one step for each task of the group."""
     pairs = 1 + min(context_pairs, max(0.0, float(group.demo_counts.mean()) - 1))
     cells = [expected_cells(task, pair.input, max_side) for task in group for pair in task.tests]
     step = STEP_OVERHEAD_TOKENS + batch_size * pairs * mean_cells(group)
@@ -113,11 +113,11 @@ class TimeBudget:
         self._paces: list[float] = []
 
     def note_answering(self, group: int, seconds: float) -> None:
-        """`seconds` is all that the group took apart from its training steps."""
+        """`seconds` is the time that the group took, not counting its training steps."""
         self._paces.append(seconds / self._costs[group].answering)
 
     def training_seconds(self, group: int, seconds_left: float) -> float:
-        # Nothing can make up for the last group, so it gets twice the expected time to answer.
+        # No later group can make up for an overrun of the last one, so reserve twice its expected time to answer.
         answering = median(self._paces[-5:]) * (self._answering_left[group] + self._costs[-1].answering)
         spare = max(0.0, seconds_left - answering - SPARE_SECONDS)
         return spare * self._costs[group].training / self._training_left[group]
@@ -147,7 +147,7 @@ def adapt(
             except _Diverged as error:
                 if settings.adapt_lr is not None or settings.adapt_embedding_lr_scale is not None:
                     raise
-                logger.warning("%s The unadapted model answers instead.", error)  # No flag is at fault.
+                logger.warning("%s The unadapted model answers instead.", error)  # The rates are the defaults.
                 return loaded
     return adapted
 
@@ -159,7 +159,7 @@ def embedding_lr_scale(run: Settings, settings: AdaptationSettings) -> float:
 
 
 def _with_own_rows(loaded: LoadedModel, tasks: TaskSet) -> LoadedModel:
-    """A task embedding of just these tasks. Each starts from its trained row, or else from the null row."""
+    """Shrink the task embedding to these tasks. Each starts from its trained row, or the row for unknown tasks."""
     if not loaded.settings.model.task_embedding:
         return replace(loaded, weights={name: weight.clone() for name, weight in loaded.weights.items()})
     keys = list(dict.fromkeys(tasks.keys))

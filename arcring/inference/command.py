@@ -57,7 +57,7 @@ def _solve(options: Options, changes: Values, world: World, stop_signal: StopSig
     except Stopped as stop:
         logger.warning("Stopped by %s while the tasks were being read. Nothing was written.", stop.reason)
         return
-    # However short the limit is, there must be a submission, and that needs the tasks. So it applies only from here.
+    # The time limit applies only from here: even a submission of placeholders needs the tasks to have been read.
     stop_signal.time_limit, stop_signal.reserve = options.time_limit, SECONDS_TO_EXIT
     try:
         runner = _start(options, changes, tasks, world, stop_signal)
@@ -142,7 +142,8 @@ def _finish(runner: Runner, writer: "Writer", tasks: TaskSet, complete: bool, ad
 class Writer:
     """The submission, and the candidates if they are wanted. Only rank 0 writes.
 
-    The work's progress lists the digests of its drafts, so that a resumed solve replaces them without a backup.
+    A draft is a partial output. The progress folder lists the drafts' digests, so that a resumed solve recognises them
+    and replaces them without a backup.
     """
 
     def __init__(self, options: Options, tasks: TaskSet, work: str = "") -> None:
@@ -223,7 +224,7 @@ def _paths(options: Options) -> dict[str, Path]:
 
 
 def _progress_folder(options: Options) -> Path:
-    """It is beside the submission. That of a device or a pipe is in the working folder."""
+    """It is beside the submission, or in the working folder if the submission is a device or a pipe."""
     path = user_path(options.submission)
     return (Path() if is_stream(path) else path.parent) / f"{path.name}.progress"
 
@@ -259,7 +260,7 @@ def _holds(outer: Path, inner: Path) -> bool:
 
 
 def model_files(models: Iterable[Path | str]) -> Iterator[Path]:
-    """The files of each checkpoint or export, and of the run that it is in. Others in their folders are the user's."""
+    """The files that arcring wrote for each checkpoint or export and for its run, not the user's files beside them."""
     for named in models:
         try:
             found = locate(user_path(named))

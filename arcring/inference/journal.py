@@ -41,7 +41,7 @@ def digest(value: object) -> str:
 
 class Journal:
     def __init__(self, folder: Path, work: str, weights_id: str) -> None:
-        """`work` is the `digest` of everything that the results depend on. Files of other work are left alone."""
+        """`work` is the `digest` of all that the results depend on. Files with another digest are left alone."""
         self._folder, self._prefix, self._weights = folder, work, digest(weights_id)[:8]
         self._own = folder / f"{work}-{self._weights}{uuid.uuid4().hex[:12]}{SUFFIX}"
 
@@ -58,7 +58,7 @@ class Journal:
             with self._own.open("a") as file:
                 file.write(json.dumps({"format": FORMAT, "results": [*results.items()]}, separators=(",", ":")) + "\n")
         except OSError as error:
-            error.filename = str(self._own)  # A failed write names no file.
+            error.filename = str(self._own)  # The OSError of a failed write has no file name.
             raise
 
     def forget(self, also_other_weights: bool = False) -> None:

@@ -34,7 +34,7 @@ class LoadedModel:
     """Each known `Task.key`'s row of the task embedding."""
     device: torch.device
     record: RunRecord | None = None
-    """That of the checkpoint which the weights were read from."""
+    """The run record in the checkpoint that the weights were read from."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -61,7 +61,7 @@ def read_checkpoint(
 ) -> tuple[Checkpoint, RunRecord, LoadedModel]:
     """Collective. Only rank 0 reads files. Each rank chooses its own settings, which may not be picklable.
 
-    A `path` that is text names a pretrained model, to be taken as it is.
+    If `path` is a `str`, it names a pretrained model, which is used without further training.
     """
 
     def find() -> Checkpoint:
@@ -94,7 +94,7 @@ def read_checkpoint(
 def read_ensemble(
     paths: Sequence[Path | str], world: World, changes: Values, adapts: bool, stop_signal: StopSignal | None = None
 ) -> list[tuple[Checkpoint, LoadedModel]]:
-    """Collective. One model or several. Of several, only those that were trained with own code get what is named."""
+    """Collective. In an ensemble, --model-class, --loss and --augment apply only to members trained with that flag."""
 
     def choose(saved: RunRecord, _: Checkpoint) -> Settings:
         stock = [name for name in PLUGIN_GROUPS if len(paths) > 1 and flatten(saved.settings)[name] is None]
@@ -106,7 +106,7 @@ def read_ensemble(
     for path in paths:
         try:
             checkpoint, _, loaded = read_checkpoint(path, world, choose, stop_signal)
-            world.on_all_unless_stopped(partial(getattr, loaded, "model"), stop_signal)  # It refuses unfit weights.
+            world.on_all_unless_stopped(partial(getattr, loaded, "model"), stop_signal)  # Raises if the weights differ.
         except UserError as error:
             if len(paths) == 1:
                 raise
@@ -119,7 +119,7 @@ def read_ensemble(
 
 
 def solving_settings(saved: Settings, changes: Values, adapts: bool = False) -> Settings:
-    """The run's settings with `changes`, which must name the user's code that the work needs."""
+    """The run's settings with `changes`, which must name again any code of the user's that solving needs."""
     settings = build(overridden(flatten(saved), changes))
     require_plugins(saved, settings, ["model_class", "augment", *["loss"] * adapts])
     return settings

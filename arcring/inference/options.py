@@ -25,9 +25,9 @@ class AdaptationSettings:
     adapt_batch_size: int = 16
     """Episodes per step, at most 1,000,000."""
     adapt_tasks: int = 1
-    """Tasks in a group, which share one copy of the model. A number above that of the tasks means all."""
+    """Tasks in a group, which share one copy of the model. If there are fewer tasks, they all form one group."""
     adapt_embedding_lr_scale: float | None = None
-    """The lookup tables' rate over --adapt-lr: the run's, or 10 times that for a model with a task embedding."""
+    """The embeddings' rate as a multiple of --adapt-lr. The default is the run's, times 10 with a task embedding."""
 
     def __post_init__(self) -> None:
         require(self, "adapt_steps", 0, 1_000_000_001)
@@ -41,8 +41,8 @@ class AdaptationSettings:
 class Options:
     """Answer tasks and write a submission. If it is stopped, the same command again goes on from there.
 
-    The inference options, --context-pairs and --precision are the trained run's unless you name them, whatever default
-    is shown here.
+    The inference options, --context-pairs and --precision default to the trained run's values, not to those
+    shown here.
     """
 
     tasks: Annotated[str, tyro.conf.arg(metavar="SRC")]
@@ -52,9 +52,9 @@ class Options:
     checkpoint: Annotated[tuple[Path, ...], tyro.conf.arg(metavar="PATH [PATH ...]")] = ()
     """A run folder, a checkpoint or an export. Several are an ensemble, whose views vote and rescore together."""
     pretrained: Annotated[str | None, tyro.conf.arg(metavar="NAME|FOLDER")] = None
-    """Answer with this model of Transformers as it is. With --checkpoint: where the run's pretrained model is now."""
+    """Answer with this Transformers model. With --checkpoint, the new path of the run's base model if it has moved."""
     prompt_format: Annotated[str | None, tyro.conf.arg(metavar="MODULE:NAME")] = None
-    """The format in which a model of --pretrained was trained, unless it is NVARC's or arcring exported the model."""
+    """The prompt format of the --pretrained model. Not needed for the default (NVARC's) or for arcring's exports."""
     candidates: Path | None = None
     """Also write each test input's candidates, with their votes and log-probabilities, to this JSON Lines file."""
     context_pairs: int | Literal["all"] = "all"
@@ -62,13 +62,13 @@ class Options:
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """The blocks' number format. `auto` is bfloat16 on a GPU that is fast at it."""
     model_class: Annotated[str | None, tyro.conf.arg(metavar="MODULE:NAME")] = None
-    """The run's own model class. A checkpoint never imports code, so it must be named again."""
+    """Your model class, if the run used one. A checkpoint never imports code, so you must name it again."""
     model_args: Annotated[tuple[str, ...], tyro.conf.arg(metavar="KEY=VALUE ...")] = ()
     """Other values for the run's --model-args. They must leave the shapes of the weights alone."""
     augment: Annotated[str | None, tyro.conf.arg(metavar="MODULE:NAME")] = None
-    """The run's own augmentation, which must be named again. `none` answers without it."""
+    """Your augmentation, which you must name again if the run used one. `none` answers without it."""
     loss: Annotated[str | None, tyro.conf.arg(metavar="MODULE:NAME")] = None
-    """The run's own loss, which adaptation needs. `none` adapts with cross-entropy."""
+    """Your loss, if the run used one. Only adaptation needs it. `none` adapts with cross-entropy."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` is CUDA where there is a GPU."""
     time_limit: float | None = None
@@ -91,7 +91,7 @@ class Options:
 
 
 def parse_options(argv: Sequence[str], quiet: bool = False) -> tuple[Options, Values]:
-    """The options, and those of the run's settings that the command names."""
+    """The options, and the run's settings that the command overrides."""
     options = parse_flags(Options, "solve", argv, quiet)
     values = asdict(options.inference) | {
         name: getattr(options, name)

@@ -27,9 +27,9 @@ Candidates = dict[str, list[list[Candidate]]]
 """For each task and test input, the distinct grids, best first."""
 
 ROUNDS = (1, 8)
-"""Every test input gets this many views before any gets more, so that work cut short is spread evenly."""
+"""Every test input reaches each of these counts of views before any gets more, so a stop leaves the work even."""
 EPISODES_PER_PART = 65_536
-"""More than these are planned in parts, each when it is due, so that planning does not grow with the views."""
+"""Episodes are planned in parts of about this size, each just before it runs, however many views there are."""
 CPU_BATCH_BYTES = 256 << 20
 GPU_BATCH_SHARE = 1 / 8
 
@@ -50,7 +50,7 @@ class Row(NamedTuple):
 
 
 class JobBatch(NamedTuple):
-    """Jobs of one kind for one model. Without a model they have nothing to decide, and their result is None."""
+    """Jobs of one kind for one model. If `loaded` is None, the jobs need no computation and their result is None."""
 
     loaded: LoadedModel | None
     buckets: Buckets
@@ -63,7 +63,7 @@ Stage = Callable[[CancelCheck], list[WorkItem[JobBatch]]]
 
 
 class Series(NamedTuple):
-    """The views of one test input, for one copy of its task in one model. They are drawn when they are due."""
+    """One model's views of one test input, for the task's augmented or upright copy. They are drawn lazily."""
 
     views: int
     draws: Iterator[tuple[int, Episode | None]]
@@ -83,9 +83,9 @@ class Plan:
                     if max(pair.input.shape) <= loaded.settings.model.max_side:
                         self._add_series(Job(kind, task.id, test, member=member), task, key)
         self.questions = {(job.task, job.test) for job in self._series}
-        """The test inputs that are not over the largest side of every member."""
+        """The test inputs that fit the --max-side of at least one member."""
         self.shortened = 0
-        """The views so far for which a model had to drop demonstrations, or had no room at all."""
+        """The number of views so far that were too long for a model, and so lost demonstrations or were skipped."""
         self.total = sum(series.views for series in self._series.values())
 
     def _add_series(self, job: Job, task: Task, key: str) -> None:
@@ -107,7 +107,7 @@ class Plan:
                 self._series[job._replace(kind=kind, upright=upright)] = Series(count, enumerate(draws), cells)
 
     def stages(self, results: Results) -> Iterator[Stage]:
-        """The caller adds to `results` those of each stage before it asks for the next."""
+        """The caller must add each stage's results to `results` before it asks for the next stage."""
         for views in self._parts(self._kind):
             yield partial(self._generation, views)
         if parts := self._parts("rescore"):
@@ -116,7 +116,7 @@ class Plan:
             yield from (partial(self._rescoring, leaders, views) for views in parts)
 
     def _parts(self, kind: Kind) -> list[int]:
-        """How many views of each series each part has. Of several parts the first is small, so answers come soon."""
+        """For each part, its number of views per series. If there are several, the first is small, to answer early."""
         most = max((series.views for job, series in self._series.items() if job.kind == kind), default=0)
         size = max(ROUNDS[-1], EPISODES_PER_PART // max(1, len(self.questions)))
         starts = [0] * bool(most) if most <= size else [0, *range(ROUNDS[-1], most, size)]
@@ -131,7 +131,10 @@ class Plan:
                 yield job._replace(view=view), episode, series.expected_cells
 
     def _fitted(self, episode: Episode, loaded: LoadedModel, cells: int) -> Episode | None:
-        """With room for the expected answer, or else for any. Rescoring then reads the same prompt as generation."""
+        """Drop demonstrations until the expected answer fits, or failing that a one-cell answer. None if neither does.
+
+        Doing it here gives rescoring the same prompt as generation.
+        """
         for answer in (_blank_answer(episode, cells), _blank_answer(episode, 1)._replace(context=(), slots=())):
             if found := fitted(answer, loaded.family.tokenizer):
                 self.shortened += (pairs := len(found.context)) < len(episode.context)
@@ -203,7 +206,7 @@ def _settled(jobs: list[Job]) -> list[WorkItem[JobBatch]]:
 
 
 def _copy_of(job: Job) -> Job:
-    """A test input, put to the augmented or the upright copy of its task. The votes on each are counted apart."""
+    """The key under which votes are counted: the test input, and whether the task's upright copy answered it."""
     return Job("answer", job.task, job.test, job.upright)
 
 
@@ -234,7 +237,7 @@ def expected_lengths(tokenizer: EpisodeTokenizer, episode: Episode, cells: int) 
 
 
 def _blank_answer(episode: Episode, cells: int) -> Episode:
-    """With an answer of so many cells before --augment resizes it."""
+    """The episode with a dummy answer, for counting tokens. `cells` is its size before --augment resizes it."""
     resized = episode.resized()
     cells = max(1, cells * resized.query.size // episode.query.size)
     height = math.gcd(cells, len(resized.query))
@@ -242,7 +245,7 @@ def _blank_answer(episode: Episode, cells: int) -> Episode:
 
 
 def batch_bytes(device: torch.device) -> int:
-    """On a GPU, a share of all its memory: what is free varies, and the batches must not."""
+    """On a GPU, a share of the total memory. Free memory varies between launches, and the batches must not."""
     if device.type == "cuda":
         return int(GPU_BATCH_SHARE * torch.cuda.get_device_properties(device).total_memory)
     return CPU_BATCH_BYTES
@@ -268,7 +271,7 @@ def buckets_for(loaded: LoadedModel, rows: Sequence[Row]) -> Buckets:
 
 
 def batches(rows: Sequence[Row], buckets: Buckets) -> Iterator[list[Row]]:
-    """Longest first, and as many in each as a cache holds when they are padded to the first."""
+    """Batches of rows, longest first. Each has as many rows as fit the cache when padded to its first row's length."""
     capacity: Callable[[int, int], int] = cache(buckets.capacity)
 
     def order(row: Row) -> tuple[int, ...]:

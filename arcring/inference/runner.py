@@ -96,19 +96,19 @@ class Runner:
         self._networks = max(loaded.settings.inference.task_networks for loaded in members)
         self._plan = Plan(members, self._tasks)
         self._answerable = {task for task, _ in self._plan.questions}
-        # Adaptation is slow, so work that may be stopped first gives every task some answer.
+        # Adaptation is slow, so if the work can be stopped, the unadapted model first answers every task.
         self._drafts = Plan(members if self._adapts and stop_signal is not None else [], self._tasks, "draft")
         self.total = self._plan.total + self._drafts.total
         """The number of jobs."""
         self.total += len(tasks) * bool(self._networks) + len(self._answerable) * self._adapts
         self.captures = 0
-        """This rank's CUDA graphs."""
+        """The number of CUDA graphs that this rank has captured."""
         self._warn()
-        for loaded in reversed(members):  # The first member's arithmetic holds.
+        for loaded in reversed(members):  # Reversed, so that the first member's device settings win.
             loaded.family.prepare_device(loaded.device)
         parts = [weights_id, self._tasks.fingerprint, adaptation and asdict(adaptation), *map(self._identity, members)]
         self.work = digest(parts)
-        """A name for all that the results depend on."""
+        """A digest of everything that the results depend on."""
         self._journal = None if journal_folder is None else Journal(journal_folder, self.work, weights_id)
         self._queue = WorkQueue(world, stop_signal, self._journal)
 
@@ -140,7 +140,7 @@ class Runner:
 
     @contextmanager
     def _progress(self, name: str, unit: str, before: int, total: int, report: Report) -> Iterator[Report]:
-        """That of the `total` jobs which follow the first `before`."""
+        """Show the progress of the `total` jobs that follow the first `before` jobs."""
 
         def show(done: int) -> None:
             progress.update(min(done - before, total))
@@ -168,7 +168,7 @@ class Runner:
         return Answers(together, {"model": candidates, "task_networks": alone})
 
     def adapted_steps(self) -> list[int]:
-        """The steps of each task that has been adapted to."""
+        """The number of adaptation steps of each task that has finished adapting."""
         jobs = (Job("adaptation", task.id) for task in self._tasks if can_adapt_to(task, self._max_side))
         return [self._queue.results[job] for job in jobs if job in self._queue.results]
 
@@ -228,7 +228,7 @@ class Runner:
             tasks = self._tasks.select(answerable[start : start + size])
             cost = estimate_cost(tasks, self._adaptation.adapt_batch_size, context_pairs, self._max_side)
             work.append(WorkItem([Job("adaptation", task) for task in tasks.ids], cost.training, Group(tasks, cost)))
-        # If the time is too short for all groups, the cheapest first gives most of them.
+        # If time runs out, doing the cheapest groups first finishes the most groups.
         return sorted(work, key=lambda item: item.cost) if self._adaptation.adapt_steps == "auto" else work
 
     def _adapt_and_answer(self, groups: Sequence[Group], check_cancel: CancelCheck) -> Iterator[Results]:

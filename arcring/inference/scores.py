@@ -22,8 +22,8 @@ CANNOT_TELL = (
 
 
 def leaked_tasks(members: Sequence[LoadedModel], tasks: TaskSet) -> list[str]:
-    """Those with a test that any member was trained on. A warning names them, or says that a member cannot tell."""
-    is_scored = tasks.shapes[tasks.test_pairs, 2].any()  # Only a score is worth a search for an older run's data.
+    """The tasks with a test that any member was trained on. Warns of them, and of training data that is unknown."""
+    is_scored = tasks.shapes[tasks.test_pairs, 2].any()  # If not, skip the search for an older run's training data.
     known = (each.record.found_pairs if is_scored else each.record.trained_on for each in members if each.record)
     trained_on = reduce(or_, filter(None, known), TrainedOn())
     if is_scored and not trained_on.can_tell(tasks):
@@ -37,7 +37,7 @@ def leaked_tasks(members: Sequence[LoadedModel], tasks: TaskSet) -> list[str]:
 
 
 def score_answers(answers: Answers, tasks: TaskSet, leaked: Collection[str] = ()) -> dict[str, Any]:
-    """The scores of scores.json, or nothing if no task has its solutions. All but `leaked` are of the other tasks."""
+    """The scores for scores.json, or {} if no task has solutions. Leaked tasks count only under the key `leaked`."""
     if not any(task.tests and all(pair.output is not None for pair in task.tests) for task in tasks):
         return {}
     scores = score_submission(answers.submission, tasks, leaked)

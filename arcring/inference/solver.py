@@ -66,7 +66,7 @@ class Solver:
         if not (paths or pretrained) or not all(isinstance(each, str | os.PathLike) for each in paths):
             raise UserError(f"Solver: {path!r} is not the path of a model, or a list of such paths.")
         for name in filter(changes.get, PLUGIN_GROUPS):
-            load_plugin(name, changes[name])  # Another thread would wait for ever if that module is calling us.
+            load_plugin(name, changes[name])  # In another thread, importing our caller would deadlock.
         members = self._isolated(
             lambda _: read_ensemble(
                 [user_path(each) for each in paths] or [changes["pretrained"]], self._world, changes, adapts=False

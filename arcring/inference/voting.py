@@ -15,7 +15,7 @@ _ZERO = ord("0")
 
 
 class Vote(NamedTuple):
-    """One view's answer, as `Generated` describes it. Without a runner-up, the grid stands in for it."""
+    """One view's answer, as `Generated` describes it. `runner_up` equals `grid` if there is none."""
 
     grid: str
     log_probability: float
@@ -68,7 +68,7 @@ def count_votes(votes: Sequence[Vote]) -> dict[str, int]:
 
 
 def rank(votes: Sequence[Vote], rescored: Mapping[str, Sequence[float]]) -> list[str]:
-    """Distinct grids, best first. `rescored` has some grids' log-probability under each view, and they stay ahead.
+    """Distinct grids, best first. Those in `rescored`, which has their log-probability under each view, come first.
 
     If all views agree, the second grid is the closest runner-up.
     """
@@ -111,7 +111,7 @@ def with_network_votes(
     if not votes:
         return list(candidates)
     by_grid = {as_text(each.grid): each for each in candidates}
-    # The model's order holds, whatever rescoring and its two copies have made of its votes.
+    # Rescoring and merging may have ranked the grids out of vote order. Sorting the counts preserves that ranking.
     counts = sorted((each.votes for each in candidates), reverse=True)
     weights = defaultdict(
         float, zip(by_grid, (model_weight * each / max(1, sum(counts)) for each in counts), strict=True)
@@ -129,7 +129,7 @@ def with_network_votes(
 
 
 def _mean(values: Sequence[float] | None) -> float | None:
-    """None also for what JSON cannot hold."""
+    """None if there are no values, or if the mean is not finite, which JSON cannot hold."""
     return sum(values) / len(values) if values and math.isfinite(sum(values)) else None
 
 

@@ -67,7 +67,7 @@ class WorkQueue:
                     self._journal.append(results)
                 fresh.update(results)
                 watcher.done = len(fresh)
-                if number < len(own):  # A stop after the last item would put off the end of finished work.
+                if number < len(own):  # After the last item the work is done, so there is no need to stop.
                     watcher.check_cancel()
 
         try:

@@ -25,7 +25,7 @@ USABLE_GPU_SHARE = 0.9
 
 
 class Bytes(NamedTuple):
-    """Memory of one rank. Without a GPU the two are the same."""
+    """One rank's device memory and host memory. Without a GPU the two are the same."""
 
     device: float
     host: float
@@ -108,7 +108,8 @@ def require_room(family: Family, task_rows: int, world: World) -> None:
                 )
         return None
 
-    # A user's constructor runs without storage only if there is cause, since it may cache what it makes.
+    # Counting a user's parameters runs their constructor without storage, and it may cache those empty tensors. So do
+    # that only if the stock model with the same settings does not fit.
     own = replace(settings.model, model_class=None, model_args=())
     stock = family if own == settings.model else family_of(replace(settings, model=own))
     if lack(stock.count_parameters(task_rows)) and (message := lack(family.count_parameters(task_rows))):
@@ -124,7 +125,7 @@ def resident_bytes() -> float:
 
 
 def in_use(world: World) -> Bytes:
-    """Collective. On the fullest rank."""
+    """Collective. The memory in use on the rank that uses most."""
     host = resident_bytes()
     device = torch.cuda.memory_allocated(world.device) if world.device.type == "cuda" else host
     return Bytes(*world.largest(int(device), int(host)))
@@ -139,7 +140,7 @@ def reset_peak(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     else:
-        with suppress(OSError):  # Only Linux can. Elsewhere an earlier peak makes a forecast too high.
+        with suppress(OSError):  # Only Linux can reset the peak. Elsewhere an earlier peak inflates a forecast.
             Path("/proc/self/clear_refs").write_text("5")
 
 

@@ -91,8 +91,8 @@ class Evaluator:
                 scores = self.world.on_main(partial(self._publish, each, runner, step, averaged, validation))
                 log("evaluation", name=each.name, **scores, cuda_graphs=runner.captures)
                 finished.append(runner)
-                # A run's log says what is done, and it never comes back to weights that it has left.
-                # --eval-only has no log, so it keeps the answers of each set until the last one is done.
+                # A run logs each finished evaluation and never returns to earlier weights, so its journals can go now.
+                # --eval-only has no log, so it keeps every set's journal until the last set is done.
                 while finished and (not is_eval_only or each is self.sets[-1]):
                     self.world.on_main(partial(finished.pop().forget, also_other_weights=not is_eval_only))
 
@@ -197,7 +197,7 @@ def _read_summary(path: Path) -> dict[str, Any]:
 
 
 def _is_runs_own(summary: Mapping[str, Any], run_id: str, fingerprint: str, step: int) -> bool:
-    """Whether the run itself wrote it for these tasks, and not at a later step that it has gone back from."""
+    """Whether this run wrote `summary` for these tasks, and not at a later step that --rewind has since undone."""
     is_same_work = [summary.get(key) for key in ("run_id", "eval_only", "fingerprint")] == [run_id, False, fingerprint]
     return is_same_work and summary["step"] <= step
 
@@ -213,7 +213,7 @@ def _earlier_results(folder: Path, summary: Mapping[str, Any]) -> list[Path]:
 
 
 def own_scores(setup: Setup) -> Scores:
-    """The run's newest scores of each of this launch's sets. Other work may have made them a backup."""
+    """The run's newest scores for each of this launch's sets. They may be in a backup, as after --eval-only."""
     record, step, scores = setup.record, setup.position.step, {}
     for each in setup.eval_sets:
         path, fingerprint = results_folder(record.settings.launch) / each.name / SCORES, each.tasks.fingerprint
@@ -306,7 +306,7 @@ def _named_checkpoint(launch: LaunchSettings) -> Path:
 
 
 def _load_data(saved: RunRecord, settings: Settings, is_main: bool) -> tuple[list[EvalSet], Corpus | None, RunRecord]:
-    """The evaluation sets, the training data if rank 0 finds it, and the record with `settings` and its known pairs."""
+    """The evaluation sets, the training data if rank 0 finds it, and `saved` with new `settings` and `trained_on`."""
     data = settings.data if settings.data.holdout else replace(settings.data, train_data=())
     sets = [each.subset(settings.evaluation.eval_max_tasks) for each in Splits.load(data).eval_sets]
     if not sets:

@@ -40,7 +40,7 @@ logger = logging.getLogger(__name__)
 SECONDS_FOR_LAST_SAVE = 20.0
 SECONDS_TO_UNWIND = 2.0
 SECONDS_BETWEEN_INTERRUPTS = 2.0
-"""Two interrupts that come closer count as one Ctrl-C, since torchrun passes on what the terminal has already sent."""
+"""Two interrupts within this time count as one Ctrl-C, since torchrun forwards the one that the terminal also sent."""
 
 _one_at_a_time = threading.Lock()  # The default process group and torch's settings belong to the whole process.
 
@@ -241,7 +241,7 @@ class Job:
         if not self.world.is_main:
             return
         self._record(reason.state, reason.state, step, **({"reason": str(reason)} if reason else {}))
-        # A preempted run starts again by itself, so a STOP that came too late for this launch must stay for that one.
+        # A preempted run is restarted automatically, so keep a STOP file that came too late for the next launch to see.
         if reason.state != "preempted":
             (self.run_dir / preflight.STOP_FILE).unlink(missing_ok=True)
         if not reason:

@@ -39,7 +39,7 @@ def parallelize(model: nn.Module, family: Family, world: World) -> None:
     fully_shard(model, reshard_after_forward=False, **options)  # Backward needs the root's weights first.
     for module in model.modules():
         if isinstance(module, FSDPModule):
-            # Ranks hold parts of one sum, which FSDP would average. Only this pair of settings sums at every size.
+            # FSDP averages gradients, but we need their sum. Only this pair of settings sums at every world size.
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
     if speed.compile:

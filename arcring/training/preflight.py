@@ -123,7 +123,7 @@ def require_vacant(run_dir: Path, launch: LaunchSettings) -> None:
         if launch.config is not None and is_same_path(user_path(launch.config), path):
             raise UserError(f"the run would overwrite {path}, which it reads as --config. Choose another --out-dir.")
     locks = [path.name for path in run_dir.glob(".lock.*") if re.fullmatch(r"\.lock\.[0-9]+", path.name)]
-    # A user's file named `best` matters only if the run may make that link, as it can once it has a kept checkpoint.
+    # A user's file named `best` is in the way only if the run may create that link, as when it has a kept checkpoint.
     has_best = any(path.name.endswith(folder.FORCE) for path in folder.numbered(run_dir))
     best = run_dir / folder.BEST
     links = [name for name in folder.LINKS if name != folder.BEST or has_best or best.is_symlink() or best.is_dir()]
@@ -131,7 +131,7 @@ def require_vacant(run_dir: Path, launch: LaunchSettings) -> None:
 
 
 def require_vacant_for(setup: Setup, run_dir: Path, world_size: int) -> None:
-    """The same for the names that depend on the run's settings."""
+    """Like `require_vacant`, for the file names that depend on the run's settings."""
     settings = setup.record.settings
     files: dict[str, set[str] | None] = {}
     if settings.launch.profile:
@@ -175,7 +175,7 @@ def _refuse(run_dir: Path, files: Mapping[str, set[str] | None], links: list[str
 
 
 def _users_files(run_dir: Path, files: Mapping[str, set[str] | None]) -> Iterator[Path]:
-    """A JSON file is the run's own if it has the right keys. Any other file is, if a run has used this folder."""
+    """A JSON file belongs to a run if it has the right keys. Other files do if a run has used this folder before."""
     has_run = any(_has_keys(run_dir / name, keys) for name, keys in KEYS.items())
     for name, keys in files.items():
         path = run_dir / name

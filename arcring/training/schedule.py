@@ -119,7 +119,7 @@ class Position:
     timed_length: "TimedLength | None" = None
     """Set while --train-minutes gives the run's length."""
     measured: dict[str, tuple[int, float]] = field(default_factory=dict)
-    """The step of the last validation and the last evaluation, and the time of each as a number of training steps."""
+    """For validation and for evaluation: the step at which it last ran, and its duration in training steps."""
 
     @property
     def is_inside_step(self) -> bool:
@@ -139,7 +139,7 @@ class Position:
 
 
 def unused_rewind(step: int, used: list[str]) -> str:
-    """The value of --rewind that goes back to `step` once more."""
+    """A value of --rewind, such as `500:2`, that goes back to `step` and has not been used yet."""
     values = (str(step), *(f"{step}:{attempt}" for attempt in range(2, len(used) + 2)))
     return next(value for value in values if value not in used)
 
@@ -208,9 +208,9 @@ class Timetable:
         return self._saving.is_due(position) and not position.bad_steps, kinds
 
     def _has_time_for(self, kind: str, total_steps: int) -> bool:
-        """Enough training must lie between the last one and this one, and between this one and the final one."""
+        """Under `auto`, a measurement needs enough training since the previous one, and enough before the final one."""
         step, (last, _) = self._position.step, self._position.measured.get(kind, (0, 0))
-        if not self._cadences[kind].is_auto or last == step:  # A stop may have come before --keep-best judged it.
+        if not self._cadences[kind].is_auto or last == step:  # Still due, as --keep-best may not have seen it.
             return True
         return min(step - last, total_steps - step) >= TRAINING_PER_MEASUREMENT * self._cost(kind)
 

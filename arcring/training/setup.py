@@ -72,7 +72,7 @@ class Setup:
     """Whether an earlier launch has left this one nothing to do."""
 
     def parent_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Tasks that the parent knew keep their embeddings. The others start from its null row."""
+        """The --init-from weights. Known tasks keep their embeddings, and the others get the one for unknown tasks."""
         assert self.parent is not None
         rows = RunRecord.from_checkpoint(self.parent).task_rows
         taken = [NULL_TASK_ROW, *(rows.get(key, NULL_TASK_ROW) for key in self.record.task_keys)]
@@ -89,9 +89,10 @@ def results_folder(launch: LaunchSettings) -> Path:
 
 
 def find_start(run_dir: Path, lease: Lease | None, rewind: int | str | None) -> Start:
-    """Puts the folder in order after a crash, and moves nothing else.
+    """Find the checkpoint to start from. This cleans up after a crash, but moves nothing else.
 
-    Checkpoints record each value of --rewind, so it acts once. Until the next save, going back again changes nothing.
+    Checkpoints record each value of --rewind, so that it takes effect only once. A restart before the next save
+    repeats the rewind, which is harmless.
     """
     return _start(run_dir, recover(run_dir, lease), rewind)
 
@@ -142,7 +143,7 @@ def keep_aside(run_dir: Path, start: Start) -> None:
 
 
 def find_parent(request: Request, resuming: bool) -> Path | None:
-    """The verified checkpoint that --init-from means now. One rank decides, since that run may still be saving."""
+    """The verified checkpoint that --init-from points to. One rank decides, since that run may still be saving."""
     named = request.launch.init_from
     return None if named is None or resuming else open_checkpoint(user_path(named)).path
 
@@ -192,7 +193,7 @@ def prepare(request: Request, checkpoint: Path | None, init_from: Path | None, a
             parent_run_id=inherited.run_id,
             trained_on=corpus.trained_on() | inherited.found_pairs,
         )
-    if resumed is None and family.base_folder is not None:  # What it was pretrained on is unknown, unless we tuned it.
+    if resumed is None and family.base_folder is not None:  # Its training pairs are known only if we exported it.
         before = RunRecord.from_checkpoint(TransformersFolder(family.base_folder)).found_pairs
         record = replace(record, trained_on=record.known_pairs(corpus) | before)
     if request.config is not None:
@@ -244,7 +245,7 @@ def _refuse_other_parent(launch: LaunchSettings, saved: RunRecord) -> None:
 def _refuse_idle_changes(
     request: Request, saved: RunRecord, record: RunRecord, has_finished: bool, is_at_end: bool
 ) -> None:
-    """With no step left, a setting of the steps cannot take effect. Once the run has finished, none can."""
+    """Refuse changes with no effect: to training settings if no step is left, and to any once the run has finished."""
     run_dir = run_folder(record.settings.launch)
     stored, now = (json.loads(json.dumps(without_launch(flatten(each.settings)))) for each in (saved, record))
     last = stored | _last_launch(run_dir, saved.run_id)
@@ -252,9 +253,9 @@ def _refuse_idle_changes(
         name for name in stored if now[name] != last[name] and (name in request.flags or now[name] != stored[name])
     ]
     if saved.eval_fingerprints is not None and last["eval_data"] == stored["eval_data"]:
-        changed = [name for name in changed if name != "eval_data"]  # Its content decides, wherever that lies now.
+        changed = [name for name in changed if name != "eval_data"]  # Compare its content, not its path.
         changed += ["eval_data"] * (saved.eval_fingerprints != record.eval_fingerprints)
-    honoured = {"train_data", "model_class", "pretrained"}  # They have been found to be the same, and have only moved.
+    honoured = {"train_data", "model_class", "pretrained"}  # Already checked: only their paths can have changed.
     if is_at_end or not has_finished:
         honoured.update(LENGTHS)
     if not has_finished:  # The last validation and evaluation are still to come.
@@ -273,7 +274,7 @@ def _refuse_idle_changes(
 
 
 def _last_launch(run_dir: Path, run_id: str) -> Values:
-    """Its settings. A launch that made no step has left them in no checkpoint."""
+    """The last launch's settings, from config.json. If that launch made no step, no checkpoint has them."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         config = json.loads((run_dir / CONFIG_FILE).read_bytes())
         if config["run_id"] == run_id:
@@ -288,7 +289,7 @@ def _first_parent(saved: RunRecord) -> Checkpoint | None:
 
 
 def _has_same_first_set(saved: RunRecord, settings: Settings, whole_sets: list[EvalSet]) -> bool:
-    """For a checkpoint that has no fingerprint of it. A run does record its evaluation inputs, as `excluded`."""
+    """Whether the first evaluation set is unchanged. With no saved fingerprint, compare the inputs in `excluded`."""
     before, now, tasks = saved.settings.data, settings.data, whole_sets[0]
     inputs = [set(each.tasks.input_hashes[each.tasks.test_pairs].tolist()) for each in whole_sets]
     if len({len(tasks.subset(each.evaluation.eval_max_tasks).tasks) for each in (saved.settings, settings)}) > 1:

@@ -66,18 +66,18 @@ class TaskTables:
         self._used.update(rows)
 
     def find_gradients(self) -> None:
-        """After `gradients` were loaded from a checkpoint."""
+        """Find out which tasks have gradients, after `gradients` were loaded from a checkpoint."""
         for gradient in self.gradients.values():
             self._used.update(self._by_task(gradient).any(1).nonzero()[:, 0].tolist())
 
     def squared_norm(self) -> Tensor:
-        """This rank's part of that of the gradients, as if rank 0 held them all."""
+        """The gradients' squared norm on rank 0, and zero elsewhere, so that a sum over ranks counts it once."""
         index = self._index(sorted(self._used) if self._world.is_main else [])
         return squared_norm([self._by_task(each).index_select(0, index) for each in self.gradients.values()])
 
     @torch.no_grad()
     def update(self, settings: OptimizerSettings, lr: float, factor: float | None, number: int) -> None:
-        """Update `number`: AdamW on the used rows, with their gradients times `factor`. None skips it."""
+        """Apply AdamW's step `number` to the used rows, with gradients times `factor`. None only clears them."""
         index, lr = self._index(sorted(self._used)), lr * settings.embedding_lr_scale
         for name in self.weights:
             gradient = self._by_task(self.gradients[name])

@@ -30,7 +30,7 @@ from arcring.training.schedule import EpisodeRange
 from arcring.training.task_tables import TaskTables
 
 GATHERED_AT_ONCE = 1 << 24
-"""Parameters. Gathering needs room for a second copy of them."""
+"""About how many parameters are gathered at once. Gathering needs room for a second copy of them."""
 
 
 class Trainer(Learner):
@@ -98,7 +98,7 @@ class Trainer(Learner):
             yield ((span, connect(micro)) for span, micro in prepared)
 
     def accumulate(self, micro: MicroBatch, number: int) -> None:
-        """Add a micro-batch's gradients. `number`, that of its first episode, decides the dropout masks."""
+        """Add a micro-batch's gradients. `number` is its first episode's number, and seeds the dropout masks."""
         seed = derive_seed("dropout", self.settings.training.seed, number, self.world.rank)
         (torch.cuda.manual_seed if self.world.device.type == "cuda" else torch.default_generator.manual_seed)(seed)
         if self._tables:
@@ -155,7 +155,7 @@ class Trainer(Learner):
         return {name: each.grad for name, each in self.optimizer.parameters.items() if each.grad is not None}
 
     def whole_weights(self, averaged: bool) -> dict[str, Tensor]:
-        """Collective. The parameters and buffers, unsharded, and the former in the format of the arithmetic."""
+        """Collective. The unsharded parameters, cast to the compute dtype, and the buffers."""
         whole, part = {name: each.detach().clone() for name, each in self._unsharded().items()}, {}
         parameters = self.optimizer.parameters | (self.optimizer.averaged if averaged else {})
         for number, name in enumerate(parameters, 1):
