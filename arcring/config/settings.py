@@ -306,7 +306,7 @@ class InferenceSettings:
     views: int = 8
     """Augmented views under which each test input is answered: at most 100,000. The answers vote."""
     rescore_views: int = 0
-    """Views under which the leading answers' likelihood is then summed: at most 100,000. 0 goes by votes alone."""
+    """Views under which the leading answers' likelihood is then averaged: at most 100,000. 0 goes by votes alone."""
     rescore_candidates: int = 4
     """How many of the leading answers are rescored. Only distinct answers count, so a large number costs no more."""
     task_networks: int = 0
