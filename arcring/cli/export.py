@@ -60,5 +60,5 @@ def main(argv: Sequence[str]) -> None:
 def _refuse_overwriting(source: Path, out: Path) -> None:
     """An export may replace an earlier one, but not the one that it is made from."""
     for name in (EXPORT_WEIGHTS, EXPORT_CONFIG):
-        if is_same_path(source / name, out / name):
+        if (source / name).exists() and is_same_path(source / name, out / name):
             raise UserError(f"exporting to {out} would overwrite its input, {source / name}. Name a new folder.")

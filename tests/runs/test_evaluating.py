@@ -95,7 +95,7 @@ def test_a_step_or_best_names_a_checkpoint_of_the_run_before_a_path(finished, tm
 
 def test_a_stopped_eval_only_keeps_the_answers_of_finished_sets(finished, tiny):
     flags = ["--eval-only", "--out-dir", finished, "--eval-data", f"a={tiny[-1]}", f"b={tiny[-3]}"]
-    stop = Before("arcring.training.evaluation:validate", 2, signal.raise_signal, (signal.SIGTERM,))
+    stop = Before("arcring.training.evaluation:Evaluator._validate", 2, signal.raise_signal, (signal.SIGTERM,))
     assert "validates from the start" in launch(*flags, hooks=[stop]).out
     assert (finished / "results/a/.eval-only").exists()
     assert "evaluation of b at step 7: no score" in launch(*flags).out.splitlines()[-1]
