@@ -118,10 +118,9 @@ def test_a_sweep_in_threads_leaks_nothing(settings, tmp_path):
     before, first = process_state(), held()
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(fit, range(2, 6))) == ["finished"] * 4
-    assert process_state() == before and all(count <= first[name] + 2 for name, count in held().items()), (
-        first,
-        held(),
-    )
+    assert process_state() == before
+    # A joined thread stays in /proc until the kernel has ended it.
+    wait_until(lambda: all(count <= first[name] + 2 for name, count in held().items()), "threads and files to go")
 
 
 def test_the_switches_for_a_gpu_are_put_back():
