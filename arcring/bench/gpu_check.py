@@ -244,7 +244,10 @@ def pretrained(kind: str, flags: str, machine: Machine) -> str:
     import transformers
 
     sizes = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 64}
-    config, folder = transformers.AutoConfig.for_model(kind, **sizes, decoder_start_token_id=0), machine.folder / kind
+    # Rounding can put a value on either side of ReLU's kink, which changes gradients by more than the tolerance.
+    t5 = {"d_ff": 256, "num_decoder_layers": 2, "feed_forward_proj": "gated-gelu", "decoder_start_token_id": 0}
+    own = t5 if kind == "t5" else {"intermediate_size": 256}
+    config, folder = transformers.AutoConfig.for_model(kind, **sizes, **own), machine.folder / kind
     auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     auto.from_config(config).save_pretrained(folder)
     tokenizers.Tokenizer(tokenizers.models.BPE()).save(str(folder / "tokenizer.json"))
