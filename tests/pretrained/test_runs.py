@@ -122,6 +122,12 @@ def test_the_dry_run_and_parity_know_it(trained, tmp_path):
     main(["parity", *map(str, flags[: flags.index("--steps")] + flags[flags.index("--pretrained") :])])
 
 
+def test_bfloat16_keeps_the_gradient_of_the_few_embedding_rows(tmp_path):
+    model = save_model(tmp_path / "base", "llama", initializer_range=0.02, tie_word_embeddings=False)
+    flags = "--config tiny --train-data arc1:train@max_side=10 --eval-data --max-side 10 --precision bfloat16 --steps 1"
+    main(["parity", *flags.split(), "--device", "cpu", "--pretrained", str(model)])
+
+
 def test_mistakes_are_refused_before_the_first_step(tiny, run, tmp_path):  # noqa: F811
     flags = [*tiny, "--out-dir", run, "--pretrained", save_model(tmp_path / "base", "gpt2", n_positions=30)]
     assert "--width shapes the grid model" in refused(*flags, "--width", 8)

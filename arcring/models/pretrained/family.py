@@ -156,6 +156,9 @@ class PretrainedFamily(Family):
         config, has_dropout = self._config()
         model = self._checked(self.plain_model(config, streams.NAME))
         streams.use_streams(model, self.tokenizer.masks)
+        for module in model.modules():
+            if isinstance(module, nn.Embedding):
+                vars(module)["forward"] = partial(_looked_up_in_float32, module, module.forward)
         rate, recompute = self.settings.training.dropout, self.settings.speed.recompute
         for block in (block for stack in _stacks(model) for block in stack):
             for part in block.children() if rate and not has_dropout else ():
@@ -282,6 +285,14 @@ def _converted(block: nn.Module, dtype: torch.dtype, forward: Callable[..., Any]
     finally:
         for parameters, own in stored:
             parameters.update(own)
+
+
+def _looked_up_in_float32(table: nn.Embedding, forward: Callable[..., Tensor], *inputs: Any, **options: Any) -> Tensor:
+    """A row's gradient is a sum over thousands of tokens, most of which bfloat16 would round away on a CPU."""
+    dtype = table.weight.dtype
+    if dtype != torch.bfloat16 or not (table.weight.requires_grad and torch.is_grad_enabled()):
+        return forward(*inputs, **options)
+    return _converted(table, torch.float32, forward, *inputs, **options).to(dtype)
 
 
 def _drop_out(rate: float, module: nn.Module, _inputs: object, output: Any) -> Any:
