@@ -1,10 +1,10 @@
 """What the page shows of a run or a submission. A part of a run that cannot be read becomes a note."""
 
-import json
 import os
 import zlib
 from collections.abc import Iterator, Sequence
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -126,9 +126,8 @@ def _describe_results(folder: Path, run_id: str | None, logged: Record, store: T
 
 def _evaluations(folder: Path, notes: list[str]) -> Iterator[_Evaluation]:
     """The current one, then the numbered backups from the newest, then those that older releases moved aside."""
-    numbers = {path.suffix for path in folder.glob("*.json.*") if path.suffix[1:].isdecimal()}
-    endings = ["", *sorted(numbers, key=lambda ending: int(ending[1:]), reverse=True)]
-    places = [(folder, ending) for ending in endings] + [(aside, "") for aside in sorted(folder.glob("earlier*/*/"))]
+    places = [(folder, ending) for ending in records.result_endings(folder)]
+    places += [(aside, "") for aside in sorted(folder.glob("earlier*/*/"))]
     for place, ending in places:
         # If the next evaluation gave the same answers, they got no backup, and its file holds them.
         if not ending or (place / f"{_SUBMISSION}{ending}").exists():
@@ -175,14 +174,4 @@ def _scores_of(evaluation: _Evaluation, store: TaskStore) -> Record:
 
 
 def _read_object(path: Path, notes: list[str]) -> Record:
-    try:
-        content = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return {}
-    except (ValueError, RecursionError):
-        content = None
-    if not isinstance(content, dict):
-        note(notes, f"{path} is damaged and was left out.")
-        return {}
-    records.refuse_newer_format(content, path)
-    return content
+    return records.read_object(path, partial(note, notes)) or {}

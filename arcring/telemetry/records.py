@@ -1,4 +1,4 @@
-"""The logs in a run folder: metrics.jsonl, events.jsonl and status.json."""
+"""The records in a run folder: metrics.jsonl, events.jsonl, status.json and the evaluations' results."""
 
 import contextlib
 import json
@@ -7,7 +7,7 @@ import math
 import mmap
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
 from io import FileIO
 from pathlib import Path
@@ -120,16 +120,26 @@ def write_status(run_dir: Path, state: str, **details: Any) -> None:
 
 def read_status(run_dir: Path) -> Record | None:
     """The run's status, or None if it has none that can be read."""
-    path = Path(run_dir) / STATUS_FILE
+    return read_object(Path(run_dir) / STATUS_FILE)
+
+
+def read_object(path: Path, warn: Callable[[str], None] = logger.warning) -> Record | None:
+    """A JSON file of a run, or None if it is absent or damaged."""
     try:
-        status = _decode(path.read_bytes())
+        content = _decode(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         return None
-    if status is None:
-        logger.warning("%s is damaged and was ignored.", path)
-    else:
-        refuse_newer_format(status, path)
-    return status
+    if content is None:
+        warn(f"{path} is damaged and was ignored.")
+    elif isinstance(found := content.get("format"), int) and found > FORMAT:
+        raise UserError(f"{path} has format {found}, but this arcring reads format {FORMAT}. Upgrade arcring.")
+    return content
+
+
+def result_endings(folder: Path) -> list[str]:
+    """What follows the file names of each evaluation in a set's folder, newest first, as in ["", ".2", ".1"]."""
+    endings = {path.suffix for path in folder.glob("*.json.*") if path.suffix[1:].isdecimal()}
+    return ["", *sorted(endings, key=lambda ending: int(ending[1:]), reverse=True)]
 
 
 def log_event(run_dir: Path, event: str, step: int, **details: Any) -> None:
@@ -139,12 +149,6 @@ def log_event(run_dir: Path, event: str, step: int, **details: Any) -> None:
         if (size := file.seek(0, os.SEEK_END)) and os.pread(file.fileno(), 1, size - 1) != b"\n":
             file.write(b"\n")  # A kill has cut the last line short.
         _append(file, plain({"format": FORMAT, "event": event, "step": step, "time": _now(), **details}))
-
-
-def refuse_newer_format(content: Record, path: Path) -> None:
-    found = content.get("format")
-    if isinstance(found, int) and found > FORMAT:
-        raise UserError(f"{path} has format {found}, but this arcring reads format {FORMAT}. Upgrade arcring.")
 
 
 def plain(value: Any) -> Any:

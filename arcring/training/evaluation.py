@@ -32,7 +32,7 @@ from arcring.tasks.overlap import leaks_by_id
 from arcring.tasks.splits import EvalSet, Splits
 from arcring.tasks.submission import submission_text
 from arcring.telemetry.console import phase
-from arcring.telemetry.records import METRICS_FILE, iterate_records
+from arcring.telemetry.records import METRICS_FILE, iterate_records, result_endings
 from arcring.training.preflight import require_vacant_results
 from arcring.training.setup import MODEL_SETTINGS, Setup, continued_settings, report_changes, results_folder, run_folder
 from arcring.training.validation import validate, validation_episodes
@@ -216,9 +216,8 @@ def own_scores(setup: Setup) -> Scores:
     """The run's newest scores for each of this launch's sets. They may be in a backup, as after --eval-only."""
     record, step, scores = setup.record, setup.position.step, {}
     for each in setup.eval_sets:
-        path, fingerprint = results_folder(record.settings.launch) / each.name / SCORES, each.tasks.fingerprint
-        backups = [backup for backup in path.parent.glob(f"{SCORES}.*") if backup.suffix[1:].isdecimal()]
-        for summary in map(_read_summary, [path, *sorted(backups, key=lambda backup: -int(backup.suffix[1:]))]):
+        folder, fingerprint = results_folder(record.settings.launch) / each.name, each.tasks.fingerprint
+        for summary in (_read_summary(folder / f"{SCORES}{ending}") for ending in result_endings(folder)):
             if _is_runs_own(summary, record.run_id, fingerprint, step) or _was_logged(summary, record, fingerprint):
                 scores[each.name] = summary
                 if "run_id" not in summary and (leaked := record.found_pairs.exposure(each.tasks).leaked_ids):
