@@ -8,9 +8,9 @@ import numpy as np
 
 from arcring.errors import UserError
 from arcring.tasks.hashing import task_digest
-from arcring.tasks.scoring import mismatches, score_submission
+from arcring.tasks.scoring import candidate_ceiling, mismatches, score_submission
 from arcring.tasks.sources import load_source
-from arcring.tasks.submission import Submission, read_submission, refuse_other_tasks
+from arcring.tasks.submission import StoredCandidate, StoredCandidates, Submission, read_submission, refuse_other_tasks
 from arcring.tasks.task import Grid, Pair, Task, TaskSet
 from arcring.tasks.values import count, some
 from arcring.telemetry.records import Record
@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 NEAR_MISS_SHARE = 0.05
 MAX_DEMONSTRATIONS = 20  # The most that the page shows of a task. Generated tasks have hundreds.
+MAX_CANDIDATES = 10  # The most that it shows of a test input, besides the right one. A search may find thousands.
 _BEST_TO_WORST = ("solved", "unknown", "near_miss", "wrong", "wrong_size", "unanswered")
 
 
@@ -56,21 +57,32 @@ class TaskStore:
         return self._indices[digest]
 
 
-def judge_submission(path: Path, source: str, store: TaskStore) -> Record:
+def judge_submission(
+    submission: Submission, candidates: StoredCandidates, name: str, source: str, store: TaskStore
+) -> Record:
     """The result of a submission on all tasks of `source`. A task that it lacks is shown as unanswered."""
-    submission, tasks = read_submission(path), store.load(source)
-    refuse_other_tasks(submission, tasks, str(path), source)
+    tasks = store.load(source)
+    refuse_other_tasks(submission, tasks, name, source)
     store.given_is_used = True
     scores: Record = {"source": source}
     notes: list[str] = []
-    if any(task.has_solutions for task in tasks):
+    answers, scored = [], list[Record]()
+    for task in (task for task in tasks if task.tests):
+        answer = _judge_task(task.id, submission.get(task.id, ()), task, store)
+        for index, (test, pair) in enumerate(zip(answer["tests"], task.tests, strict=True)):
+            if ranked := candidates.get((task.id, index)):
+                test |= _judge_candidates(ranked, pair.output)
+        answers.append(answer | {"absent": task.id not in submission})
+        scored += answer["tests"] if task.has_solutions else []
+    if scored:
         scores |= score_submission(submission, tasks)
         notes += mismatches(submission, tasks)
-    answers = [
-        _judge_task(task.id, submission.get(task.id, ()), task, store) | {"absent": task.id not in submission}
-        for task in tasks
-        if task.tests
-    ]
+    if scored and candidates:
+        grids = {
+            task.id: [[each.grid for each in candidates.get((task.id, index), ())] for index in range(len(task.tests))]
+            for task in tasks
+        }
+        scores |= {"ceiling": candidate_ceiling(grids, tasks), "outcomes": _describe_outcomes(scored)}
     return {"scores": scores, "answers": answers, "notes": notes}
 
 
@@ -159,10 +171,7 @@ def _judge_task(task_id: str, entries: Sequence[Sequence[Grid]], task: Task | No
 
 
 def _judge_test(attempts: Sequence[Grid], truth: Grid | None) -> Record:
-    wrong_cells = [
-        int(np.count_nonzero(attempt != truth)) if truth is not None and attempt.shape == truth.shape else None
-        for attempt in attempts
-    ]
+    wrong_cells = [_wrong_cells(attempt, truth) for attempt in attempts]
     fewest = min((cells for cells in wrong_cells if cells is not None), default=None)
     if not any(attempt.size for attempt in attempts):
         verdict = "unanswered"
@@ -175,6 +184,34 @@ def _judge_test(attempts: Sequence[Grid], truth: Grid | None) -> Record:
     else:
         verdict = "near_miss" if fewest <= max(1, NEAR_MISS_SHARE * truth.size) else "wrong"
     return {"verdict": verdict, "attempts": [_digits(attempt) for attempt in attempts], "wrong_cells": wrong_cells}
+
+
+def _judge_candidates(ranked: Sequence[StoredCandidate], truth: Grid | None) -> Record:
+    """The leading candidates, of which the first two are the attempts, and the right one wherever it ranks."""
+    wrong_cells = [_wrong_cells(each.grid, truth) for each in ranked]
+    right = wrong_cells.index(0) if 0 in wrong_cells else -1
+    shown = [
+        {"rank": at + 1, "grid": _digits(each.grid), "wrong_cells": wrong_cells[at], **each.figures}
+        for at, each in enumerate(ranked)
+        if at < MAX_CANDIDATES or at == right
+    ]
+    return {"candidates": shown, "more_candidates": len(ranked) - len(shown), "outvoted": right >= 2}
+
+
+def _describe_outcomes(tests: Sequence[Record]) -> str:
+    """Many outvoted test inputs call for a better choice, and many that were never found for a better model."""
+    missed = [test for test in tests if test["verdict"] != "solved"]
+    outvoted = sum(test.get("outvoted", False) for test in missed)
+    unanswered = sum("candidates" not in test for test in missed)
+    return (
+        f"Of {count(len(tests), 'test input')}: {len(tests) - len(missed):,} solved, {outvoted:,} outvoted (the right "
+        f"grid was a candidate but not an attempt), {len(missed) - outvoted - unanswered:,} never found"
+        + (f", {unanswered:,} without any candidate." if unanswered else ".")
+    )
+
+
+def _wrong_cells(grid: Grid, truth: Grid | None) -> int | None:
+    return int(np.count_nonzero(grid != truth)) if truth is not None and grid.shape == truth.shape else None
 
 
 def _pairs(pairs: Sequence[Pair]) -> list[list[str]]:

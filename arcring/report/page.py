@@ -20,14 +20,17 @@ from arcring.telemetry.records import Record, plain
 _SCRIPTS = ("common.js", "summary.js", "comparison.js", "charts.js", "tasks.js")
 
 
-def gather(paths: Sequence[Path], store: TaskStore) -> Record:
-    """All that the page shows of these run folders and submissions."""
-    runs, notes = [], list[str]()
-    for path, name in zip(paths, run_names(paths), strict=True):
-        if is_run(path):
+def gather(paths: Sequence[Path], store: TaskStore, candidates: Sequence[Path] = ()) -> Record:
+    """All that the page shows. The `candidates` go with the submissions in order, and any further ones stand alone."""
+    if candidates and store.given is None:
+        raise UserError(f"--candidates {candidates[0]} needs the tasks that it answers. Add --tasks SRC.")
+    runs, notes, unpaired = [], list[str](), iter(candidates)
+    shown = [*paths, *candidates[sum(not is_run(path) for path in paths) :]]
+    for path, name in zip(shown, run_names(shown), strict=True):
+        if path in paths and is_run(path):
             runs.append(describe_run(path, name, store))
         elif store.given is not None:
-            runs.append(describe_submission(path, name, store.given, store))
+            runs.append(describe_submission(path, next(unpaired, None), name, store.given, store))
         else:
             cause = "has no config.json, metrics.jsonl or results" if path.is_dir() else "is not a folder"
             raise UserError(
@@ -36,14 +39,14 @@ def gather(paths: Sequence[Path], store: TaskStore) -> Record:
             )
     if store.given is not None and not store.given_is_used:
         note(notes, f"--tasks {store.given} is not used: it has no solutions that any of these results lacks.")
-    inputs = [*sorted(map(os.path.realpath, paths)), store.given]
+    inputs = [*sorted(map(os.path.realpath, [*paths, *candidates])), store.given]
     made_from = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
     about = {"made_from": made_from, "notes": notes, "near_miss_share": NEAR_MISS_SHARE}
     return plain({"runs": runs, "tasks": store.shown, **about})
 
 
 def is_earlier_page(path: Path, report: Record) -> bool:
-    """Whether the file is a page of the same runs, submissions and --tasks, which `report` brings up to date."""
+    """Whether the file is a page of the same inputs, which `report` brings up to date."""
     if not path.is_file():
         return False
     with path.open("rb") as file:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from arcring.report.answers import TaskStore, judge_evaluation, judge_submission, note
 from arcring.report.curves import Curves
 from arcring.tasks.scoring import wilson_interval
+from arcring.tasks.submission import read_candidates, read_submission
 from arcring.telemetry import records
 from arcring.telemetry.records import EVENTS_FILE, METRICS_FILE, STATUS_FILE, Record
 
@@ -41,9 +42,14 @@ def is_run(path: Path) -> bool:
     return any((path / entry).exists() for entry in ("config.json", METRICS_FILE, STATUS_FILE, "results"))
 
 
-def describe_submission(path: Path, name: str, source: str, store: TaskStore) -> Record:
-    """A submission is shown as a run with one result and no curves."""
-    result = {"name": Path(source).name or source, "others": [], **judge_submission(path, source, store)}
+def describe_submission(path: Path, candidates: Path | None, name: str, source: str, store: TaskStore) -> Record:
+    """A submission is shown as a run with one result and no curves. Candidates without one are also the `path`."""
+    if candidates is None:
+        judged = judge_submission(read_submission(path), {}, str(path), source, store)
+    else:
+        submission, ranked = read_candidates(candidates, None if path == candidates else path)
+        judged = judge_submission(submission, ranked, str(path), source, store)
+    result = {"name": Path(source).name or source, "others": [], **judged}
     return {"name": name, "kind": "submission", "curves": [], "events": [], "results": [result]}
 
 

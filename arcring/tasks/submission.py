@@ -1,4 +1,7 @@
-"""Submissions. arcring writes Kaggle's JSON, and also reads Kaggle 2020's CSV and ARC Prize's file for each task."""
+"""Submissions. arcring writes Kaggle's JSON, and also reads Kaggle 2020's CSV and ARC Prize's file for each task.
+
+The candidates from which `arcring solve` chose a submission's attempts are read here too.
+"""
 
 import contextlib
 import csv
@@ -9,7 +12,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -41,6 +44,19 @@ _NO_GRID: Grid = np.zeros((0, 0), np.uint8)  # Stands for an attempt that is mis
 _MAX_UNANSWERED = 100  # The most test inputs of one task that numbered answers may skip.
 _LINES_TO_THE_HEADER = 20
 _SMALL_OUTPUT = 9  # A model may write a grid of up to this many cells by chance.
+_LINE_FORM = 'a line of `arcring solve --candidates` is {"task": id, "test": number, "candidates": [...]}'
+_CANDIDATE_FORM = '{"grid": grid, "votes": number, ...}'
+_FIGURES = ("votes", "log_probability", "rescored_log_probability", "network_votes", "network_log_probability")
+_SAME_SOLVE = "Give the files of one solve, and several candidates files in the order of their submissions."
+
+
+class StoredCandidate(NamedTuple):
+    grid: Grid
+    figures: dict[str, float]
+    """Its votes, and those of its log-probabilities that were computed."""
+
+
+StoredCandidates: TypeAlias = dict[tuple[str, int], list[StoredCandidate]]  # (task id, test input) -> best first
 
 
 def as_json(submission: Submission) -> dict[str, list[dict[str, list[list[int]]]]]:
@@ -65,6 +81,65 @@ def read_submission(path: Path | str) -> Submission:
     for warning in collector.warnings():
         logger.warning("%s: %s", entry.name if entry else path, warning)
     return collector.submission
+
+
+def read_candidates(path: Path, submission_path: Path | None = None) -> tuple[Submission, StoredCandidates]:
+    """Read candidates and their submission, whose attempts must be the first two. Without one, they make it."""
+    given = None if submission_path is None else read_submission(submission_path)
+    answers = {(task_id, test): pair for task_id, pairs in (given or {}).items() for test, pair in enumerate(pairs)}
+    candidates: StoredCandidates = {}
+    firsts: dict[str, dict[int, list[Grid]]] = defaultdict(dict)
+    for place, key, ranked in _candidate_lines(path):
+        if key in candidates:
+            raise UserError(f"{place} has a line already. Remove one.")
+        if given is not None and key not in answers:
+            raise UserError(f"{place} has no answer in {submission_path}. {_SAME_SOLVE}")
+        candidates[key], grids = ranked, [each.grid for each in ranked[:2]]
+        if given is not None and not _are_attempts(grids, answers[key]):
+            raise UserError(f"{place}: its first candidates are not the attempts in {submission_path}. {_SAME_SOLVE}")
+        firsts[key[0]] |= {key[1]: grids} if grids else {}
+    if missing := [f"{task_id}[{test}]" for task_id, test in answers if (task_id, test) not in candidates]:
+        lacks = f"{count(len(missing), 'test input')} that {submission_path} answers: {some(missing)}"
+        raise UserError(f"{path} has no line for {lacks}. It may be cut short. {_SAME_SOLVE}")
+    if given is not None:
+        return given, candidates
+    collector = _Collector()
+    for task_id, attempts in firsts.items():
+        collector.add(task_id, attempts, f"{path}: task {task_id!r}")
+    return collector.submission, candidates
+
+
+def _are_attempts(grids: Sequence[Grid], attempts: tuple[Grid, Grid]) -> bool:
+    """A single candidate is both attempts. Where there is none, the attempts are placeholders of zeros."""
+    if not grids:
+        return not any(attempt.any() for attempt in attempts)
+    return all(map(np.array_equal, (grids[0], grids[-1]), attempts))
+
+
+def _candidate_lines(path: Path) -> Iterator[tuple[str, tuple[str, int], list[StoredCandidate]]]:
+    """The place, test input and candidates of each line."""
+    if not (entry := named_file(path)):
+        raise UserError(f"{path} is a folder or an archive. Name the candidates file in it.")
+    with entry.open() as stream:
+        for number, value in Text(stream, entry.name).values(_LINE_FORM):
+            place = f"{entry.name}: line {number}"
+            task_id, test, listed = (_member(value, name) for name in ("task", "test", "candidates"))
+            if not (isinstance(task_id, str) and isinstance(listed, list)):
+                raise UserError(f"{place} is {outline(value)}, but {_LINE_FORM}.")
+            if type(test) is not int or test < 0:
+                raise UserError(f'{place}: "test" is {describe(test)}, but should be an integer from 0.')
+            place += f": {printable(task_id)}[{test}]"
+            ranked = [_candidate(each, f"{place}.candidates[{at}]") for at, each in enumerate(listed)]
+            yield place, (task_id, test), ranked
+
+
+def _candidate(value: Any, place: str) -> StoredCandidate:
+    fields = parse_fields(value, place, f"a candidate is {_CANDIDATE_FORM}")
+    figures = {name: figure for name in _FIGURES if (figure := fields.get(plain_key(name))) is not None}
+    for name, figure in figures.items():
+        if type(figure) not in (int, float):
+            raise UserError(f"{place}.{name} is {describe(figure)}, but should be a number or null.")
+    return StoredCandidate(parse_grid(fields.get("grid"), f"{place}.grid"), figures)
 
 
 def refuse_other_tasks(submission: Submission, tasks: TaskSet, name: str, source: str) -> None:

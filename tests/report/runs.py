@@ -60,8 +60,32 @@ def make_blind(run, **summary):
     return solutions
 
 
-def gather(*paths, tasks=None):
-    return page.gather(paths, TaskStore(tasks and str(tasks)))
+def write_candidates(folder):
+    """The tasks, submission and candidates of a solve. The right grids rank 2nd, 3rd, nowhere and 1,501st of 2,000."""
+    wrong = [[list(map(int, str(number)))] for number in range(1000, 3000)]
+    ranked = {
+        "solved": [[wrong[0], TRUTH, wrong[1]]],
+        "third": [[with_wrong_cells(1), wrong[0], TRUTH, with_wrong_cells(3)], [wrong[0]]],
+        "deep": [[*wrong[:1500], TRUTH, *wrong[1501:]]],
+        "skipped": [[]],
+    }
+    pair, lines, answers = {"input": [[3, 4]], "output": TRUTH}, [], {name: [] for name in ranked}
+    for name, tests in ranked.items():
+        for test, grids in enumerate(tests):
+            figures = {"log_probability": -0.5, "rescored_log_probability": -1.25 if name == "third" else None}
+            candidates = [{"grid": grid, "votes": len(grids) - at, **figures} for at, grid in enumerate(grids)]
+            lines.append(json.dumps({"task": name, "test": test, "candidates": candidates}) + "\n")
+            attempts = grids[:2] or [[[0, 0], [0, 0]]]
+            answers[name].append({"attempt_1": attempts[0], "attempt_2": attempts[-1]})
+    tasks, submission, candidates = (folder / name for name in ("set.json", "answers.json", "candidates.jsonl"))
+    write_json(tasks, {name: {"train": [pair], "test": [pair] * len(tests)} for name, tests in ranked.items()})
+    write_json(submission, answers)
+    candidates.write_text("".join(lines))
+    return tasks, submission, candidates
+
+
+def gather(*paths, tasks=None, candidates=()):
+    return page.gather(paths, TaskStore(tasks and str(tasks)), candidates)
 
 
 def edit_json(path, **changes):

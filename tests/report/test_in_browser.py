@@ -6,7 +6,7 @@ import pytest
 from arcring.files import write_json
 from arcring.report.page import render
 from tests.report.browser import CHROMIUM, Browser
-from tests.report.runs import ATTEMPTS, MARKUP, edit_json, gather, make_blind, write_run
+from tests.report.runs import ATTEMPTS, MARKUP, edit_json, gather, make_blind, write_candidates, write_run
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
 
@@ -26,8 +26,8 @@ def show(browser, tmp_path):
     page = tmp_path / "report.html"
     browser.events.clear()
 
-    def show(*runs, tasks=None):
-        page.write_bytes(render(gather(*runs, tasks=tasks)))
+    def show(*runs, **inputs):
+        page.write_bytes(render(gather(*runs, **inputs)))
         browser.open(page)
         browser.evaluate(f"document.getElementById('tasks').scrollIntoView(); {TWO_FRAMES}")
 
@@ -304,6 +304,23 @@ def test_a_score_reads_as_on_the_console_wherever_it_stands(browser, show, tmp_p
     show(run)
     assert texts(browser, ".headline")[0] == read_chart(browser, "Score")[0].split()[0] == "0.0202"
     assert facts(browser, ".score")["Validation loss"] == read_chart(browser, "Loss")[1].split()[0] == "0.202"
+
+
+def test_outvoted_tasks_have_a_filter_and_show_their_right_candidate(browser, show, tmp_path):
+    (tasks, submission, candidates), run = write_candidates(tmp_path), write_run(tmp_path / "run")
+    edit_json(run / "results/eval/scores.json", ceiling=0.7)
+    show(submission, run, tasks=tasks, candidates=[candidates])
+    for card, lost in {".score:first-child": "0.3750", ".score:last-child": "0.2000"}.items():
+        assert facts(browser, card)["Lost in the vote"] == lost
+    assert texts(browser, ".outcomes")[0].startswith("Of 5 test inputs: 1 solved, 2 outvoted")
+    press(browser, "outvoted")
+    assert (texts(browser, "[aria-pressed=true]")[-1], texts(browser, ".task h3")) == ("Outvoted 2", ["deep", "third"])
+    captions = [(text.split()[1], text.split()[-1]) for text in texts(browser, ".candidates figcaption")]
+    assert captions[:8] == [(str(rank), "size") for rank in range(3, 11)]
+    assert captions[8:] == [("1,501", "right"), ("3", "right"), ("4", "wrong")]
+    assert texts(browser, ".test .support")[2:4] == ["4 votes, log p -0.5", "rescored log p -1.25"]
+    assert texts(browser, ".candidates .support")[8] == "500 votes, log p -0.5"
+    assert "Other candidates (1,989 more not shown)" in texts(browser, ".task .label")
 
 
 def use_phone(browser, width=320):

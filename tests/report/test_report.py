@@ -8,7 +8,7 @@ import pytest
 from arcring import cli
 from arcring.report.curves import MAX_POINTS, Curves
 from arcring.report.runs import run_names
-from tests.report.runs import MARKUP, edit_json, gather, make_blind, write_run
+from tests.report.runs import MARKUP, edit_json, gather, make_blind, write_candidates, write_run
 from tests.tasks.samples import example, write
 
 
@@ -266,3 +266,73 @@ def test_any_file_but_an_earlier_page_of_the_same_runs_becomes_a_backup(run, tmp
     assert backups == {"report.html.1": "My notes", "report.html.2": earlier}
     assert '"changed"' in earlier and '"changed"' not in page.read_text()
     command(run, "--out", "/dev/null")
+
+
+OUTCOMES = (
+    "Of 5 test inputs: 1 solved, 2 outvoted (the right grid was a candidate but not an attempt), 1 never found, "
+    "1 without any candidate."
+)
+
+
+def test_candidates_go_with_the_submissions_in_order_or_stand_alone(run, tmp_path, command, capsys):
+    tasks, submission, candidates = write_candidates(tmp_path)
+    other = shutil.copy(candidates, tmp_path / "other.jsonl")
+    command(run, submission, "--tasks", tasks, "--candidates", candidates, other)
+    command("--tasks", tasks, "--candidates", candidates)
+    lines = [f"{name}: {OUTCOMES}" for name in ("answers.json", "other.jsonl", "candidates.jsonl")]
+    lines = [*lines[:2], str(run / "report.html"), lines[2], str(tmp_path / "report.html")]
+    assert capsys.readouterr().out.splitlines() == lines
+    runs = gather(submission, submission, tasks=tasks, candidates=[candidates])["runs"]
+    runs += gather(tasks=tasks, candidates=[candidates])["runs"]
+    scores = [each["results"][0]["scores"] for each in runs]
+    assert [(each["score"], each.get("ceiling")) for each in scores] == [(0.25, 0.625), (0.25, None), (0.25, 0.625)]
+
+
+def test_the_page_holds_the_leading_candidates_and_the_right_one(tmp_path):
+    tasks, _, candidates = write_candidates(tmp_path)
+
+    def deep():
+        [result] = gather(tasks=tasks, candidates=[candidates])["runs"][0]["results"]
+        test = next(answer["tests"][0] for answer in result["answers"] if answer["id"] == "deep")
+        ranks = [each["rank"] for each in test["candidates"]]
+        return ranks, test["more_candidates"], test["outvoted"], result["scores"].get("outcomes")
+
+    assert deep() == ([*range(1, 11), 1501], 1989, True, OUTCOMES)
+    candidates.write_bytes(b"\xef\xbb\xbf" + candidates.read_bytes().replace(b"\n", b"\r\n\r\n"))
+    assert deep() == ([*range(1, 11), 1501], 1989, True, OUTCOMES)
+    blind = {name: task | {"test": [{"input": [[3, 4]]}] * 2} for name, task in json.loads(tasks.read_text()).items()}
+    write(tasks, blind)
+    assert deep() == ([*range(1, 11)], 1990, False, None)
+
+
+def test_faulty_candidates_are_refused_with_their_line(tmp_path, command, capsys):
+    tasks, submission, candidates = write_candidates(tmp_path)
+    text = candidates.read_text()
+
+    def refusal(content, *arguments):
+        candidates.write_text(content)
+        with pytest.raises(SystemExit, match="2"):
+            command(*arguments, "--candidates", candidates)
+        error = capsys.readouterr().err
+        assert candidates.read_text() == content and str(candidates) in error
+        return error
+
+    faults = {
+        "the file is empty": "",
+        "line 5, column 45: the JSON is cut short": text[:-4],
+        "has no line for 1 test input that": text[: text.index('{"task": "skipped"')],
+        "line 1 is an object with the keys": submission.read_text(),
+        'line 3: "test" is -1': text.replace('"test": 1', '"test": -1'),
+        "line 6: solved[0] has a line already": text * 2,
+        "line 4: other[0] has no answer in": text.replace("deep", "other"),
+        "line 2: third[0]: its first candidates are not the attempts": text.replace("[[2, 1", "[[5, 1"),
+        "line 1: solved[0]: its first candidates are not": '{"task": "solved", "test": 0, "candidates": []}',
+        "line 1: solved[0].candidates[0].grid row 0, column 0 is 11": text.replace("[[1, 0", "[[11, 0"),
+        "line 1: solved[0].candidates[0].votes is a list": text.replace('"votes": 3', '"votes": []'),
+    }
+    for cause, content in faults.items():
+        assert cause in refusal(content, submission, "--tasks", tasks)
+    assert "answers none of the tasks" in refusal(text.replace('"task": "', '"task": "x'), "--tasks", tasks)
+    assert "Add --tasks" in refusal(text)
+    candidates = tmp_path / "candidates.html"
+    assert "would overwrite an input" in refusal(text, submission, "--tasks", tasks, "--out", candidates)

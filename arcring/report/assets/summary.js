@@ -128,10 +128,12 @@ function scoreDetails(scores) {
     ["Fully solved", scoreText(scores.fully_solved)],
     ["First attempt", scoreText(scores.pass_at_1)],
     ["Any candidate", scoreText(scores.ceiling)],
+    ["Lost in the vote", scores.ceiling == null ? null : scoreText(scores.ceiling - scores.score)],
   ];
   const isJoint = alone?.model != null;
   return [
     isJoint ? [facts(beside), label("The model with task networks"), facts(parts)] : facts([...beside, ...parts]),
+    scores.outcomes && html("p", { class: "outcomes" }, scores.outcomes),
     scores.by_size?.length > 0 && sizeTable(scores.by_size),
     leaked && quiet("The model was trained on test pairs of the leaked tasks, so no other score counts them."),
   ];

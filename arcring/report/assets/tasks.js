@@ -9,11 +9,11 @@ const VERDICTS = {
   unanswered: "No answer",
   unknown: "Not scored",
 };
-const FILTERS = { all: "All", ...VERDICTS, leaked: "Leaked" };
+const FILTERS = { all: "All", ...VERDICTS, outvoted: "Outvoted", leaked: "Leaked" };
 
 const rowsOf = (grid) => grid.split(" ");
 const sizeOf = (grid) => `${rowsOf(grid).length}×${rowsOf(grid)[0].length}`;
-const [DEMONSTRATION_ROOM, TEST_ROOM] = [120, 270];
+const [DEMONSTRATION_ROOM, CANDIDATE_ROOM, TEST_ROOM] = [120, 180, 270];
 
 /** The side of a cell in pixels. Grids of over 30 cells a side take more room instead of smaller cells. */
 function cellFor(grids, room) {
@@ -74,22 +74,43 @@ function demonstration(pair) {
 
 const size = (grid) => [" ", html("span", {}, sizeOf(grid))];
 const remark = (text, tone = "wrong") => [" ", html("span", { "data-tone": tone }, text)];
-const figure = (name, remarks, canvas) =>
-  html("figure", {}, html("figcaption", {}, html("b", {}, name), remarks), canvas);
+const figure = (name, remarks, ...content) =>
+  html("figure", {}, html("figcaption", {}, html("b", {}, name), remarks), content);
 
-function testRow({ attempts, wrong_cells }, [input, truth] = []) {
+function support({ votes, log_probability, rescored_log_probability, network_votes, network_log_probability }) {
+  const voted = (count, noun, mean) => counted(count, noun) + (mean == null ? "" : `, log p ${compact(mean)}`);
+  const lines = [
+    voted(votes, "vote", log_probability),
+    rescored_log_probability != null && `rescored log p ${compact(rescored_log_probability)}`,
+    network_votes > 0 && voted(network_votes, "network vote", network_log_probability),
+  ];
+  return lines.filter(Boolean).map((line) => html("div", { class: "quiet support" }, line));
+}
+
+/** An attempt or another candidate. `wrong` counts its wrong cells, if it has the size of `truth`. */
+function answerFigure(name, grid, wrong, truth, cell, candidate) {
+  if (!grid) return figure(name, remark("empty or not a grid"));
+  const verdict = wrong === 0 ? remark("right", "solved") : remark(wrong ? `${whole(wrong)} wrong` : "wrong size");
+  const canvas = drawGrid(grid, cell, wrong ? truth : grid);
+  return figure(name, [size(grid), truth && verdict], canvas, candidate && support(candidate));
+}
+
+function testRow({ attempts, wrong_cells, candidates = [] }, [input, truth] = []) {
   const shared = cellFor([input, ...(truth ? [truth] : attempts)].filter(Boolean), TEST_ROOM);
-  const draw = (grid, against) => drawGrid(grid, Math.min(shared, cellFor([grid], TEST_ROOM)), against);
-  const attempt = (grid, index) => {
-    const [name, wrong] = [`Attempt ${index + 1}`, wrong_cells[index]];
-    if (!grid) return figure(name, remark("empty or not a grid"));
-    if (!truth) return figure(name, size(grid), draw(grid));
-    if (wrong == null) return figure(name, [size(grid), remark("wrong size")], draw(grid));
-    const verdict = wrong ? remark(`${whole(wrong)} wrong`) : remark("right", "solved");
-    return figure(name, [size(grid), verdict], draw(grid, truth));
-  };
-  const given = (name, grid) => grid && figure(name, size(grid), draw(grid));
+  const cell = (grid) => Math.min(shared, cellFor([grid], TEST_ROOM));
+  const attempt = (grid, at) =>
+    answerFigure(`Attempt ${at + 1}`, grid, wrong_cells[at], truth, cell(grid), candidates[at]);
+  const given = (name, grid) => grid && figure(name, size(grid), drawGrid(grid, cell(grid)));
   return html("div", { class: "grids test" }, given("Input", input), attempts.map(attempt), given("Truth", truth));
+}
+
+function otherCandidates({ candidates = [], more_candidates: more }, [, truth] = []) {
+  const figures = candidates.slice(2).map((each) => {
+    const cell = cellFor([each.grid], CANDIDATE_ROOM);
+    return answerFigure(`Rank ${whole(each.rank)}`, each.grid, each.wrong_cells, truth, cell, each);
+  });
+  const title = "Other candidates" + (more ? ` (${whole(more)} more not shown)` : "");
+  return figures.length > 0 && [label(title), html("div", { class: "grids candidates" }, figures)];
 }
 
 function demonstrations({ train, demonstrations: total }) {
@@ -102,10 +123,13 @@ function drawTask(card, answer) {
   const test = (test, index) => [
     label(answer.tests.length > 1 ? `Test ${index + 1}` : "Test"),
     testRow(test, task?.test[index]),
+    otherCandidates(test, task?.test[index]),
   ];
   card.classList.add("drawn");
   fill(card, {}, [task && demonstrations(task), answer.tests.map(test)]);
 }
+
+const isOutvoted = (answer) => answer.tests.some((test) => test.outvoted);
 
 function taskCard(answer) {
   const [solved, tests] = [solvedTests(answer), answer.tests.length];
@@ -113,6 +137,7 @@ function taskCard(answer) {
     html("h3", {}, answer.id),
     answer.leaked && badge("leaked", FILTERS.leaked),
     badge(answer.verdict, VERDICTS[answer.verdict]),
+    isOutvoted(answer) && badge("outvoted", FILTERS.outvoted),
     solved > 0 && solved < tests && aside(`${solved} of ${tests} test inputs solved`),
   );
   return html("article", { class: "card task", "data-tone": answer.verdict }, heading);
@@ -141,7 +166,8 @@ const drawer = new IntersectionObserver(
 
 /** A leaked task is filed apart, so that the counts of verdicts agree with the score. */
 const filedUnder = (answer) => (answer.leaked ? "leaked" : answer.verdict);
-const passes = (answer, filter = view.filter) => ["all", filedUnder(answer)].includes(filter);
+const filtersOf = (answer) => ["all", filedUnder(answer), isOutvoted(answer) && "outvoted"];
+const passes = (answer, filter = view.filter) => filtersOf(answer).includes(filter);
 
 function matchesSearch({ id }) {
   const text = view.search.trim().toLowerCase();
@@ -155,7 +181,7 @@ function listResult(result) {
   for (const card of listed.cards.keys()) drawer.observe(taskParts.list.appendChild(card));
   const count = (filter) => result.answers.filter((answer) => passes(answer, filter)).length;
   // Every result has the same buttons, so that a filter can stay when another result is chosen.
-  const used = new Set(allResults.flatMap((each) => each.answers.map(filedUnder))).add("all");
+  const used = new Set(allResults.flatMap((each) => each.answers.flatMap(filtersOf))).add("all");
   const options = Object.keys(FILTERS)
     .filter((filter) => used.has(filter))
     .map((filter) => [filter, `${FILTERS[filter]} ${whole(count(filter))}`]);
@@ -224,6 +250,8 @@ function showTasks() {
   const meaning = quiet(
     "Wrong cells are crossed out. A task is filed under its worst test input. ",
     `A near miss has the right size, and one cell or at most ${percent(report.near_miss_share)} of them wrong.`,
+    allResults.some((result) => result.answers.some(isOutvoted)) &&
+      " In an outvoted task, a right grid was a candidate but not an attempt.",
     allResults.some((result) => hasTaskNetworks(result.scores)) &&
       " Where task networks vote, the attempts are the joint ones.",
   );
