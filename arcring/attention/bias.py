@@ -78,14 +78,16 @@ class BandCall:
     ) -> tuple[Tensor, ...]:
         dout, q, out = map(self._pad_queries, (dout, q, out))
         k, v, lse = self._pad_keys(k), self._pad_keys(v), self._pad_queries(lse[..., None], torch.inf)
-        weights = self._scores(q * (scale * LOG2_E), k, kept[0] * LOG2_E).sub_(lse * LOG2_E).exp2_()
+        q = q * scale  # With any other factor than in forward, TF32 would round the scores differently.
+        scores = self._scores(q, k, kept[0])
+        weights = torch.add(lse * -LOG2_E, scores, alpha=LOG2_E, out=scores).exp2_()
         dscores = (dout @ v.mT).sub_((dout * out).sum(3, keepdim=True)).mul_(weights)
         # Padded rows that are read one element shorter each move on by one, which turns a distance into a column.
         skewed = pad(dscores.sum(0) if len(dscores) > 1 else dscores[0], (0, self.height)).flatten(1)
         by_distance = skewed[:, : -self.height].unflatten(1, (self.height, -1)).sum(1)
         return (
             _unpad((dscores @ k).mul_(scale), self._rows),
-            _unpad(dscores.mT @ (q * scale), self._columns),
+            _unpad(dscores.mT @ q, self._columns),
             _unpad(weights.mT @ dout, self._columns),
             torch.zeros_like(kept[0]).index_add_(1, self._entries, by_distance),
         )

@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
@@ -18,7 +19,7 @@ from arcring.attention import Layout, kernels
 from arcring.attention.kernels import CUDA_EFFICIENT, CUDA_FLASH, PLAIN
 from arcring.attention.layout import KINDS
 from arcring.attention.plan import plan_attention
-from arcring.attention.ring import RingAttention, planned_attention
+from arcring.attention.ring import RingAttention, planned_attention, ring_backward, ring_forward
 from tests.attention.reference import random_streams, visible_pairs
 from tests.cuda.device import GpuMode, gpu
 from tests.ranks import run_ranks
@@ -88,6 +89,26 @@ def check_cases():
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_output_and_gradients_equal_dense_attention(ranks):
     run_ranks(check_cases, ranks)
+
+
+class Tf32(TorchFunctionMode):
+    """Matrix products read 10 bits of each mantissa, as on a GPU."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function in (torch.Tensor.__matmul__, torch.Tensor.matmul):
+            args = [(x.contiguous().view(torch.int32) & ~0x1FFF).view(torch.float32) for x in args]
+        return function(*args, **kwargs or {})
+
+
+def test_under_tf32_backward_finds_the_attention_weights_of_forward():
+    """T5 does not scale its scores, so they are large. Each query's weights add up to 1."""
+    layout, generator = Layout([100], 1), torch.Generator().manual_seed(0)
+    q, k = (3 * torch.randn(2, 100, 1, 64, generator=generator)).bfloat16().float()
+    plan, ones = plan_attention(layout, layout, causal=False, rank=0, bias_reach=128).to(CPU), torch.ones_like(q)
+    with Tf32():
+        out, kept = ring_forward(q, k, ones, plan, None, 1.0, bias=torch.zeros(1, 257))
+        _, _, dv = ring_backward(ones, q, k, ones, out, kept, plan, None, 1.0)
+    assert dv[:, 0, 0].sum().item() == pytest.approx(100, rel=2e-3)
 
 
 class PeakMemory(TorchDispatchMode):
