@@ -6,7 +6,8 @@
 #   PYTHON=/opt/venv/bin/python launch/gpu-check.sh --only gpu-20 kernels
 #
 # If the GPU's machine has only torch, numpy and safetensors, run `launch/gpu-check.sh --fetch` on one with a network.
-# That puts the other packages, which are pure Python, in build/gpu-check. Copy that folder along with the checkout.
+# That puts the other packages in build/gpu-check. Copy that folder along with the checkout. Transformers needs compiled
+# packages, so if the two machines differ, add pip's flags, as in `--fetch --python-version 3.12`.
 set -euo pipefail
 
 python=${PYTHON:-python}
@@ -18,9 +19,13 @@ fi
 checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 fetched=$checkout/build/gpu-check
 if [[ ${1:-} == --fetch ]]; then
-    exec "$python" -m pip install --quiet --upgrade --no-deps --no-compile --target "$fetched" \
-        --constraint "$checkout/launch/constraints.txt" \
-        arckit docstring-parser einops tqdm typeguard typing-extensions tyro
+    fetch=("$python" -m pip install --quiet --no-compile --only-binary :all: --no-warn-conflicts --target "$fetched"
+        --constraint "$checkout/launch/constraints.txt" "${@:2}")
+    rm -rf "$fetched"
+    "${fetch[@]}" einops psutil transformers tyro
+    rm -rf "${fetched:?}"/{bin,numpy*}  # The machine keeps its own numpy.
+    "${fetch[@]}" --no-deps accelerate arckit peft  # Their dependencies would bring torch.
+    exit
 fi
 if [[ -d $fetched ]]; then
     PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$fetched

@@ -244,11 +244,11 @@ def pretrained(kind: str, flags: str, machine: Machine) -> str:
     import transformers
 
     sizes = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 64}
-    # Rounding can put a value on either side of ReLU's kink, which changes gradients by more than the tolerance.
-    t5 = {"d_ff": 256, "num_decoder_layers": 2, "feed_forward_proj": "gated-gelu", "decoder_start_token_id": 0}
+    t5 = {"d_ff": 256, "num_decoder_layers": 2, "decoder_start_token_id": 0}
     own = t5 if kind == "t5" else {"intermediate_size": 256}
     config, folder = transformers.AutoConfig.for_model(kind, **sizes, **own), machine.folder / kind
     auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    transformers.logging.disable_progress_bar()
     auto.from_config(config).save_pretrained(folder)
     tokenizers.Tokenizer(tokenizers.models.BPE()).save(str(folder / "tokenizer.json"))
     return parity(f"--pretrained {folder} --steps 2 {flags}", machine)
@@ -337,8 +337,7 @@ CHECKS: dict[str, Check] = {  # The most telling first, since time may run out.
     "parity-bfloat16": (partial(parity, BFLOAT16), 60),
     "parity-empty": (partial(parity, f"{EXACT} --context-pairs 0 --batch-size 1 --ring-size 1"), 60),
     "pretrained-llama": (partial(pretrained, "llama", "--lora-rank 4 --precision bfloat16 --recompute block"), 75),
-    # Over more query-key pairs, Transformers' own float32 gradient of the position bias loses too many digits.
-    "pretrained-t5": (partial(pretrained, "t5", f"{EXACT} --layout zigzag --batch-size 4 --context-pairs 0"), 75),
+    "pretrained-t5": (partial(pretrained, "t5", f"{EXACT} --layout zigzag --batch-size 4"), 75),
     "no-offload": (without_offload, 75),
     "evaluate": (evaluate, 75),
     "attention-speed": (attention_speed, 75),

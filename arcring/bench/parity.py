@@ -1,5 +1,6 @@
 """Compare a few steps on the launched topology with the plain reference, and one launch's tensors with another's."""
 
+import copy
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -91,10 +92,10 @@ def compare_steps(setup: Setup, world: World, topology: Topology, steps: int) ->
     weights = dict(setup.parent_weights()) if setup.parent else None
     trainer = Trainer(settings, world, topology, task_rows, None if weights is None else weights.items())
     family = trainer.family
-    _turn_dropout_off(trainer.model)
+    _make_comparable(trainer.model)
     if world.is_main:
         model = family.build_reference(task_rows, weights)
-        _turn_dropout_off(model)
+        _make_comparable(model)
         optimizer = Optimizer(model, settings.optim, World(torch.device("cpu")))
     for step, micro_batches in enumerate(islice(_steps(setup), steps), 1):
         buffers = {name: buffer.to("cpu", copy=True) for name, buffer in trainer.model.named_buffers()}
@@ -104,7 +105,9 @@ def compare_steps(setup: Setup, world: World, topology: Topology, steps: int) ->
             episodes = [episode for episodes in micro_batches for episode in episodes]
             for name, buffer in model.named_buffers():  # The reference makes another number of passes.
                 buffer.data = buffers[name]
-            plain = reference_outcome(family, model, episodes)
+            # In float32, Transformers' sum over all query-key pairs loses digits of a position bias's gradient.
+            precise = copy.deepcopy(model).double() if family.tokenizer.masks.bias_reach else model
+            plain = reference_outcome(family, precise, episodes)
             logger.info("step %d: loss %.6f, and %.6f in the reference", step, ours.loss, plain.loss)
             for name, gradient in ours.gradients.items():
                 model.get_parameter(name).grad = gradient.view_as(model.get_parameter(name)).clone()
@@ -143,11 +146,16 @@ def look_ahead(family: Family, model: nn.Module, episodes: Sequence[Episode]) ->
     return largest
 
 
-def _turn_dropout_off(model: nn.Module) -> None:
-    """A user's model may have rates of its own."""
-    for module in model.modules():
+def _make_comparable(model: nn.Module) -> None:
+    """Turn off a model's own dropout, and smooth its ReLUs.
+
+    Rounding can put a value on either side of a ReLU's kink, which changes gradients by more than the tolerance.
+    """
+    for name, module in list(model.named_modules(remove_duplicate=False)):
         if isinstance(module, nn.Dropout):
             module.p = 0.0
+        elif type(module) is nn.ReLU:
+            model.set_submodule(name, nn.Softplus(beta=10))
 
 
 def _steps(setup: Setup) -> Iterator[list[list[Episode]]]:

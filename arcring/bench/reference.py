@@ -50,7 +50,8 @@ class PaddedBatch(NamedTuple):
             if self.encoder_mask.any():
                 inputs = {"input_ids": self.encoder[..., 0], "decoder_input_ids": self.decoder[..., 0]}
                 inputs["attention_mask"] = self.encoder_mask
-            return [model(**inputs, use_cache=False).logits.float()]
+            logits = model(**inputs, use_cache=False).logits
+            return [logits.to(torch.promote_types(logits.dtype, torch.float32))]
         padded = partial(masked_attention, mask=self.encoder_mask[:, None])
         decoder: Attend = partial(_causal_attention, episodes=len(self.targets))
         if not family.tokenizer.masks.causal:
