@@ -119,6 +119,8 @@ def check_modules(model: nn.Module, implementation: bool = True) -> None:
         name, config = type(module).__name__, module.config if isinstance(module, PreTrainedModel) else None
         if isinstance(module, nn.Conv1d):
             raise _refusal(f"the convolutions over tokens in {type(model).__name__}")
+        if isinstance(getattr(module, "sinks", None), Tensor):
+            raise _refusal(MEANINGS["s_aux"])
         for adapter in (vars(module).get("peft_config") or vars(module).get("_peft_config") or {}).values():
             if adapter.is_prompt_learning:
                 raise _refusal(f"PEFT's {type(adapter).__name__}, which adds virtual tokens on every rank")

@@ -191,12 +191,13 @@ class Checkpoint(ABC):
         tensors = self._read([name for name in self.shapes if name.startswith(prefix)])
         return {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
 
-    def weights(self, averaged: bool = True) -> dict[str, Tensor]:
-        """The model's tensors. With `averaged`, each is replaced by its moving average if it has one."""
+    def weight_names(self, averaged: bool) -> dict[str, str]:
+        """The stored name of each of the model's tensors. With `averaged`, that of its moving average if it has one."""
         prefixes = ("model.", "ema.") if averaged else ("model.",)
-        stored = {
-            name.removeprefix(prefix): name for prefix in prefixes for name in self.shapes if name.startswith(prefix)
-        }
+        return {name.removeprefix(each): name for each in prefixes for name in self.shapes if name.startswith(each)}
+
+    def weights(self, averaged: bool = True) -> dict[str, Tensor]:
+        stored = self.weight_names(averaged)
         tensors = self._read(stored.values())
         return {name: tensors[stored_name] for name, stored_name in stored.items()}
 

@@ -69,7 +69,9 @@ def read_checkpoint(
             return open_checkpoint(path)
         from arcring.models.pretrained.source import Source  # It needs an extra.
 
-        return TransformersFolder(Source(path).folder)
+        found = TransformersFolder((source := Source(path)).folder)
+        found.identity = source.fingerprint()  # A solve must not resume from the answers of other weights.
+        return found
 
     def read() -> tuple[Checkpoint, RunRecord, LoadedModel]:
         checkpoint = world.on_main_unless_stopped(find, stop_signal)

@@ -85,8 +85,11 @@ class Run:
         self.stop_signal = stop_signal = watcher.stop_signal
         settings, topology = self.settings, replace(topology, token_work=self.record.token_work)
         with phase("build the model"):
-            weights = None if setup.parent is None else setup.parent_weights()
+            # A grid model is built whole, with rows for this run's tasks. A pretrained one may be too large for that.
+            weights = setup.parent_weights() if setup.parent and not settings.model.pretrained else None
             self.trainer = Trainer(settings, world, topology, 1 + len(self.record.task_keys), weights)
+            if weights is None and setup.parent and setup.parent.shapes:
+                self.trainer.load_weights(setup.parent, settings.inference.use_ema)
             count = sum(parameter.numel() for parameter in self.trainer.optimizer.parameters.values())
             self._largest_norm = MOST_GROWTH * max(math.sqrt(count), self._weight_norm(world))
         if setup.resumed is not None:

@@ -160,6 +160,7 @@ def prepare(request: Request, checkpoint: Path | None, init_from: Path | None, a
     parent = None if init_from is None else open_checkpoint(init_from, verify=False)
     if stored is not None and saved is not None:
         settings = continued_settings(request, saved, stored, (*MODEL_SETTINGS, "model_args", "optimizer"))
+        saved.require_same_base(settings, stored.path)
         if anew:
             parent = parent or _first_parent(saved)
         else:
@@ -314,7 +315,6 @@ def continued_settings(request: Request, saved: RunRecord, checkpoint: Checkpoin
     settings = request.resumed(saved.settings, saved.config, saved.config_values)
     _refuse_changes(saved.settings, settings, fixed, checkpoint)
     require_plugins(saved.settings, settings)
-    saved.require_same_base(settings, checkpoint.path)
     return replace(settings, data=with_absolute_sources(settings.data))
 
 

@@ -132,22 +132,25 @@ class Trainer(Learner):
             self._tables.update(self.settings.optim, lr, factor, self.optimizer.updates)
         return norm
 
+    def load_weights(self, checkpoint: Checkpoint, averaged: bool) -> None:
+        """Read this rank's shards of the weights. Their moving average starts from them."""
+        ours, stored = self.optimizer.parameters | self._unsharded(), checkpoint.weight_names(averaged)
+        self.family.require_same_tensors(ours, {name: checkpoint.shapes[stored[name]] for name in stored})
+        checkpoint.load({stored[name]: tensor for name, tensor in ours.items()})
+        for name, average in self.optimizer.averaged.items():
+            average.copy_(ours[name].detach())
+
     def load(self, checkpoint: Checkpoint, with_gradients: bool) -> None:
         """Take the weights and the optimizer's state, and the gradients of a step that was under way."""
-        ours = self.optimizer.parameters | self._unsharded()
-        saved = {
-            name.removeprefix("model."): shape for name, shape in checkpoint.shapes.items() if name.startswith("model.")
-        }
-        self.family.require_same_tensors(ours, saved)
+        self.load_weights(checkpoint, averaged=False)
         if with_gradients:
             self.optimizer.gradients()  # This makes room for them.
         tensors = self.tensors()
         if self._tables and with_gradients:
             tensors |= {f"grad.{name}": gradient for name, gradient in self._tables.gradients.items()}
-        # An average that this launch turns on starts from the trained weights.
+        # An average that this launch turns on is not stored, and stays at the trained weights.
         new = [name for name in tensors if name.startswith("ema.") and name not in checkpoint.shapes]
-        checkpoint.load({name.replace("ema.", "model.", 1): tensors.pop(name) for name in new})
-        checkpoint.load(tensors)
+        checkpoint.load({name: tensors[name] for name in tensors if not name.startswith("model.") and name not in new})
         if self._tables and with_gradients:
             self._tables.find_gradients()
 

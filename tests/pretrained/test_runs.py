@@ -2,25 +2,25 @@
 
 import json
 import shutil
+from functools import partial
 
 import peft
 import pytest
 import torch
 import transformers
-from huggingface_hub import errors
 
 from arcring import Solver, UserError
 from arcring.checkpoint import open_checkpoint
 from arcring.cli import main
 from arcring.data.episodes import Episode
 from arcring.models.family import family_of
-from arcring.models.pretrained import source
 from arcring.models.pretrained.prompt import TextAnswer
 from arcring.tasks.sources import load_source
 from arcring.telemetry.records import read_records
+from tests.pretrained.hub import on_nodes, serving
 from tests.pretrained.models import as_text, auto_class, prompt_of, save_model, settings_of
 from tests.runs.conftest import run, tiny  # noqa: F401
-from tests.runs.jobs import launch, lines, read_json, refused, signal_in
+from tests.runs.jobs import launch, lines, read_json, refused, signal_in, wrap
 
 RECIPE = "--steps 4 --grad-accum 2 --test-epochs end --eval-freq end --views 2 --rescore-views 2 --save-freq 0"
 KINDS = {"gpt2": ["--lora-rank", 2, "--ema-decay", 0.5], "t5": ["--optimizer", "muon"]}
@@ -85,6 +85,22 @@ def test_adaptation_changes_no_later_answer(trained):
     assert solver.solve(tasks, adapt_steps=3, adapt_lr=0.1, adapt_batch_size=2) != before == solver.solve(tasks)
 
 
+@pytest.mark.parametrize("trained", ["t5"], indirect=True)
+def test_a_node_downloads_once_with_progress_and_the_others_wait_beyond_the_timeout(trained, tmp_path):
+    base, _, finished = trained
+    flags = ["--eval-only", "--out-dir", finished, "--results-dir", tmp_path, "--device", "cpu", "--timeout", 8]
+    with serving(base, seconds=10) as slow, serving(base) as fast:
+        nodes = [(slow.url, tmp_path / "slow")] * 2 + [(fast.url, tmp_path / "fast")]
+        job = launch(*flags, "--pretrained", "org/model", ranks=3, hooks=[partial(on_nodes, nodes)])
+    assert sorted(slow.sent) == sorted(fast.sent) == ["config.json", "model.safetensors", "tokenizer.json"]
+    assert "downloading org/model: 0.0 of 0.2 MB" in job.out
+    assert read_json(tmp_path / "eval/submission.json") == read_json(finished / "results/eval/submission.json")
+
+
+def forbid_whole_weights(_rank):
+    wrap("arcring.checkpoint.reading:Sharded._read", lambda *_: pytest.fail("a rank read whole tensors"))
+
+
 @pytest.mark.parametrize("trained", ["gpt2"], indirect=True)
 def test_a_lora_run_stores_only_its_adapter_and_belongs_to_its_base_wherever_that_lies(trained, tmp_path):
     base, flags, finished = trained
@@ -99,7 +115,8 @@ def test_a_lora_run_stores_only_its_adapter_and_belongs_to_its_base_wherever_tha
     with pytest.raises(UserError, match="is another model"):
         Solver(copy, pretrained=other)
     launch("--out-dir", copy, "--steps", 5, "--pretrained", moved, "--precision", "bfloat16", "--device", "cpu")
-    launch(*flags, "--init-from", finished, "--out-dir", tmp_path / "child", "--steps", 1, "--lr", 0)
+    child = ["--init-from", finished, "--out-dir", tmp_path / "child", "--steps", 1, "--lr", 0]
+    launch(*flags, *child, hooks=[forbid_whole_weights])
     assert lines(tmp_path / "child", "validation")[0]["loss"] == pytest.approx(
         lines(finished, "validation")[-1]["loss"]
     )
@@ -128,30 +145,19 @@ def test_bfloat16_keeps_the_gradient_of_the_few_embedding_rows(tmp_path):
     main(["parity", *flags.split(), "--device", "cpu", "--pretrained", str(model)])
 
 
+def test_parity_holds_for_t5_with_relu_on_long_episodes(tmp_path):
+    flags = "--config tiny --train-data arc1:train@max_side=10 --eval-data --max-side 10 --precision float32 --steps 2"
+    flags += " --batch-size 4"
+    model = save_model(tmp_path / "base", "t5", d_model=128, d_kv=32, d_ff=256, relative_attention_max_distance=128)
+    main(["parity", *flags.split(), "--device", "cpu", "--pretrained", str(model)])
+
+
 def test_mistakes_are_refused_before_the_first_step(tiny, run, tmp_path):  # noqa: F811
     flags = [*tiny, "--out-dir", run, "--pretrained", save_model(tmp_path / "base", "gpt2", n_positions=30)]
     assert "--width shapes the grid model" in refused(*flags, "--width", 8)
     assert "Set --max-side below 4" in refused(*flags)
     assert "--lora-rank needs --pretrained" in refused(*tiny, "--out-dir", run, "--lora-rank", 2)
     assert not run.exists()
-
-
-@pytest.mark.parametrize(
-    ("error", "words"),
-    [
-        (errors.GatedRepoError, "gated"),
-        (errors.RepositoryNotFoundError, "no such model"),
-        (errors.LocalEntryNotFoundError, "Check the name and the network"),
-    ],
-)
-def test_a_failed_download_names_its_cause(monkeypatch, error, words):
-    def download(_name, local_files_only=False, **_options):
-        kind = errors.LocalEntryNotFoundError if local_files_only else error
-        raise kind.__new__(kind)
-
-    monkeypatch.setattr(source.hub, "snapshot_download", download)
-    with pytest.raises(UserError, match=words):
-        source.Source("someone/something")
 
 
 def test_a_real_model_loads_by_name():

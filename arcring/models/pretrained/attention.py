@@ -70,6 +70,7 @@ def _attend(
     arcring_streams: Streams,
     scaling: float | None = None,
     position_bias: Tensor | None = None,
+    is_causal: bool | None = None,
     dropout: float = 0.0,  # The ring has none on attention weights.
     sliding_window: int | None = None,  # Not every model passes it, so the configuration decides.
     **options: Any,
@@ -81,8 +82,8 @@ def _attend(
         attend, keys = attention.cross, read
     elif hasattr(module, "compute_bias"):
         attend, queries, keys = (attend, queries, keys) if module.is_decoder else (attention.encoder, read, read)
-    elif not (options.pop("is_causal", None) or getattr(module, "is_causal", True)) or position_bias is not None:
-        raise UserError(f"the ring does not support the attention of {type(module).__name__}, which is not causal.")
+    elif not (getattr(module, "is_causal", True) if is_causal is None else is_causal) or position_bias is not None:
+        raise UserError(f"--pretrained: {type(module).__name__} is not plain causal attention. Choose another model.")
     elif not getattr(config, "layer_types", None) or config.layer_types[module.layer_idx] == "sliding_attention":
         extras["window"] = masks_of(config).window
     try:

@@ -3,8 +3,11 @@
 import hashlib
 import json
 import logging
+import os
+import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,8 +25,11 @@ from arcring.files import user_path
 logger = logging.getLogger(__name__)
 
 CONFIG, WEIGHTS, INDEX, TOKENIZER = "config.json", "model.safetensors", "model.safetensors.index.json", "tokenizer.json"
-DOWNLOADED = [CONFIG, "model*.safetensors", INDEX, "tokenizer*", "*.model", "vocab.json", "merges.txt", "arcring.json"]
+RECORD = "arcring.json"
+SMALL_FILES = [CONFIG, RECORD, INDEX, "tokenizer*", "*.model", "vocab.json", "merges.txt"]
+SECONDS_BETWEEN_REPORTS = 5.0
 T5_KINDS = ("t5", "mt5", "umt5")
+ONLY_SAFETENSORS = "Only safetensors are read, since other formats can run code. Save it with `save_pretrained`."
 QUANTISED = "the model is quantised, and only full weights can be sharded and trained. Give its bfloat16 version."
 
 
@@ -36,40 +42,46 @@ class Source:
             self._open(user_path(name))
             return
         with suppress(UserError, errors.LocalEntryNotFoundError, errors.HFValidationError):
-            self._open(Path(hub.snapshot_download(name, allow_patterns=DOWNLOADED, local_files_only=True)))
+            self._open(Path(hub.snapshot_download(name, allow_patterns=[CONFIG, RECORD], local_files_only=True)))
             return
-        self._read_config(self._download([CONFIG]))  # A model that cannot be used is refused before its weights come.
-        logger.info("downloading %s", name)
-        self._open(self._download(DOWNLOADED))
+        # The weights come last. So a copy that has them is whole, and a model that cannot be used is refused early.
+        with quiet():
+            self._read_config(folder := Path(self._download(SMALL_FILES)))
+            names = self._weight_names(folder)
+            size = sum(each.file_size for each in self._download(names, dry_run=True) if each.will_download)
+        bars = quiet() if "RANK" in os.environ else nullcontext()  # Those of several ranks would overwrite each other.
+        with bars, _reporting_growth(name, folder.parents[1] / "blobs", size):
+            self._download(names)
+        self._open(folder)
 
     def _refusal(self, cause: str) -> UserError:
         return UserError(f"--pretrained {self.name}: {cause}")
 
-    def _download(self, patterns: list[str]) -> Path:
+    def _download(self, patterns: list[str], **options: Any) -> Any:
         """The Hub's cache has a lock for each file, so one rank of a node downloads it and the others wait."""
         try:
-            return Path(hub.snapshot_download(self.name, allow_patterns=patterns))
+            return hub.snapshot_download(self.name, allow_patterns=patterns, **options)
         except errors.GatedRepoError:
             cause = "the model is gated. Accept its terms on huggingface.co, and run `hf auth login` or set HF_TOKEN."
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
             cause = "there is no such folder, and no such model on huggingface.co. If it is private, set HF_TOKEN."
-        except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled) as error:
+        except Exception as error:  # The Hub's client passes on the errors of the libraries below it.
             cause = (
                 f"there is no such folder, and the model cannot be downloaded ({error.__cause__ or error}). "
-                "Check the name and the network, or copy the model here and give its folder."
+                "Check the name, the network and the disk, or copy the model here and give its folder."
             )
         raise self._refusal(cause)
 
+    def _weight_names(self, folder: Path) -> list[str]:
+        if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
+            return [WEIGHTS]
+        return sorted(set(self._read_json(folder / INDEX).get("weight_map", {}).values()))
+
     def _open(self, folder: Path) -> None:
         self.folder, self.config = folder, self._read_config(folder)
-        names = [WEIGHTS]
-        if not (folder / WEIGHTS).exists():
-            if not (folder / INDEX).exists():
-                raise self._refusal(
-                    f"it has no {WEIGHTS}. Only safetensors are read, since other formats can run code."
-                )
-            names = sorted(set(self._read_json(folder / INDEX).get("weight_map", {}).values()))
-        self.weight_files = [folder / name for name in names]
+        if not ((folder / WEIGHTS).exists() or (folder / INDEX).exists()):
+            raise self._refusal(f"it has no {WEIGHTS}. {ONLY_SAFETENSORS}")
+        self.weight_files = [folder / name for name in self._weight_names(folder)]
         for path in self.weight_files:
             try:
                 with safe_open(path, "pt") as file:
@@ -96,6 +108,8 @@ class Source:
         values = self._read_json(folder / CONFIG)
         if values.get("quantization_config"):
             raise self._refusal(QUANTISED)
+        if other := values.get("transformers_weights"):  # Transformers would load that file, even a pickle.
+            raise self._refusal(f"{CONFIG} puts the weights in {other}, and not in {WEIGHTS}. {ONLY_SAFETENSORS}")
         if (kind := values.get("model_type", "")) not in transformers.CONFIG_MAPPING:
             raise self._refusal(
                 f"Transformers {transformers.__version__} does not know the model type {kind!r}, and arcring never "
@@ -121,6 +135,25 @@ class Source:
         paths = self.folder / CONFIG, *self.weight_files
         digests = (_digest(path, (status := path.stat()).st_size, status.st_ctime_ns) for path in paths)
         return hashlib.sha256(b"".join(digests)).hexdigest()[:32]
+
+
+@contextmanager
+def _reporting_growth(name: str, blobs: Path, size: int) -> Iterator[None]:
+    """The progress is read from the disk, since another rank may be the one that downloads."""
+    ended, start = threading.Event(), time.time()
+
+    def report() -> None:
+        while not ended.wait(SECONDS_BETWEEN_REPORTS):
+            with suppress(OSError):  # A file is renamed when it is complete.
+                done = sum(each.st_size for each in map(Path.stat, blobs.iterdir()) if each.st_mtime >= start)
+                logger.info("downloading %s: %.1f of %.1f MB", name, done / 1e6, size / 1e6)
+
+    logger.info("downloading %s: %.1f MB", name, size / 1e6)
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
 
 
 @contextmanager
