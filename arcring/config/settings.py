@@ -378,7 +378,8 @@ class SpeedSettings:
     recompute: Literal["none", "feed-forward", "block"] = "none"
     """Activation checkpointing: what the backward pass computes again to save memory."""
     reshard_after_forward: bool = True
-    """Free an FSDP unit's whole weights between its forward and its backward pass."""
+    """Free an FSDP unit's whole weights between its forward and its backward pass. Without this, the frozen weights
+    under a LoRA adapter are not sharded at all."""
     fsdp_unit_size: int = 8_000_000
     """Parameters to gather into one FSDP unit. A smaller model is one unit."""
     token_budget: int | None = None

@@ -74,10 +74,11 @@ def weight_bytes(family: Family, parameters: int, world: World) -> WeightBytes:
     trained, itemsize = parameters - frozen, compute_dtype(settings.speed.precision, world.device).itemsize
     moments = (2 if optim.optimizer == "adamw" else 1) * getattr(torch, optim.optimizer_dtype).itemsize
     shard, unit = 4 * trained / world.size, min(parameters, settings.speed.fsdp_unit_size)
-    whole = min(parameters, 3 * unit) if settings.speed.reshard_after_forward else parameters
+    reshards = settings.speed.reshard_after_forward
+    whole = min(parameters, 3 * unit) if reshards else parameters
     return WeightBytes(
         state=trained * (4 + moments + 4 * bool(optim.ema_decay)) / world.size,
-        frozen=frozen_bytes / world.size,
+        frozen=reshards * frozen_bytes / world.size,
         gradients=shard,
         gathered=itemsize * whole + (itemsize + 8) * unit + 2 * shard * (optim.optimizer != "adamw"),
         building=4 * (parameters if family.base_folder is None else unit) + shard + frozen_bytes / world.size,

@@ -24,12 +24,16 @@ def parallelize(model: nn.Module, family: Family, world: World) -> None:
     if settings.model.model_class is not None:
         _give_every_parameter_a_gradient(model, [block for unit in units for block in unit])
     assert world.group is not None
+    dtype = compute_dtype(speed.precision, world.device)
+    # Weights that never change need not be gathered for each step, if there is room to hold them whole.
+    whole = set() if speed.reshard_after_forward else set(map(model.get_parameter, family.base_weights(model)))
+    for parameter in whole:
+        torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().to(world.device, dtype), False))
     options: dict[str, Any] = {
         "mesh": DeviceMesh.from_group(world.group, world.device.type),
         # Casting the inputs would round the rotary tables.
-        "mp_policy": MixedPrecisionPolicy(
-            compute_dtype(speed.precision, world.device), reduce_dtype=torch.float32, cast_forward_inputs=False
-        ),
+        "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        "ignored_params": whole,
         "offload_policy": CPUOffloadPolicy(pin_memory=on_gpu) if settings.launch.cpu_offload else OffloadPolicy(),
     }
     for unit in units:
