@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Any, ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
 import torch
@@ -16,21 +16,22 @@ from arcring.bench.parity import TOLERANCES, tolerance_for
 from arcring.bench.workload import CommonOptions, Workload
 from arcring.config.settings import require
 from arcring.config.values import Values
-from arcring.data.augmentation import View
+from arcring.data.augmentation import COLOURS, View
 from arcring.data.batches import Attention, to_device
 from arcring.data.episodes import Episode
 from arcring.errors import ArcringError, UserError
 from arcring.inference.journal import Job
 from arcring.inference.loading import LoadedModel
 from arcring.inference.plan import Row, batches, buckets_for, expected_lengths
-from arcring.models.buckets import Buckets, StepGraphs
-from arcring.models.cache import Forward, Prompts
+from arcring.models.buckets import StepGraphs
+from arcring.models.cache import Forward, inference
+from arcring.models.decoder import SearchDecoder
 from arcring.models.family import Generated
-from arcring.models.grid.decoding import GreedyDecoder
 from arcring.models.grid.family import GridFamily
 from arcring.models.grid.layers import Positions
 from arcring.models.grid.tokenizer import SIZE_TOKENS, Column, Role, size_symbol
 from arcring.models.grid.transformer import Transformer
+from arcring.models.search import Answer, search
 
 UNCACHED, EAGER = "no cache", "no CUDA graphs"
 TIE = 1e-4  # Rounding may decide between colours whose log-probabilities are this close.
@@ -76,7 +77,7 @@ def measure(options: Options, workload: Workload) -> Iterator[Measurement]:
         rounds.append([as_row(*numbered) for numbered in enumerate(episodes)])
     buckets, forward = buckets_for(loaded, list(chain(*rounds))), partial(family.logits, model)
 
-    def batched(decoder: GreedyDecoder, rows: list[Row]) -> list[Generated]:
+    def batched(decoder: SearchDecoder, rows: list[Row]) -> list[Generated]:
         """In batches of similar length, as in an evaluation."""
         work = list(batches(rows, buckets))
         answers = chain(*decoder.generate([row.episode for row in batch] for batch in work))
@@ -84,14 +85,13 @@ def measure(options: Options, workload: Workload) -> Iterator[Measurement]:
         return [by_job[row.job] for row in rows]
 
     def one_at_a_time(rows: list[Row]) -> list[Generated]:
-        answers = []
-        for row in rows[: options.sample]:
-            baseline = EncodesOnce(model) if type(model) is Transformer else forward
-            uncached = UncachedDecoder(baseline, family.tokenizer, loaded.device, Buckets(buckets.tokens))
-            answers += next(uncached.generate([[row.episode]]))
-        return answers
+        episodes = [row.episode for row in rows[: options.sample]]
+        return [
+            _uncached(EncodesOnce(model) if type(model) is Transformer else forward, *each, loaded.device)
+            for each in zip(decoder.answers_to(episodes), episodes, strict=True)
+        ]
 
-    decoder, eager = (GreedyDecoder(forward, family.tokenizer, loaded.device, buckets) for _ in range(2))
+    decoder, eager = (cast(SearchDecoder, family.decoder(model, buckets)) for _ in range(2))
     methods: dict[str, Callable[[list[Row]], list[Generated]]] = {
         OURS: partial(batched, decoder),
         UNCACHED: one_at_a_time,
@@ -117,26 +117,19 @@ def measure(options: Options, workload: Workload) -> Iterator[Measurement]:
         yield from _compare_answers(workload, name, timings[OURS].results, timings[name].results)
 
 
-class Prefix:
-    """In the place of a `Cache`, for one episode: every step runs the model on all tokens so far."""
-
-    def __init__(self, forward: Forward, encoder: Tensor, decoder: Tensor) -> None:
-        self._forward, self._encoder, self._decoder = forward, encoder, decoder
-
-    def select(self, *_room: object) -> "Prefix":
-        return self
-
-    def step(self, tokens: Tensor, *_place: object) -> Tensor:
-        self._decoder = torch.cat([self._decoder, tokens])
-        attention = Attention(_attend, partial(_attend, causal=True), _attend)
-        return self._forward(self._encoder, self._decoder, attention)[-1][-1:]
-
-
-class UncachedDecoder(GreedyDecoder):
-    def _prefill(self, prompts: Prompts) -> tuple[Any, Tensor]:
-        encoder, decoder = (to_device(stream, self._device).int() for stream in (prompts.encoder, prompts.decoder))
-        prefix = Prefix(self._forward, encoder, decoder[:0])
-        return prefix, prefix.step(decoder)
+@inference()
+def _uncached(forward: Forward, answer: Answer, episode: Episode, device: torch.device) -> Generated:
+    """Every step runs the model on all tokens so far."""
+    work, encoder = search(answer, episode, None, guesses_ahead=False), to_device(answer.encoder, device).int()
+    try:
+        tokens, _ = next(work)
+        while True:
+            decoder = to_device(np.concatenate([answer.decoder, answer.stream(tokens, 0)]), device).int()
+            logits = forward(encoder, decoder, Attention(_attend, partial(_attend, causal=True), _attend))[-1][-1:]
+            scores = torch.cat([part.log_softmax(1) for part in logits.tensor_split([COLOURS], 1)], 1)
+            tokens, _ = work.send(scores.cpu().numpy())
+    except StopIteration as stop:
+        return stop.value
 
 
 class EncodesOnce:

@@ -58,7 +58,7 @@ def restore_signals() -> None:
 def new_setup(request: Request, world: World) -> Setup:
     """Collective. The data and settings of a new run, whatever the run folder holds."""
     parent = world.on_main(lambda: find_parent(request, resuming=False))
-    return world.on_all(lambda: prepare(request, None, parent))
+    return world.on_all_unless_stopped(lambda: prepare(request, None, parent), None)
 
 
 @dataclass(frozen=True)

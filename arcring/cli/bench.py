@@ -18,10 +18,10 @@ from types import ModuleType
 import torch
 import tyro
 
-from arcring.bench import attention, checkpoint, data, generate, memory, step
+from arcring.bench import attention, checkpoint, data, generate, memory, search, step
 from arcring.bench.measurement import Measurement
 from arcring.bench.workload import CommonOptions, Workload, refuse_flags_of_runs, restore_signals
-from arcring.config.request import Request
+from arcring.config.request import Request, parse_flags
 from arcring.errors import UserError
 from arcring.runtime.device import choose_device
 from arcring.runtime.program import is_main_process, run_program
@@ -34,6 +34,7 @@ BENCHMARKS = {
     "attention": attention,
     "step": step,
     "generate": generate,
+    "search": search,
     "memory": memory,
     "checkpoint": checkpoint,
     "data": data,
@@ -53,6 +54,9 @@ def _run(argv: Sequence[str], _stop_signal: StopSignal) -> None:
         return
     if name not in BENCHMARKS:
         raise UserError(f"there is no benchmark {name!r}. Choose from {', '.join(BENCHMARKS)}.")
+    if name == "search":
+        _measure_search(arguments)
+        return
     options, request = _parse(name, arguments)
     if "WORLD_SIZE" in os.environ:
         if options.ranks not in (None, int(os.environ["WORLD_SIZE"])):
@@ -118,9 +122,24 @@ def _measure(name: str, benchmark: ModuleType, options: CommonOptions, request: 
     about = workload.describe() | {"repeats": options.repeats}
     if benchmark is data:
         about["tokens_per_s"] = round(results[0].value)
-    if options.json:
+    _print(name, about, results, options.json)
+
+
+def _measure_search(arguments: Sequence[str]) -> None:
+    """It takes the flags of `arcring solve`, and not those of `arcring train`."""
+    options = parse_flags(search.Options, "bench search", arguments, quiet=not is_main_process())
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise UserError("each rank searches alone, so this benchmark runs on one. Start it without torchrun.")
+    configure_logging(not options.json)
+    with join_world(options.device, threads=options.threads) as world:
+        about, results = search.measure(options, options.changes(arguments), world)
+    _print("search", about, results, options.json)
+
+
+def _print(name: str, about: dict[str, object], results: Sequence[Measurement], as_json: bool) -> None:
+    if as_json:
         print(json.dumps({"format": FORMAT, "benchmark": name, **about, "figures": [f._asdict() for f in results]}))
     else:
-        print(", ".join(f"{key.replace('_', ' ')} {value}" for key, value in about.items()))
+        print(", ".join(f"{key.replace('_', ' ')} {each}" for key, each in about.items() if not isinstance(each, dict)))
         width = max(len(figure.name) for figure in results)
         print("\n".join(figure.describe(width) for figure in results))

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from arcring.errors import UserError
 
 MAX_CONTEXT_PAIRS = 10
+LEAST_THRESHOLD = 1e-4
 LIMITS = {
     **dict.fromkeys(["encoder_layers", "decoder_layers"], 4096),
     **dict.fromkeys(["width", "heads", "head_dim", "feed_forward_width"], 2**24),
@@ -305,6 +306,8 @@ class InferenceSettings:
 
     views: int = 8
     """Augmented views under which each test input is answered: at most 100,000. The answers vote."""
+    search_threshold: float | None = None
+    """Under each view, every grid with a probability over this gets a vote too. It is from 0.0001 to 1."""
     rescore_views: int = 0
     """Views under which the leading answers' likelihood is then averaged: at most 100,000. 0 goes by votes alone."""
     rescore_candidates: int = 4
@@ -322,6 +325,11 @@ class InferenceSettings:
         require(self, "views generate_tokens", 1)
         require(self, "rescore_views task_networks model_vote_weight", 0)
         require(self, "rescore_candidates", 2)
+        if self.search_threshold is not None and not LEAST_THRESHOLD <= self.search_threshold <= 1:
+            raise UserError(
+                f"--search-threshold is {self.search_threshold}, but must be from {LEAST_THRESHOLD} to 1, since a "
+                "search with the threshold P can take 1/P branches. `none` turns the search off."
+            )
 
 
 @dataclass(frozen=True)

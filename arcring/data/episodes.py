@@ -30,6 +30,8 @@ class Episode(NamedTuple):
     """Where its task came from, in a run that has several sources."""
     dropped: int = 0
     """Context pairs that were left out, since the model has no room for them."""
+    hints: Sequence[Grid] = ()
+    """Answers that another view has found. They only speed up decoding."""
 
     def viewed(self) -> "Episode":
         """The same episode with the view applied to its grids."""

@@ -3,6 +3,7 @@
 It lasts a number of steps, or under `--adapt-steps auto` a share of the time.
 """
 
+import gc
 import itertools
 import logging
 import math
@@ -15,16 +16,18 @@ from statistics import median
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from arcring.config.settings import Settings
 from arcring.data.batches import CancelCheck, MicroBatch, micro_batch
 from arcring.data.episodes import NULL_TASK_ROW, fits
 from arcring.data.loader import prefetch
 from arcring.data.sampler import Sampler
-from arcring.errors import ArcringError, UserError
+from arcring.errors import UserError
 from arcring.inference.loading import LoadedModel
 from arcring.inference.options import AdaptationSettings
-from arcring.inference.plan import expected_cells
+from arcring.inference.plan import batch_bytes, expected_cells
+from arcring.models.adapter import with_adapter
 from arcring.optim.optimizer import Optimizer
 from arcring.optim.schedule import learning_rate
 from arcring.optim.step import Learner
@@ -37,6 +40,7 @@ from arcring.tasks.values import some
 logger = logging.getLogger(__name__)
 
 SHARE_OF_RUN_LR = 1 / 3
+PRETRAINED_RANK, ADAPTER_LR = 16, 1e-3
 TASK_TABLE_SPEED_UP = 10
 """A new task's embedding starts as the one for unknown tasks, and has only a few steps to move away from it."""
 EPISODES_PER_MICRO_BATCH = 128
@@ -131,24 +135,37 @@ def can_adapt_to(task: Task, max_side: int) -> bool:
     return any(fits(pair, max_side) for pair in task.demos)
 
 
+def batch_size(loaded: LoadedModel, settings: AdaptationSettings) -> int:
+    return settings.adapt_batch_size or (16 if loaded.settings.model.pretrained is None else 1)
+
+
+def lora_rank(loaded: LoadedModel, settings: AdaptationSettings) -> int:
+    default = 0 if loaded.settings.model.pretrained is None else PRETRAINED_RANK
+    return default if settings.adapt_lora_rank is None else settings.adapt_lora_rank
+
+
 def adapt(
     loaded: LoadedModel, tasks: TaskSet, settings: AdaptationSettings, length: Length, check_cancel: CancelCheck
 ) -> LoadedModel:
-    """A copy of `loaded` whose `model` has learnt `tasks`. With a length in steps it depends on the arguments alone."""
-    adapted, device = _with_own_rows(loaded, tasks), loaded.device
-    if any(can_adapt_to(task, loaded.settings.model.max_side) for task in tasks):
-        seed = derive_seed("adaptation", loaded.settings.training.seed, *tasks.keys)
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
-            (torch.cuda.manual_seed if device.type == "cuda" else torch.default_generator.manual_seed)(seed)
-            try:
-                _train(adapted, tasks, settings, length, seed, check_cancel)
-            except torch.OutOfMemoryError:
-                raise ArcringError("adaptation ran out of memory. Lower --adapt-batch-size.") from None
-            except _Diverged as error:
-                if settings.adapt_lr is not None or settings.adapt_embedding_lr_scale is not None:
-                    raise
-                logger.warning("%s The unadapted model answers instead.", error)  # The rates are the defaults.
-                return loaded
+    """A copy of `loaded` whose `model` has learnt `tasks`. With a length in steps it depends on the arguments alone.
+
+    If nothing was learnt, it is `loaded` itself.
+    """
+    if not any(can_adapt_to(task, loaded.settings.model.max_side) for task in tasks):
+        return loaded
+    if loaded.settings.model.pretrained is not None:
+        gc.collect()  # The last group's copy is held by cycles.
+    seed, device = derive_seed("adaptation", loaded.settings.training.seed, *tasks.keys), loaded.device
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+        (torch.cuda.manual_seed if device.type == "cuda" else torch.default_generator.manual_seed)(seed)
+        adapted, master = _trainable_copy(loaded, tasks, lora_rank(loaded, settings), seed)
+        try:
+            _train(adapted, master, tasks, settings, length, seed, check_cancel)
+        except _Diverged as error:
+            if settings.adapt_lr is not None or settings.adapt_embedding_lr_scale is not None:
+                raise
+            logger.warning("%s The unadapted model answers instead.", error)  # The rates are the defaults.
+            return loaded
     return adapted
 
 
@@ -158,32 +175,47 @@ def embedding_lr_scale(run: Settings, settings: AdaptationSettings) -> float:
     return run.optim.embedding_lr_scale * (TASK_TABLE_SPEED_UP if run.model.task_embedding else 1)
 
 
-def _with_own_rows(loaded: LoadedModel, tasks: TaskSet) -> LoadedModel:
-    """Shrink the task embedding to these tasks. Each starts from its trained row, or the row for unknown tasks."""
-    if not loaded.settings.model.task_embedding:
-        return replace(loaded, weights={name: weight.clone() for name, weight in loaded.weights.items()})
-    keys = list(dict.fromkeys(tasks.keys))
-    rows = [NULL_TASK_ROW, *(loaded.task_rows.get(key, NULL_TASK_ROW) for key in keys)]
-    weights = loaded.family.with_task_rows(loaded.weights, rows)
-    return replace(loaded, weights=weights, task_rows={key: row for row, key in enumerate(keys, 1)})
+def _trainable_copy(loaded: LoadedModel, tasks: TaskSet, rank: int, seed: int) -> tuple[LoadedModel, nn.Module]:
+    """Also the model whose weights the optimizer updates. They are float32, since small updates vanish in 16 bits."""
+    if loaded.settings.model.task_embedding:
+        # The task embedding shrinks to these tasks. Each starts from its trained row, or the row for unknown tasks.
+        keys = list(dict.fromkeys(tasks.keys))
+        rows = [NULL_TASK_ROW, *(loaded.task_rows.get(key, NULL_TASK_ROW) for key in keys)]
+        weights = loaded.family.with_task_rows(loaded.weights, rows)
+        loaded = replace(loaded, weights=weights, task_rows={key: row for row, key in enumerate(keys, 1)})
+
+    def build(dtype: torch.dtype) -> nn.Module:
+        if rank:
+            return with_adapter(loaded.model, rank, dtype, seed)
+        model = replace(loaded, weights={name: each.clone() for name, each in loaded.weights.items()}).build(dtype)
+        for parameter in map(model.get_parameter, loaded.family.base_weights(model)):
+            parameter.requires_grad_().data = parameter.data.to(dtype)
+        return model
+
+    adapted = replace(loaded)
+    vars(adapted).update(family=loaded.family, model=build(loaded.dtype))
+    return adapted, adapted.model if loaded.dtype == torch.float32 else build(torch.float32)
 
 
 def _train(
     loaded: LoadedModel,
+    master: nn.Module,
     tasks: TaskSet,
     settings: AdaptationSettings,
     length: Length,
     seed: int,
     check_cancel: CancelCheck,
 ) -> None:
-    model, run, device, size = loaded.model.train(), loaded.settings, loaded.device, settings.adapt_batch_size
+    model, run, device, size = loaded.model.train(), loaded.settings, loaded.device, batch_size(loaded, settings)
     corpus = Corpus([(TaskSet.from_tasks(replace(task, tests=[]) for task in tasks), 1.0)], run.model.max_side)
     sampler = Sampler(
         corpus, run.model, replace(run.episodes, null_task_rate=0.0), seed, loaded.task_rows, loaded.family.tokenizer
     )
+    has_adapter = bool(lora_rank(loaded, settings))
     optim = replace(
         run.optim,
-        lr=settings.adapt_lr or SHARE_OF_RUN_LR * run.optim.lr,
+        optimizer="adamw" if has_adapter else run.optim.optimizer,
+        lr=settings.adapt_lr or (ADAPTER_LR if has_adapter else SHARE_OF_RUN_LR * run.optim.lr),
         embedding_lr_scale=embedding_lr_scale(run, settings),
         lr_schedule="wsd",
         warmup_steps=length.total // 10,
@@ -191,13 +223,16 @@ def _train(
         final_lr_ratio=0.1,
         ema_decay=0.0,
     )
-    # Small updates vanish in 16 bits, so the optimizer has weights of its own in float32.
-    master = model if loaded.dtype == torch.float32 else loaded.build(torch.float32)
     copies = [] if master is model else list(zip(model.parameters(), master.parameters(), strict=True))
     copies = [(rounded, weight) for rounded, weight in copies if weight.requires_grad]
     learner = Learner(loaded.family, model, World(device))
     learner.optimizer = Optimizer(master, optim, learner.world, run.speed.precision)
     starts, budget = range(0, size, EPISODES_PER_MICRO_BATCH), CPU_PASS_TOKENS if device.type == "cpu" else None
+    if run.model.pretrained is not None:
+        # A pass may take as much memory as a batch of generation. If an episode needs more, blocks are recomputed.
+        budget = max(1, int(batch_bytes(device) / (max(loaded.family.activations().saved) * loaded.dtype.itemsize)))
+        if run.speed.recompute != "block" and sampler.mean_tokens(loaded.family.tokenizer, 16) > budget:
+            loaded.family.recompute(model, "block")
 
     def prepare(number: int) -> MicroBatch:
         step, part = divmod(number, len(starts))

@@ -4,7 +4,7 @@ import json
 import logging
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -67,7 +67,7 @@ def _solve(options: Options, changes: Values, world: World, stop_signal: StopSig
         return
     writer = Writer(options, tasks, runner.work)
     complete = _run_with_drafts(runner, writer, world, stop_signal)
-    world.on_main(lambda: _finish(runner, writer, tasks, complete, bool(options.adaptation.adapt_steps)))
+    world.on_main(lambda: _finish(runner, writer, tasks, complete))
 
 
 def _load_tasks(options: Options, checks_outputs: bool) -> TaskSet:
@@ -80,8 +80,7 @@ def _load_tasks(options: Options, checks_outputs: bool) -> TaskSet:
 
 
 def _start(options: Options, changes: Values, tasks: TaskSet, world: World, stop_signal: StopSignal) -> Runner:
-    paths: Sequence[Path | str] = [user_path(path) for path in options.checkpoint] or [changes["pretrained"]]
-    steps = options.adaptation.adapt_steps
+    paths, steps = options.models(changes), options.adaptation.adapt_steps
     checkpoints, members = zip(*read_ensemble(paths, world, changes, bool(steps), stop_signal), strict=True)
     logger.info(
         "Solving %s with %s: %s, %s, on %s (%s).",
@@ -120,7 +119,7 @@ def _run_with_drafts(runner: Runner, writer: "Writer", world: World, stop_signal
     return True
 
 
-def _finish(runner: Runner, writer: "Writer", tasks: TaskSet, complete: bool, adapts: bool) -> None:
+def _finish(runner: Runner, writer: "Writer", tasks: TaskSet, complete: bool) -> None:
     answers, tests = runner.answers(), int(tasks.test_counts.sum())
     if not answers.answered:
         writer.finish_without_answers()
@@ -131,11 +130,7 @@ def _finish(runner: Runner, writer: "Writer", tasks: TaskSet, complete: bool, ad
     answered = f"{answers.answered:,} of {count(tests, 'test input')}"
     rest = "" if answers.answered == tests else ". The rest have placeholders, and count as unsolved"
     logger.info("Wrote %s with answers for %s%s.", writer.path, answered, rest)
-    if adapts:
-        steps = runner.adapted_steps()
-        span = " to ".join(f"{each:,}" for each in sorted({min(steps), max(steps)})) if steps else ""
-        adapted = f"{len(steps):,} of {count(len(tasks), 'task')}"
-        logger.info("Adapted %s%s.", adapted, span and f", with {span} steps each")
+    logger.info("%s", runner.summary())
     log_scores(score_answers(answers, tasks, leaked_tasks(runner.members, tasks)))
 
 

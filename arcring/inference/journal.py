@@ -15,8 +15,11 @@ from arcring.errors import UserError
 FORMAT = 2
 SUFFIX = ".journal"
 
-Kind = Literal["answer", "rescore", "draft", "networks", "adaptation"]
-"""A draft is the unadapted model's answer, which stands in until the adapted model has one."""
+Kind = Literal["answer", "rescore", "draft", "networks", "adaptation", "memory"]
+"""A draft is the unadapted model's answer, which stands in until the adapted model has one.
+
+"memory" is no work. It records that a task ran out of memory, and got a cheaper answer.
+"""
 
 
 class Job(NamedTuple):

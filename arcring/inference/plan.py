@@ -3,9 +3,8 @@
 Nothing here runs a model or knows of ranks. The batches depend on the device's kind and size, never on the ranks.
 """
 
-import bisect
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from itertools import islice, pairwise
@@ -21,13 +20,15 @@ from arcring.inference.loading import LoadedModel
 from arcring.inference.voting import Candidate, Vote, as_grid, count_votes, ranked_candidates
 from arcring.inference.work_queue import WorkItem
 from arcring.models.buckets import Buckets
+from arcring.models.search import MOST_GUESSES
 from arcring.tasks.task import Grid, Task, TaskSet
 
 Candidates = dict[str, list[list[Candidate]]]
 """For each task and test input, the distinct grids, best first."""
 
-ROUNDS = (1, 8)
-"""Every test input reaches each of these counts of views before any gets more, so a stop leaves the work even."""
+EARLY_VIEWS = 8
+"""Every test input gets one view and then this many before any gets more, so a stop leaves the work even."""
+HINTS = 3
 EPISODES_PER_PART = 65_536
 """Episodes are planned in parts of about this size, each just before it runs, however many views there are."""
 CPU_BATCH_BYTES = 256 << 20
@@ -107,9 +108,16 @@ class Plan:
                 self._series[job._replace(kind=kind, upright=upright)] = Series(count, enumerate(draws), cells)
 
     def stages(self, results: Results) -> Iterator[Stage]:
-        """The caller must add each stage's results to `results` before it asks for the next stage."""
-        for views in self._parts(self._kind):
-            yield partial(self._generation, views)
+        """The caller must add each stage's results to `results` before it asks for the next stage.
+
+        The first view is a stage of its own, since its answers are the best guess at those of the others.
+        """
+        if not (parts := self._parts(self._kind)):
+            return
+        yield partial(self._generation, {}, 1)
+        first = self._votes({job: result for job, result in results.items() if job.view == 0})
+        hints = {copy: list(map(as_grid, count_votes(votes)))[:HINTS] for copy, votes in first.items()}
+        yield from (partial(self._generation, hints, views) for views in (parts[0] - 1, *parts[1:]) if views)
         if parts := self._parts("rescore"):
             most = max(loaded.settings.inference.rescore_candidates for loaded in self._members)
             leaders = {copy: list(count_votes(votes))[:most] for copy, votes in self._votes(results).items()}
@@ -118,8 +126,8 @@ class Plan:
     def _parts(self, kind: Kind) -> list[int]:
         """For each part, its number of views per series. If there are several, the first is small, to answer early."""
         most = max((series.views for job, series in self._series.items() if job.kind == kind), default=0)
-        size = max(ROUNDS[-1], EPISODES_PER_PART // max(1, len(self.questions)))
-        starts = [0] * bool(most) if most <= size else [0, *range(ROUNDS[-1], most, size)]
+        size = max(EARLY_VIEWS, EPISODES_PER_PART // max(1, len(self.questions)))
+        starts = [0] * bool(most) if most <= size else [0, *range(EARLY_VIEWS, most, size)]
         return [stop - start for start, stop in pairwise([*starts, most])]
 
     def _draw(self, kind: Kind, views: int, check_cancel: CancelCheck) -> Iterator[tuple[Job, Episode | None, int]]:
@@ -142,7 +150,9 @@ class Plan:
         self.shortened += 1
         return None
 
-    def _generation(self, views: int, check_cancel: CancelCheck) -> list[WorkItem[JobBatch]]:
+    def _generation(
+        self, hints: dict[Job, list[Grid]], views: int, check_cancel: CancelCheck
+    ) -> list[WorkItem[JobBatch]]:
         rows: list[list[Row]] = [[] for _ in self._members]
         repeats = []
         items: list[WorkItem[JobBatch]] = []
@@ -151,11 +161,14 @@ class Plan:
                 repeats.append(job)
             else:
                 tokenizer = self._members[job.member].family.tokenizer
+                if episode.view.transform is None:  # The user's transform may not take every grid.
+                    limit = self._members[job.member].settings.model.max_side
+                    episode = episode._replace(hints=[g for g in hints.get(_copy_of(job), []) if max(g.shape) <= limit])
                 rows[job.member].append(Row(job, episode, *expected_lengths(tokenizer, episode, cells)))
         buckets = [buckets_for(loaded, own) for loaded, own in zip(self._members, rows, strict=True)]
-        for round_ in range(len(ROUNDS) + 1):
+        for is_early in (True, False):
             for member, own in enumerate(rows):
-                due = [row for row in own if bisect.bisect(ROUNDS, row.job.view) == round_]
+                due = [row for row in own if (row.job.view < EARLY_VIEWS) == is_early]
                 items += self._work_items(member, due, buckets[member])
         return _settled(repeats) + items
 
@@ -175,7 +188,8 @@ class Plan:
                 read, written = zip(
                     *(expected_lengths(loaded.family.tokenizer, episode, len(grid)) for grid in grids), strict=True
                 )
-                rows[job.member].append(Row(job, episode, read[0], sum(written), grids))
+                in_turn = loaded.family.tokenizer.masks.causal  # Then the grids take turns in one row of a cache.
+                rows[job.member].append(Row(job, episode, read[0], (max if in_turn else sum)(written), grids))
             else:
                 settled.append(job)
         for member, own in enumerate(rows):
@@ -189,7 +203,15 @@ class Plan:
             yield WorkItem(jobs, cost, JobBatch(loaded, buckets, jobs, batch))
 
     def _votes(self, results: Results) -> dict[Job, list[Vote]]:
-        return {copy: [Vote(*each) for each in found] for copy, found in _by_copy(results, self._kind).items()}
+        return {
+            copy: [Vote(*each) for votes in found for each in votes]
+            for copy, found in _by_copy(results, self._kind).items()
+        }
+
+    def unfinished(self, results: Results, kind: Kind) -> set[str]:
+        """The tasks that lack a view of this kind."""
+        done = Counter(job._replace(view=0) for job in results if job.kind == kind)
+        return {job.task for job, series in self._series.items() if job.kind == kind and done[job] < series.views}
 
     def candidates(self, results: Results) -> Candidates:
         votes, scores = self._votes(results), _by_copy(results, "rescore") if self._kind == "answer" else {}
@@ -259,7 +281,7 @@ def batch_tokens(loaded: LoadedModel) -> int:
 
 
 def uses_graphs(loaded: LoadedModel) -> bool:
-    return loaded.device.type == "cuda" and loaded.family.uses_graphs
+    return loaded.device.type == "cuda" and loaded.family.tokenizer.masks.causal
 
 
 def buckets_for(loaded: LoadedModel, rows: Sequence[Row]) -> Buckets:
@@ -267,7 +289,9 @@ def buckets_for(loaded: LoadedModel, rows: Sequence[Row]) -> Buckets:
         return Buckets(batch_tokens(loaded))
     largest = np.empty((loaded.settings.model.max_side,) * 2, np.uint8)
     longest = max(loaded.family.tokenizer.lengths(row.episode.resized()._replace(answer=largest))[1] for row in rows)
-    return Buckets.for_lengths(batch_tokens(loaded), [(row.encoder, row.decoder) for row in rows], longest)
+    return Buckets.for_lengths(
+        batch_tokens(loaded), [(row.encoder, row.decoder) for row in rows], longest + MOST_GUESSES + 2
+    )
 
 
 def batches(rows: Sequence[Row], buckets: Buckets) -> Iterator[list[Row]]:

@@ -1,28 +1,38 @@
 """Answer a set of tasks on all ranks. Evaluation, --eval-only, `arcring solve` and `Solver` all do it here."""
 
+import gc
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from arcring.config.settings import MAX_CONTEXT_PAIRS
 from arcring.data.batches import CancelCheck
-from arcring.errors import ArcringError
-from arcring.inference.adaptation import Cost, Length, Seconds, Steps, TimeBudget, adapt, can_adapt_to, estimate_cost
+from arcring.inference.adaptation import (
+    Cost,
+    Length,
+    Seconds,
+    Steps,
+    TimeBudget,
+    adapt,
+    batch_size,
+    can_adapt_to,
+    estimate_cost,
+)
+from arcring.inference.compute import Computer
 from arcring.inference.journal import Job, Journal, Results, digest
 from arcring.inference.loading import LoadedModel
 from arcring.inference.options import AdaptationSettings
-from arcring.inference.plan import Candidates, JobBatch, Plan
-from arcring.inference.voting import NetworkVote, Vote, as_grid, as_text, with_network_votes
+from arcring.inference.plan import Candidates, Plan
+from arcring.inference.voting import NetworkVote, as_text, with_network_votes
 from arcring.inference.work_queue import WorkItem, WorkQueue
-from arcring.models.family import Generated
+from arcring.runtime.failures import is_out_of_memory
 from arcring.runtime.stopping import StopSignal
 from arcring.runtime.world import World
 from arcring.task_networks import answer_tasks
@@ -101,8 +111,7 @@ class Runner:
         self.total = self._plan.total + self._drafts.total
         """The number of jobs."""
         self.total += len(tasks) * bool(self._networks) + len(self._answerable) * self._adapts
-        self.captures = 0
-        """The number of CUDA graphs that this rank has captured."""
+        self._computer = Computer()
         self._warn()
         for loaded in reversed(members):  # Reversed, so that the first member's device settings win.
             loaded.family.prepare_device(loaded.device)
@@ -114,18 +123,34 @@ class Runner:
 
     @property
     def done(self) -> int:
-        return len(self._queue.results)
+        return sum(job.kind != "memory" for job in self._queue.results)
+
+    @property
+    def captures(self) -> int:
+        """The number of CUDA graphs that this rank has captured."""
+        return self._computer.captures
 
     def run(self, report: Report = lambda done: None, name: str = "solve", unit: str = "episode") -> None:
         """Collective. Raises `Stopped` on all ranks if one is told to stop. `report` gets the progress of all ranks.
 
-        The model, the task networks and adaptation go at very different paces, so each shows its own progress.
+        Tasks that ran out of memory are named at the end.
         """
+        try:
+            self._run(report, name, unit)
+        finally:
+            if short := sorted(job.task for job in self._queue.results if job.kind == "memory"):
+                logger.warning(
+                    "%s ran out of memory, and so went without adaptation, demonstrations or views: %s.",
+                    *(count(len(short), "task"), ", ".join(short)),
+                )
+
+    def _run(self, report: Report, name: str, unit: str) -> None:
+        """The model, the task networks and adaptation go at very different paces, so each shows its own progress."""
         queue, plan = self._queue, self._drafts if self._adapts else self._plan
         if before := plan.total:
             with self._progress(name, unit, 0, plan.total, report) as show:
                 for stage in plan.stages(queue.results):
-                    queue.run(queue.plan(stage), self._compute, show)
+                    queue.run(queue.plan(stage), self._computer.compute, show)
             if plan.shortened:
                 logger.warning(
                     "%s too long for the model, and left out demonstrations.", count(plan.shortened, "view") + " were"
@@ -167,10 +192,27 @@ class Runner:
             alone[task] = [with_network_votes([], test, weight) for test in votes]
         return Answers(together, {"model": candidates, "task_networks": alone})
 
-    def adapted_steps(self) -> list[int]:
-        """The number of adaptation steps of each task that has finished adapting."""
-        jobs = (Job("adaptation", task.id) for task in self._tasks if can_adapt_to(task, self._max_side))
-        return [self._queue.results[job] for job in jobs if job in self._queue.results]
+    def summary(self) -> str:
+        """How many tasks got each step."""
+        results, inference = self._queue.results, [loaded.settings.inference for loaded in self.members]
+
+        def share(done: int) -> str:
+            return f"{done:,} of {count(len(self._tasks), 'task')}"
+
+        answered, rescored = (
+            share(len(self._answerable - self._plan.unfinished(results, kind))) for kind in ("answer", "rescore")
+        )
+        verb = "Answered" if all(each.search_threshold is None for each in inference) else "Searched"
+        parts = [f"{verb} {answered} under {count(sum(each.views for each in inference), 'view')}."]
+        if self._adapts:
+            steps = [each for job, each in results.items() if job.kind == "adaptation" and each]
+            span = " to ".join(f"{each:,}" for each in sorted({min(steps), max(steps)})) if steps else ""
+            parts.insert(0, f"Adapted {share(len(steps))}{span and f', with {span} steps each'}.")
+        if any(each.rescore_views for each in inference):
+            parts.append(f"Rescored {rescored}.")
+        if self._networks:
+            parts.append(f"Trained networks for {share(sum(job.kind == 'networks' for job in results))}.")
+        return " ".join(parts)
 
     def forget(self, also_other_weights: bool = False) -> None:
         """Remove the journal, once the answers are safely written. One rank calls this."""
@@ -183,26 +225,6 @@ class Runner:
         loss = settings.training.loss if self._adapts else None
         model = [str(loaded.dtype), settings.model.model_args, settings.model.prompt_format]
         return [*model, loaded.family.base_fingerprint(), asdict(settings.episodes), asdict(inference), loss]
-
-    def _compute(self, batches: Sequence[JobBatch], check_cancel: CancelCheck) -> Iterator[Results]:
-        """Each batch's results. A model gets all its consecutive batches at once, so that it can work ahead."""
-        for _, same in groupby(batches, lambda batch: id(batch.loaded)):
-            loaded, buckets, jobs, _ = (work := list(same))[0]
-            try:
-                if loaded is None:
-                    yield from (dict.fromkeys(batch.jobs) for batch in work)
-                elif jobs[0].kind == "rescore":
-                    yield from _rescore(loaded, work, check_cancel)
-                else:
-                    decoder, max_side = loaded.family.decoder(loaded.model, buckets), loaded.settings.model.max_side
-                    episodes, captured = ([row.episode for row in batch.rows] for batch in work), self.captures
-                    for batch, answers in zip(work, decoder.generate(episodes, check_cancel), strict=True):
-                        self.captures = captured + decoder.captures
-                        yield {job: _as_vote(each, max_side) for job, each in zip(batch.jobs, answers, strict=True)}
-            except torch.OutOfMemoryError:
-                raise ArcringError(
-                    f"generation ran out of memory. Set --generate-tokens below {buckets.tokens}."
-                ) from None
 
     def _network_work(self, check_cancel: CancelCheck) -> list[WorkItem[Task]]:
         items = []
@@ -226,7 +248,9 @@ class Runner:
         for start in range(0, len(answerable), size):
             check_cancel()
             tasks = self._tasks.select(answerable[start : start + size])
-            cost = estimate_cost(tasks, self._adaptation.adapt_batch_size, context_pairs, self._max_side)
+            cost = estimate_cost(
+                tasks, max(batch_size(each, self._adaptation) for each in self.members), context_pairs, self._max_side
+            )
             work.append(WorkItem([Job("adaptation", task) for task in tasks.ids], cost.training, Group(tasks, cost)))
         # If time runs out, doing the cheapest groups first finishes the most groups.
         return sorted(work, key=lambda item: item.cost) if self._adaptation.adapt_steps == "auto" else work
@@ -242,7 +266,7 @@ class Runner:
     def _share_the_time(self, groups: Sequence[Group], check_cancel: CancelCheck) -> Iterator[Results]:
         stop, budget, start = self._stop_signal, TimeBudget([group.cost for group in groups]), time.monotonic()
         assert stop is not None and stop.time_limit is not None
-        self._answer_alone(self.members, groups[0].tasks, check_cancel)  # Only to time it.
+        self._computer.answer(self.members, groups[0].tasks, check_cancel)  # Only to time it.
         budget.note_answering(0, time.monotonic() - start)
         for number, (tasks, _) in enumerate(groups):
             seconds = budget.training_seconds(number, stop.time_limit - stop.reserve - stop.elapsed)
@@ -253,20 +277,21 @@ class Runner:
 
     def _answer_adapted(self, tasks: TaskSet, lengths: Sequence[Length], check_cancel: CancelCheck) -> Results:
         assert self._adaptation is not None
-        adapted = [
-            adapt(loaded, tasks, self._adaptation, length, check_cancel)
-            for loaded, length in zip(self.members, lengths, strict=True)
-        ]
-        steps = round(sum(length.steps for length in lengths) / len(lengths))
-        return self._answer_alone(adapted, tasks, check_cancel) | {Job("adaptation", task): steps for task in tasks.ids}
-
-    def _answer_alone(self, members: Sequence[LoadedModel], tasks: TaskSet, check_cancel: CancelCheck) -> Results:
-        """All the work on these tasks, on this rank."""
-        results: Results = {}
-        for stage in Plan(members, tasks).stages(results):
-            for computed in self._compute([item.data for item in stage(check_cancel)], check_cancel):
-                results |= computed
-        return results
+        members, steps, results = [], [], {}
+        for loaded, length in zip(self.members, lengths, strict=True):
+            try:
+                adapted = adapt(loaded, tasks, self._adaptation, length, check_cancel)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                adapted, results = loaded, dict.fromkeys((Job("memory", task) for task in tasks.ids), True)
+            members.append(adapted)
+            steps.append(0 if adapted is loaded else length.steps)
+        if results:
+            gc.collect()  # The copy that failed is held by cycles.
+        results |= self._computer.answer(members, tasks, check_cancel)
+        mean = math.ceil(sum(steps) / len(steps))
+        return results | {Job("adaptation", task.id): mean * can_adapt_to(task, self._max_side) for task in tasks}
 
     def _warn(self) -> None:
         tasks, max_side = self._tasks, self._max_side
@@ -287,19 +312,3 @@ class Runner:
                     "The model" if len(self.members) == 1 else f"Model {number} of the ensemble",
                     *(count(len(unknown), "task"), some(unknown)),
                 )
-
-
-def _rescore(loaded: LoadedModel, work: Sequence[JobBatch], check_cancel: CancelCheck) -> Iterator[Results]:
-    decoder = loaded.family.decoder(loaded.model, work[0].buckets)
-    queries = ([(row.episode, [as_grid(text) for text in row.grids]) for row in batch.rows] for batch in work)
-    for batch, scores in zip(work, decoder.log_probabilities(queries, check_cancel), strict=True):
-        yield {row.job: dict(zip(row.grids, each, strict=True)) for row, each in zip(batch.rows, scores, strict=True)}
-
-
-def _as_vote(answer: Generated, max_side: int) -> Vote | None:
-    """Undoing --augment may fail, or give a grid that is too large. That view then casts no vote."""
-    grid, runner_up = (
-        None if each is None or max(each.shape) > max_side else as_text(each)
-        for each in (answer.grid, answer.runner_up)
-    )
-    return None if grid is None else Vote(grid, answer.log_probability, runner_up or grid, answer.margin)

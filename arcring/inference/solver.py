@@ -79,9 +79,8 @@ class Solver:
     ) -> dict[str, list[dict[str, list[list[int]]]]]:
         """Kaggle's `{id: [{"attempt_1": grid, "attempt_2": grid}, ...]}` for a source or an `{id: task}` dict.
 
-        `settings` are flags of `arcring solve`: views, rescore_views, rescore_candidates, task_networks,
-        model_vote_weight, generate_tokens, context_pairs, model_args, adapt_steps, adapt_lr,
-        adapt_embedding_lr_scale, adapt_batch_size and adapt_tasks. No call affects a later one.
+        `settings` are the inference and adaptation flags of `arcring solve`, such as `views` and `adapt_steps`, and
+        `context_pairs` and `model_args`. No call affects a later one.
         """
         for name in settings:
             if name not in [*RUN_SETTINGS, *ADAPTATION]:

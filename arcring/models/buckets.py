@@ -5,22 +5,18 @@ So on a GPU every step is padded to one of a few buckets, and each bucket's step
 
 import logging
 import math
-from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import NamedTuple, Self
 
-import numpy as np
 import torch
-
-from arcring.data.batches import CancelCheck
+from torch import Tensor
 
 logger = logging.getLogger(__name__)
 
-Step = Callable[[], None]
+Step = Callable[..., Tensor]
 
-STEPS_BETWEEN_EVENTS = 64
 ALIGNMENT = 16  # CUDA's attention kernel copies a mask whose rows are not aligned.
 ROW_COST = 64  # A row's matrix products take about as long as reading this many cached tokens.
 
@@ -91,11 +87,9 @@ class Buckets(NamedTuple):
             rest = rest[count:]
 
 
-def step_shapes(cells: Sequence[int], encoder_lengths: Sequence[int], start: int) -> list[Shape]:
-    """What each step of a group reads of the cache. Longest answers are first, so finished rows drop off the end."""
-    unfinished = np.searchsorted(np.negative(cells), -np.arange(cells[0]))
-    longest = np.maximum.accumulate(encoder_lengths).clip(1)[unfinished - 1]
-    return list(map(Shape, unfinished.tolist(), longest.tolist(), range(start + 1, start + 1 + cells[0])))
+def graph_width(bucket: Shape) -> int:
+    """The tokens of each row in a step. Up to about 512 in all take a GPU no longer than one does."""
+    return min(max(512 // bucket.rows, 8), 32)
 
 
 def cost(shape: Shape) -> int:
@@ -117,31 +111,26 @@ class StepGraphs:
         self.captures = 0
         self._device, self._capture = device, capture and device.type == "cuda"
         self._pool = torch.cuda.graph_pool_handle() if self._capture else None
-        self._replays: dict[Hashable, Step] = {}
+        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Sequence[Tensor], Tensor]] = {}
 
-    def repeat(self, key: Hashable, step: Step, times: int, check_cancel: CancelCheck) -> None:
-        """Run `step`, or the graph of the first one that had this `key`. It must keep all its state in tensors."""
-        if self._capture and not StepGraphs.capture_failed and key not in self._replays:
-            self._replays[key] = self._run_and_capture(step)
-            times -= 1
-        if not StepGraphs.capture_failed:
-            step = self._replays.get(key, step)
-        events: deque[torch.cuda.Event] = deque()
-        for count in range(1, times + 1):
-            step()
-            check_cancel()
-            if self._capture and count % STEPS_BETWEEN_EVENTS == 0:
-                # A stop must not wait behind a long queue. Waiting for the event before leaves the device work to do.
-                events.append(torch.cuda.current_stream(self._device).record_event())
-                if len(events) > 1:
-                    events.popleft().synchronize()
+    def run(self, key: Hashable, step: Step, inputs: Sequence[Tensor]) -> Tensor:
+        """`step(*inputs)`, or the graph of the first step that had this `key`. The next run overwrites the result."""
+        if StepGraphs.capture_failed or not self._capture:
+            return step(*inputs)
+        if key not in self._graphs:
+            return self._run_and_capture(key, step, inputs)
+        graph, captured_inputs, output = self._graphs[key]
+        for captured, given in zip(captured_inputs, inputs, strict=True):
+            captured.copy_(given)
+        graph.replay()
+        return output
 
-    def _run_and_capture(self, step: Step) -> Step:
+    def _run_and_capture(self, key: Hashable, step: Step, inputs: Sequence[Tensor]) -> Tensor:
         graph, stream = torch.cuda.CUDAGraph(), _capture_stream(self._device)
         caller = torch.cuda.current_stream(self._device)
         stream.wait_stream(caller)
         with torch.cuda.stream(stream):  # This also restores the caller's stream, which a failed capture does not.
-            step()  # Libraries set up their workspace for a stream on first use, which must not be captured.
+            result = step(*inputs)  # Libraries set up a stream's workspace on first use, which must not be captured.
             caller.wait_stream(stream)
             try:
                 # Other threads go on using the GPU: NCCL's watchdog, and perhaps a background save.
@@ -149,16 +138,17 @@ class StepGraphs:
                     _spare_random_state(self._device),
                     torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"),
                 ):
-                    step()
+                    output = step(*inputs)
             except RuntimeError as error:
                 # Some releases of torch leave the allocator recording, and it then never reuses FSDP's freed buffers.
                 with suppress(RuntimeError):
                     torch._C._cuda_endAllocateToPool(stream.device_index, self._pool)  # type: ignore[arg-type]
                 logger.warning("Decoding goes on more slowly without CUDA graphs, whose capture failed: %s", error)
                 StepGraphs.capture_failed = True
-                return step
+                return result
+        self._graphs[key] = graph, inputs, output
         self.captures += 1
-        return graph.replay
+        return result
 
 
 @cache

@@ -59,20 +59,8 @@ class KeyValueBuffer:
         self._mask = like.mask.new_empty(tokens)
 
     def view(self, rows: int, length: int) -> KeyValues:
-        tensors = [_by_row(each, rows, length, is_keys=place % 2 == 0) for place, each in enumerate(self._tensors)]
+        tensors = [each[: rows * length].view(rows, each.shape[1], length, each.shape[2]) for each in self._tensors]
         return KeyValues(tensors, self._mask[: rows * length].view(rows, 1, 1, length))
-
-
-def _by_row(memory: Tensor, rows: int, length: int, is_keys: bool) -> Tensor:
-    _, heads, head_dim = memory.shape
-    if is_keys and _uses_matmul(memory):  # One query is twice as fast on keys that lie channel by channel.
-        return memory[: rows * length].view(rows, heads, head_dim, length).mT
-    return memory[: rows * length].view(rows, heads, length, head_dim)
-
-
-def _uses_matmul(like: Tensor) -> bool:
-    """For a single query, the CPU's fused kernel is slower than two matrix products."""
-    return like.is_cpu and like.dtype == torch.float32
 
 
 class _Recorder:
@@ -89,8 +77,8 @@ class _Recorder:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         rows, length = self._shape
-        for packed, is_keys in ((k, True), (v, False)):
-            self._tensors.append(_by_row(packed.new_zeros(rows * length, *packed.shape[1:]), rows, length, is_keys))
+        for packed in (k, v):
+            self._tensors.append(packed.new_zeros(rows, packed.shape[1], length, packed.shape[2]))
             self._tensors[-1][self._rows, :, self._positions] = packed
         return self._attend(q, k, v, **options)
 
@@ -101,18 +89,27 @@ class _Recorder:
         return KeyValues(self._tensors, mask)
 
 
-class CachedAttend:
-    """One kind of attention in one step, from some tokens of each of the first rows to the first `length` positions.
+class Places(NamedTuple):
+    """Where the packed tokens of a step stand in a table that has the cache's rows."""
 
-    With `slots`, the tokens' keys and values are stored at those positions, and each sees only the positions up to its
-    own. They are (rows, tokens), or (1, tokens) if all rows have the same. Without them keys and values are ignored.
+    rows: Tensor  # (tokens,)
+    columns: Tensor  # (tokens,)
+    slots: Tensor  # (rows, columns): the position in the cache
+
+
+class CachedAttend:
+    """One kind of attention in one step, from the tokens at `places` to the first `length` positions of their rows.
+
+    If it `is_causal`, the tokens' keys and values are stored, and each token sees only the positions up to its own.
+    Otherwise keys and values are ignored.
     """
 
-    def __init__(self, cached: KeyValues, rows: int, length: int, slots: Tensor | None = None) -> None:
-        self._unread, self._mask = cached.tensors[::-1], cached.mask[:rows, :, :, :length]
-        self._rows, self._length, self._slots = rows, length, slots
-        if slots is not None:
-            self._distances = torch.arange(length, device=slots.device) - slots[:, None, :, None]
+    def __init__(self, cached: KeyValues, places: Places, length: int, is_causal: bool) -> None:
+        self._unread, self._mask = cached.tensors[::-1], cached.mask[:, :, :, :length]
+        self._places, self._length, self._slots = places, length, None
+        if is_causal:
+            self._slots = places.slots[places.rows, places.columns]
+            self._distances = torch.arange(length, device=places.slots.device) - places.slots[:, None, :, None]
             self._mask = self._mask.where(self._distances <= 0, -torch.inf)
 
     def __call__(
@@ -120,32 +117,25 @@ class CachedAttend:
     ) -> Tensor:
         if not self._unread:
             raise _changing_calls()
-        cached, mask = [self._unread.pop()[: self._rows] for _ in "kv"], self._mask
+        cached, mask, (rows, columns, slots) = [self._unread.pop() for _ in "kv"], self._mask, self._places
         if self._slots is not None:
             for stored, each in zip(cached, new, strict=True):
-                self._store(stored, each.unflatten(0, (self._rows, -1)).transpose(1, 2), self._slots)
+                stored.transpose(1, 2)[rows, self._slots] = each
         if window:
             mask = mask.where(self._distances > -window, -torch.inf)
         if bias is not None:
             reach = bias.shape[1] // 2
             mask = mask + bias[:, self._distances[:, 0].clamp(-reach, reach) + reach].transpose(0, 1)
         k, v = (each[:, :, : self._length] for each in cached)
-        q, scale = q.unflatten(0, (self._rows, -1)).transpose(1, 2), scale or q.shape[-1] ** -0.5
-        shape = q.shape  # (rows, heads, tokens, head_dim)
-        if (group := shape[1] // k.shape[1]) > 1:  # Heads that share their keys stand where further queries would.
-            q = q.reshape(*k.shape[:2], -1, shape[3])
-            mask = mask.repeat(1, 1, group, 1) if mask.shape[2] > 1 else mask
-        if _uses_matmul(q):
-            out = torch.add(mask, q @ k.mT, alpha=scale).softmax(-1) @ v
-        else:
-            out = F.scaled_dot_product_attention(q, k, v, mask.to(q.dtype), scale=scale)
-        return out.reshape(*shape[:3], -1).transpose(1, 2).flatten(0, 1)
-
-    def _store(self, stored: Tensor, new: Tensor, slots: Tensor) -> None:
-        if len(slots) == 1:
-            stored.index_copy_(2, slots[0], new)
-        else:
-            stored.scatter_(2, slots[:, None, :, None].expand_as(new), new)
+        table = q.new_zeros(len(slots), q.shape[1], slots.shape[1], q.shape[2])  # (rows, heads, columns, head_dim)
+        table.transpose(1, 2)[rows, columns] = q
+        if (group := q.shape[1] // k.shape[1]) > 1 and mask.shape[2] > 1:
+            mask = mask.repeat(1, 1, group, 1)
+        # Heads that share their keys stand where further queries would.
+        out = F.scaled_dot_product_attention(
+            table.view(*k.shape[:2], -1, q.shape[2]), k, v, mask.to(q.dtype), scale=scale
+        )
+        return out.reshape(*table.shape[:3], -1).transpose(1, 2)[rows, columns]
 
     def require_all_read(self) -> None:
         if self._unread:
@@ -184,17 +174,17 @@ class Cache:
         return self.decoder.mask.shape[3]
 
     @classmethod
-    def prefill(cls, forward: Forward, prompts: Prompts, device: torch.device) -> tuple[Self, Tensor]:
-        """A cache with room for one more token, and the logits of the prompts."""
+    def prefill(cls, forward: Forward, prompts: Prompts, room: int, device: torch.device) -> Self:
+        """With `room` for so many tokens after the prompts."""
         attention, read, written = prompts.attention, prompts.encoder_lengths, prompts.decoder_lengths
         encoder = _Recorder(attention.cross, read, max(read), device)
-        decoder = _Recorder(attention.decoder, written, max(written) + 1, device, end=max(written))
+        decoder = _Recorder(attention.decoder, written, max(written) + room, device, end=max(written))
         streams = [to_device(stream, device).int() for stream in (prompts.encoder, prompts.decoder)]
-        logits = forward(streams[0], streams[1], Attention(attention.encoder, decoder, encoder))[-1]
+        forward(streams[0], streams[1], Attention(attention.encoder, decoder, encoder))
         cache = cls(forward, encoder.recorded(), decoder.recorded())
         cache.encoder.mask[..., :1].zero_()  # An empty encoder stream then reads zeros, and not NaN.
         cache.decoder.mask[..., max(written) :].zero_()
-        return cache, logits
+        return cache
 
     def select(
         self, rows: Sequence[int], filled: Shape, shape: Shape, buffers: Sequence[KeyValueBuffer] = ()
@@ -209,10 +199,10 @@ class Cache:
             )
         return Cache(self.forward, *sides)
 
-    def step(self, tokens: Tensor, slots: Tensor, shape: Shape) -> Tensor:
-        """Logits of the first rows' `tokens`, at `slots` as in `CachedAttend`. Only the part `shape` is read."""
-        cross = CachedAttend(self.encoder, shape.rows, shape.encoder)
-        decoder = CachedAttend(self.decoder, shape.rows, shape.decoder, slots)
+    def step(self, tokens: Tensor, places: Places, shape: Shape) -> Tensor:
+        """The logits of `tokens`. Only the positions within `shape` are read."""
+        cross = CachedAttend(self.encoder, places, shape.encoder, is_causal=False)
+        decoder = CachedAttend(self.decoder, places, shape.decoder, is_causal=True)
         # The encoder's results are cached, so it gets one token of no consequence.
         logits = self.forward(tokens[:1], tokens, Attention(_attend_to_nothing, decoder, cross))[-1]
         cross.require_all_read()

@@ -25,7 +25,7 @@ Queries = Sequence[tuple[Episode, Sequence[Grid]]]
 
 
 class Generated(NamedTuple):
-    """An answer with its view undone. A grid is None if --augment cannot be undone on it."""
+    """The greedy answer, with its view undone. A grid is None if --augment cannot be undone on it."""
 
     grid: Grid | None
     log_probability: float
@@ -33,6 +33,8 @@ class Generated(NamedTuple):
     """The same grid with its least certain cell in that cell's second colour."""
     margin: float
     """By how much log-probability that second colour lost."""
+    others: Sequence[tuple[Grid | None, float]] = ()
+    """The further grids whose probability is over --search-threshold, with their log-probabilities."""
 
 
 class Decoder(Protocol):
@@ -41,7 +43,7 @@ class Decoder(Protocol):
         """The CUDA graphs that it has captured."""
 
     def generate(self, batches: Iterable[Sequence[Episode]], check_cancel: CancelCheck) -> Iterator[list[Generated]]:
-        """Each batch's likeliest answers. It gets all batches at once, so that it can work ahead."""
+        """Each batch's answers. It gets all batches at once, so that it can work ahead."""
 
     def log_probabilities(self, batches: Iterable[Queries], check_cancel: CancelCheck) -> Iterator[list[list[float]]]:
         """For each batch and episode, that of each grid."""
@@ -66,8 +68,6 @@ class Family(ABC):
     can_recompute: bool
     token_work: int
     """What a token costs in a layer outside attention, in query-key pairs. Layouts balance the ranks by it."""
-    uses_graphs: bool
-    """Whether its decoder pads to `Buckets` on a GPU."""
     base_folder: Path | None = None
     """Where the pretrained model's files are."""
 
@@ -115,6 +115,10 @@ class Family(ABC):
     @abstractmethod
     def fsdp_units(self, model: nn.Module) -> list[list[nn.Module]]:
         """Groups of modules whose weights need to be whole only while the group runs."""
+
+    @abstractmethod
+    def recompute(self, model: nn.Module, part: str) -> None:
+        """Make the backward pass compute this part again, as --recompute does."""
 
     @abstractmethod
     def compile(self, model: nn.Module) -> None: ...

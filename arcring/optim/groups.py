@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from torch import nn
 
-logger = logging.getLogger(__name__)
+from arcring.models.adapter import tables_of
 
-TABLE_NAMES = ("embedding", "task_gates", "task_gains")
+logger = logging.getLogger(__name__)
 
 
 class ParameterGroups(NamedTuple):
@@ -26,20 +26,19 @@ class ParameterGroups(NamedTuple):
 
 def group_parameters(model: nn.Module, names: Iterable[str], uses_muon: bool) -> ParameterGroups:
     """A block is a member of an `nn.ModuleList`."""
-
-    def held_by(*kinds: type[nn.Module]) -> set[int]:
-        return {id(each) for module in model.modules() if isinstance(module, kinds) for each in module.parameters()}
-
-    in_tables, in_blocks = held_by(nn.Embedding, nn.EmbeddingBag), held_by(nn.ModuleList)
+    in_tables = tables_of(model)
+    in_blocks = {
+        each for module in model.modules() if isinstance(module, nn.ModuleList) for each in module.parameters()
+    }
     groups = ParameterGroups([], [], [], [])
     parameters = dict(model.named_parameters())
     for name in names:
         parameter = parameters[name]
-        if id(parameter) in in_tables or name.endswith(TABLE_NAMES):
+        if parameter in in_tables:
             groups.embeddings.append(name)
         elif parameter.dim() < 2:
             groups.vectors.append(name)
-        elif uses_muon and parameter.dim() == 2 and id(parameter) in in_blocks:
+        elif uses_muon and parameter.dim() == 2 and parameter in in_blocks:
             groups.orthogonalised.append(name)
         else:
             groups.others.append(name)

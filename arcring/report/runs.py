@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from arcring.config.values import GRID_SETTINGS
 from arcring.report.answers import TaskStore, judge_evaluation, judge_submission, note
 from arcring.report.curves import Curves
 from arcring.tasks.scoring import wilson_interval
@@ -57,6 +58,8 @@ def describe_run(folder: Path, name: str, store: TaskStore) -> Record:
     notes: list[str] = []
     config = _read_object(folder / "config.json", notes)
     settings, versions = config.get("settings", {}), config.get("versions", {})
+    if settings.get("pretrained"):
+        settings = {name: value for name, value in settings.items() if name not in GRID_SETTINGS}
     curves = Curves(records.iterate_records(folder / METRICS_FILE))
     if curves.skipped:
         notes.append(f"Logged steps that were skipped because they were not finite: {curves.skipped}.")

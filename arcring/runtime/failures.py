@@ -21,7 +21,7 @@ def explain(error: BaseException) -> ArcringError | None:
         return error
     if isinstance(error, OSError):
         return describe_os_error(error)
-    if _kinds(error) & {"OutOfMemoryError", "MemoryError"} or "DefaultCPUAllocator" in str(error):
+    if is_out_of_memory(error):
         return ArcringError(
             f"out of memory ({error}). Set --token-budget or --recompute, or use more ranks or a smaller model."
         )
@@ -33,6 +33,10 @@ def explain(error: BaseException) -> ArcringError | None:
         f"another rank has died, or has not answered within --timeout ({_detail(error)}). "
         "Run the same command again to resume."
     )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return bool(_kinds(error) & {"OutOfMemoryError", "MemoryError"}) or "DefaultCPUAllocator" in str(error)
 
 
 @contextmanager

@@ -172,6 +172,7 @@ class Evaluator:
                 "initialised_from": self.record.init_from,
                 **({"pretrained": pretrained, "pretraining_data": "unknown"} if pretrained else {}),
                 "views": inference.views,
+                **({"search_threshold": inference.search_threshold} if inference.search_threshold else {}),
                 "rescore_views": inference.rescore_views,
                 "task_networks": inference.task_networks,
                 "adaptation_steps": 0,

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
@@ -46,8 +47,34 @@ def parallelize(model: nn.Module, family: Family, world: World) -> None:
             # FSDP averages gradients, but we need their sum. Only this pair of settings sums at every world size.
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
+            if not on_gpu:
+                module.set_custom_all_gather(cast(Any, _GlooAllGather()))
+                module.set_custom_reduce_scatter(cast(Any, _GlooReduceScatter()))
     if speed.compile:
         family.compile(model)
+
+
+class _GlooAllGather:
+    """Each rank's part already lies in the output. gloo's own all-gather would copy all parts twice more."""
+
+    allocate = staticmethod(torch.empty)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> None:
+        parts = enumerate(output_tensor.chunk(group.size()))
+        for work in [dist.broadcast(part, group=group, group_src=rank, async_op=True) for rank, part in parts]:
+            work.wait()
+
+
+class _GlooReduceScatter:
+    """gloo's own is an all-reduce of a copy, which sends twice as much."""
+
+    allocate = staticmethod(torch.empty)
+
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
+    ) -> None:
+        dist.all_to_all_single(parts := torch.empty_like(input_tensor), input_tensor, group=group)
+        torch.sum(parts.view(group.size(), -1), 0, out=output_tensor)
 
 
 def _widen(modules: Sequence[nn.Module]) -> None:

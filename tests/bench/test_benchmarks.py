@@ -1,3 +1,4 @@
+import json
 import math
 import socket
 import subprocess
@@ -14,6 +15,7 @@ from arcring.bench.memory import peak_bytes
 from arcring.errors import ArcringError, UserError
 from arcring.runtime.world import World, join_world
 from tests.bench.commands import run, run_all, toy_flags
+from tests.pretrained.models import save_model
 from tests.ranks import run_ranks
 
 ALONE = World(torch.device("cpu"))
@@ -22,6 +24,11 @@ ALONE = World(torch.device("cpu"))
 @pytest.fixture(scope="module")
 def flags(tmp_path_factory):
     return toy_flags(tmp_path_factory.mktemp("tasks"))
+
+
+@pytest.fixture(scope="module")
+def pretrained(tmp_path_factory):
+    return ["--pretrained", save_model(tmp_path_factory.mktemp("llama"), "llama")]
 
 
 @pytest.fixture(scope="module")
@@ -38,9 +45,17 @@ def on_three_ranks(flags):
 
 
 @pytest.fixture(scope="module")
-def on_one_rank(flags):
+def on_one_rank(flags, pretrained):
     commands = {
         "generate": ["generate", "--json", *flags],
+        "ddp": ["step", "--repeats", "1", "--json", *flags[4:], *pretrained],
+        "search": [
+            "search",
+            "--tasks",
+            flags[-2],
+            *pretrained,
+            *["--views", "2", "--sample", "2", "--threads", "1", "--json"],
+        ],
         "options": ["step", "--against", "options", "--repeats", "1", "--json", *flags],
         "memory": ["memory", "--parts", "options", "--json", *flags],
         "unknown": ["speed"],
@@ -120,6 +135,20 @@ def test_generation_gives_the_baselines_answers(on_one_rank):
     figures = on_one_rank["generate"].figures
     assert figures["share of answers that are the same with no cache"]["value"] == 1
     assert len(figures["speed against no cache"]["samples"]) == 3
+
+
+def test_a_pretrained_model_is_compared_with_both_forms_of_ddp(on_one_rank):
+    figures = on_one_rank["ddp"].figures
+    assert figures["largest difference in loss and gradient norm"]["value"] < 1e-4
+    assert len([name for name in figures if name.startswith("speed against DDP")]) == 2
+
+
+def test_search_and_rescoring_take_fewer_calls_for_the_same_results(on_one_rank):
+    figures, totals = on_one_rank["search"].figures, json.loads(on_one_rank["search"].out)
+    for ours, theirs in [("search", "plain_search"), ("rescoring", "plain_rescoring"), ("greedy", "transformers")]:
+        assert 0 < totals[ours]["model_calls"] < totals[theirs]["model_calls"] and totals[theirs]["seconds"] > 0
+    assert figures["search: share of views with the same grids"]["value"] == 1
+    assert 0 < figures["rescoring: largest difference in log-probability"]["value"] < 1e-4
 
 
 def test_each_option_has_a_time_and_a_memory(on_one_rank):

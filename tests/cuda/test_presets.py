@@ -176,6 +176,6 @@ def test_the_cuda_branches_are_taken(results, name):
     assert (("_fused_adamw_", "torch.float32") in kernels) == ("--cpu-offload" not in flags)
     captures, compilations = (max(rank[key] for rank in ranks) for key in ("captures", "compilations"))
     print(f"\n{name}: at most {captures} CUDA graphs and {compilations} new compiled graphs on a rank")
-    assert bool(captures) != bool(JOBS[name].in_turn or JOBS[name].pretrained)  # Their search uses no graphs.
+    assert bool(captures) != JOBS[name].in_turn
     if JOBS[name].ranks == 1:
         assert bool(compilations) == ("--no-compile" not in flags)

@@ -1,10 +1,12 @@
 import errno
 import json
 import os
+import re
 import signal
 import time
 from collections import Counter
 from dataclasses import replace
+from itertools import islice
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,6 +23,7 @@ from arcring.inference.journal import Job, Journal
 from arcring.inference.options import AdaptationSettings
 from arcring.inference.runner import Runner
 from arcring.inference.voting import as_grid, as_text
+from arcring.models.grid.family import GridFamily
 from arcring.runtime import stopping
 from arcring.runtime.stopping import Reason, Stopped, StopSignal
 from arcring.runtime.world import World, join_world
@@ -170,7 +173,8 @@ def test_a_task_uses_its_row_and_an_unknown_one_the_null_row(monkeypatch):
 
 
 def first_batches(loaded, tasks):
-    return [item.data for item in next(plan.Plan([loaded], tasks).stages({}))(never_cancel) if item.data.rows]
+    stages = islice(plan.Plan([loaded], tasks).stages({}), 2)
+    return [item.data for stage in stages for item in stage(never_cancel) if item.data.rows]
 
 
 def journal_of(folder):
@@ -203,10 +207,10 @@ def test_a_view_that_cannot_be_undone_casts_no_vote_and_one_that_does_not_fit_re
     answers = answer(tasks=tasks, augment=own_code.border, journal=tmp_path)
     results = journal_of(tmp_path)
     votes = {job: vote for job, vote in results.items() if job.kind == "answer"}
-    assert None in votes.values() and any(vote for job, vote in votes.items() if job.view)
+    assert [] in votes.values() and any(vote for job, vote in votes.items() if job.view)
     for task, tests in answers.candidates.items():
         for index, grids in enumerate(tests):
-            voted = {vote[0] for job, vote in votes.items() if vote and (job.task, job.test) == (task, index)}
+            voted = {vote[0][0] for job, vote in votes.items() if vote and (job.task, job.test) == (task, index)}
             assert len(grids) >= 2 and (len(voted) == 1 or set(map(as_text, grids)) == voted)
     framed = [
         (results[job] or {}, results[job._replace(view=0)] or {})
@@ -220,17 +224,62 @@ def test_a_view_that_cannot_be_undone_casts_no_vote_and_one_that_does_not_fit_re
 
 
 @pytest.mark.parametrize("model_class", [None, own_code.Everything, own_code.ForwardOnly, own_code.Looped])
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_any_model_adapts_with_the_runs_own_loss(model_class, precision):
+@pytest.mark.parametrize(("precision", "rank"), [("float32", 0), ("bfloat16", 0), ("bfloat16", 4)])
+def test_any_model_adapts_with_the_runs_own_loss(model_class, precision, rank):
     def pull_to_seven(logits, targets, tokens):
         return {"seven": F.cross_entropy(logits, targets.where(targets >= 10, 7), reduction="none")}
 
     options = {"model_class": model_class, "loss": pull_to_seven, "precision": precision, "recolour_rate": 0}
     loaded = loaded_from(replace(SETTINGS, views=2), task_embedding=True, dropout=0, **options)
-    settings = AdaptationSettings(adapt_steps=20, adapt_lr=0.05, adapt_batch_size=4)
+    settings = AdaptationSettings(adapt_steps=20, adapt_lora_rank=rank, adapt_lr=0.05, adapt_batch_size=4)
     runner = Runner([loaded], random_tasks(3).select([2]), ALONE, settings)
     runner.run()
     assert (runner.answers().submission["t2"][0][0] == 7).all()
+
+
+def test_a_tasks_adapted_answers_do_not_depend_on_the_tasks_before_it():
+    def solved(rows):
+        loaded, settings = loaded_from(replace(SETTINGS, views=2)), AdaptationSettings(3, 2, 0.05, 2)
+        runner = Runner([loaded], random_tasks(4).select(rows), ALONE, settings)
+        runner.run()
+        return [[(as_text(each.grid), *each[1:]) for each in test] for test in runner.answers().ranked["t3"]]
+
+    assert solved([1, 2, 3]) == solved([3])
+
+
+def test_searched_grids_vote_and_later_views_get_the_first_ones_answers_as_hints(tmp_path):
+    settings = replace(SETTINGS, views=3, rescore_views=0, search_threshold=0.001)
+    options = {"tasks": random_tasks(3, side=2).select([2]), "max_side": 2, "settings": settings}
+    [candidates], results = answer(journal=tmp_path, **options).ranked["t2"], journal_of(tmp_path)
+    votes = Counter(vote[0] for each in results.values() for vote in each)
+    assert {as_text(each.grid): each.votes for each in candidates} == votes and votes.total() > 6
+    _, later = plan.Plan([loaded_from(settings, max_side=2)], options["tasks"]).stages(results)
+    leaders = sorted(results[Job("answer", "t2")], key=lambda vote: -vote[1])[: plan.HINTS]
+    for row in (row for item in later(never_cancel) for row in item.data.rows):
+        assert list(map(as_text, row.episode.hints)) == [vote[0] for vote in leaders]
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA"), RuntimeError("DefaultCPUAllocator: can't allocate")])
+def test_a_task_that_runs_out_of_memory_gets_a_cheaper_answer_and_is_named(error, expected, monkeypatch):
+    warnings, logits, most = [], GridFamily.logits, 60
+    monkeypatch.setattr("arcring.inference.runner.logger.warning", lambda text, *parts: warnings.append(text % parts))
+
+    def limited(family, model, encoder, *rest):
+        if len(encoder) > most:
+            raise error
+        return logits(family, model, encoder, *rest)
+
+    monkeypatch.setattr(GridFamily, "logits", limited)
+    assert plain(answer()) == expected and not warnings  # Smaller batches are enough.
+    grid = np.ones((5, 5), np.uint8)
+    tasks = TaskSet.from_tasks([Task("large", [Pair(grid, grid)] * 3, [Pair(grid, None)]), random_tasks(2)[1]])
+    runner = Runner([loaded_from(replace(SETTINGS, views=2))], tasks, ALONE, AdaptationSettings(2, adapt_batch_size=1))
+    runner.run()
+    assert runner.answers().answered == 3 and runner.done == runner.total
+    assert len(warnings) == 1 and re.fullmatch("1 task ran out of memory.*: large.", warnings[0])
+    assert runner.summary() == (
+        "Adapted 1 of 2 tasks, with 2 steps each. Answered 2 of 2 tasks under 2 views. Rescored 2 of 2 tasks."
+    )
 
 
 def test_work_that_is_planned_in_parts_gives_the_same_answers(monkeypatch):
@@ -311,7 +360,7 @@ def test_members_of_different_shapes_vote_and_rescore_together(tmp_path):
 )
 def test_the_tables_adapt_faster_with_a_task_embedding(steps, given, task_embedding, scale):
     loaded = loaded_from(task_embedding=task_embedding, embedding_lr_scale=2.0, weight_decay=0.0, optimizer="adamw")
-    settings = AdaptationSettings(steps, 0.01, 2, adapt_embedding_lr_scale=given)
+    settings = AdaptationSettings(steps, adapt_lr=0.01, adapt_batch_size=2, adapt_embedding_lr_scale=given)
     adapted = adaptation.adapt(loaded, random_tasks(4).select([3]), settings, Steps(1), never_cancel)
     moved = {  # Adam's first step moves a weight by the rate.
         name: (weight - loaded.weights[name]).abs().max().item()

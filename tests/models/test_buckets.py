@@ -1,3 +1,4 @@
+import numpy as np
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -6,11 +7,18 @@ from arcring.config.request import Request
 from arcring.data.batches import never_cancel
 from arcring.inference import plan
 from arcring.inference.loading import LoadedModel
-from arcring.models.buckets import Buckets, Shape, cost, step_shapes
+from arcring.models.buckets import Buckets, Shape, cost
 from arcring.models.grid.tokenizer import SIZE_TOKENS
 from arcring.tasks.sources import load_source
 
 H100_TOKENS = 345_000  # The gpu preset's default for 80 GiB.
+
+
+def step_shapes(cells, encoder_lengths, start):
+    """What each step needs of a cache, if it settles one cell of every answer. The longest answers are first."""
+    unfinished = np.searchsorted(np.negative(cells), -np.arange(cells[0]))
+    longest = np.maximum.accumulate(encoder_lengths).clip(1)[unfinished - 1]
+    return list(map(Shape, unfinished.tolist(), longest.tolist(), range(start + 1, start + 1 + cells[0])))
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
@@ -28,9 +36,7 @@ def test_every_group_fits_its_tokens_and_each_of_its_steps_a_bucket(rows, tokens
     for group in groups:
         steps = step_shapes([cells[row] for row in group], [encoder[row] for row in group], 2)
         assert len(group) == 1 or len(group) * (max(encoder) + steps[-1].decoder) <= tokens
-        for written, step in enumerate(steps):
-            unfinished = [row for row in group if cells[row] > written]
-            assert step == Shape(len(unfinished), max(1, *(encoder[row] for row in unfinished)), 3 + written)
+        for step in steps:
             assert buckets.smallest(step) or tokens < max(encoder) + 256
 
 
@@ -41,7 +47,8 @@ def test_an_evaluation_of_the_gpu_preset_has_a_dozen_shapes_and_bounded_padding(
     loaded, tasks = LoadedModel(Request.parse(flags).fresh(), {}, {}, torch.device("meta")), load_source("arc1:eval")
     generation = plan.Plan([loaded], tasks.without_solutions())
     sizes = {(task.id, index): pair.output.size for task in tasks for index, pair in enumerate(task.tests)}
-    [stage] = generation.stages({})
+    first, stage = generation.stages({})
+    first(never_cancel)
     work, used, needed, groups = [item.data for item in stage(never_cancel) if item.data.rows], [], 0, 0
     for batch in work:
         cells, encoder = [sizes[job.task, job.test] for job in batch.jobs], [row.encoder for row in batch.rows]

@@ -1,5 +1,6 @@
 import threading
 from dataclasses import replace
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
@@ -13,8 +14,8 @@ from arcring.errors import UserError
 from arcring.inference.voting import as_text
 from arcring.models.buckets import Buckets
 from arcring.models.grid.layers import Projection, Residual
-from arcring.models.grid.tokenizer import Tokenizer
 from arcring.models.grid.transformer import Transformer
+from arcring.models.search import MOST_GUESSES
 from tests import own_code
 from tests.inference.examples import random_model, random_tasks
 
@@ -35,7 +36,7 @@ def episodes_of(loaded):
 def buckets_of(loaded, episodes, tokens):
     lengths = [loaded.family.tokenizer.lengths(episode._replace(answer=episode.query)) for episode in episodes]
     side = loaded.settings.model.max_side
-    return Buckets.for_lengths(tokens, lengths, 2 + 2 * side**2)
+    return Buckets.for_lengths(tokens, lengths, 2 + 2 * side**2 + MOST_GUESSES + 2)
 
 
 def generate(loaded, episodes, buckets=None):
@@ -91,6 +92,19 @@ def test_generation_is_greedy_in_any_batches_and_buckets(options, query_in, cont
         assert [answer.log_probability for answer in answers] == pytest.approx(scores, abs=1e-3)
 
 
+def replaying(keys):
+    """As CUDA graphs do: a key's first step serves all later ones, on inputs that must have the same shapes."""
+    first = {}
+
+    def run(key, step, inputs):
+        keys.append(key)
+        step, shapes = first.setdefault(key, (step, [each.shape for each in inputs]))
+        assert [each.shape for each in inputs] == shapes
+        return step(*inputs)
+
+    return run
+
+
 def test_long_answers_move_from_bucket_to_bucket(monkeypatch):
     loaded, used = random_model(max_side=9, query_in="encoder", context_pairs=0, **FEATURES), []
     episodes = [
@@ -99,8 +113,7 @@ def test_long_answers_move_from_bucket_to_bucket(monkeypatch):
         for episode in query_episodes(task, task.tests[0].input, 4, 1, loaded.settings.model, loaded.settings.episodes)
     ]
     decoder = loaded.family.decoder(loaded.model, buckets_of(loaded, episodes, 2000))
-    repeat = decoder.graphs.repeat
-    monkeypatch.setattr(decoder.graphs, "repeat", lambda key, *rest: used.append(key) or repeat(key, *rest))
+    monkeypatch.setattr(decoder.graphs, "run", replaying(used))
     first, second = decoder.generate([episodes, episodes[::-1]])
     assert len(used) > len(set(used)) > 2
     assert_greedy(loaded, episodes * 2, first + second[::-1])
@@ -116,12 +129,56 @@ def test_a_users_model_answers_greedily(model_class, query_in, device):
 
 
 @pytest.mark.parametrize("model_class", [own_code.ForwardOnly, own_code.Looped])
-def test_each_token_is_read_once_and_a_one_shot_model_is_called_twice(model_class):
-    loaded, calls = random_model(model_class=model_class, query_in="encoder", max_side=10), []
+def test_a_right_hint_is_checked_in_one_call_and_a_one_shot_model_is_called_twice(model_class):
+    loaded, calls = random_model(model_class=model_class, query_in="encoder"), []
+    decoder, [episode] = loaded.family.decoder(loaded.model, Buckets(10_000)), episodes_of(loaded)[1:2]
+    [[answer]] = decoder.generate([[episode]])
     loaded.model.register_forward_pre_hook(lambda _, inputs: calls.append(len(inputs[1])))
-    [[answer]] = loaded.family.decoder(loaded.model, Buckets(10_000)).generate([episodes_of(loaded)[1:2]])
-    assert answer.grid.size > 1 and sum(calls) == 2 + answer.grid.size
-    assert len(calls) == (2 if model_class is own_code.Looped else sum(calls))
+    [[again]] = decoder.generate([[episode._replace(hints=[answer.grid])]])
+    assert texts([again]) == texts([answer]) and answer.grid.size > 1
+    assert len(calls) == 2 and sum(calls) == 2 + answer.grid.size
+
+
+@pytest.mark.parametrize("options", [{"query_in": "encoder", **FEATURES}, {"model_class": own_code.ForwardOnly}])
+def test_the_search_finds_what_trying_every_token_finds_with_guesses_and_without(options):
+    loaded, found = random_model(max_side=2, search_threshold=0.003, **options), 0
+    task, settings = random_tasks(4, side=2)[3], loaded.settings
+    episodes = query_episodes(task, task.tests[0].input, 5, 1, settings.model, settings.episodes)
+
+    def over_the_threshold(episode, shape, cells=()):
+        """Teacher-forced, with zeros in the cells that are still to come."""
+        size = shape[0] * shape[1]
+        grid = episode.view.undo(np.array([*cells, *[0] * (size - len(cells))], np.uint8).reshape(shape))
+        logits, targets = teacher_forced(loaded, episode, grid)
+        logits[:2, :10] = logits[2:, 10:] = -torch.inf
+        score = logits.log_softmax(1).gather(1, targets[:, None])[: 2 + len(cells)].sum().item()
+        if score <= np.log(0.003):
+            return {}
+        if len(cells) == size:
+            return {as_text(grid): score}
+        return {k: v for n in range(10) for k, v in over_the_threshold(episode, shape, (*cells, n)).items()}
+
+    expected = [
+        {k: v for shape in product((1, 2), repeat=2) for k, v in over_the_threshold(each, shape).items()}
+        for each in episodes
+    ]
+    for buckets, guesses in [(Buckets(10_000), True), (Buckets(40), False), (buckets_of(loaded, episodes, 400), True)]:
+        decoder = loaded.family.decoder(loaded.model, buckets)
+        decoder.guesses_ahead, decoder.graphs.run = guesses, replaying([])
+        [answers] = decoder.generate([episodes])
+        assert_greedy(loaded, episodes, answers)
+        for answer, grids in zip(answers, expected, strict=True):
+            others = {as_text(grid): score for grid, score in answer.others}
+            assert len(others) == len(answer.others)
+            assert others == pytest.approx({k: v for k, v in grids.items() if k != as_text(answer.grid)}, abs=1e-3)
+            found += len(others)
+    assert found > 50
+
+
+def test_a_threshold_that_is_too_low_and_a_search_with_a_one_shot_model_are_refused():
+    for options, words in [({}, "from 0.0001 to 1"), ({"model_class": own_code.Looped}, "cannot search")]:
+        with pytest.raises(UserError, match=words):
+            random_model(search_threshold=0.2 if options else 1e-9, **options)
 
 
 def test_a_model_whose_calls_to_attention_change_is_refused():
@@ -174,24 +231,21 @@ class Reads(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def test_the_host_reads_only_sizes_and_finished_answers_and_tokenises_in_other_threads(monkeypatch):
-    loaded, threads, packed = random_model(**FEATURES), [], Tokenizer.packed
-    monkeypatch.setattr(Tokenizer, "packed", lambda *args: threads.append(threading.current_thread()) or packed(*args))
-    episodes, _ = episodes_of(loaded), loaded.model
-    buckets = buckets_of(loaded, episodes, 10_000)
+def test_the_host_waits_once_for_each_call_of_the_model():
+    loaded, calls = random_model(**FEATURES), []
+    episodes, _ = episodes_of(loaded), loaded.model.register_forward_pre_hook(lambda *_: calls.append(1))
     with Reads() as reads:
-        generate(loaded, episodes, buckets)
-    # The sizes of all three batches are chosen before the first is decoded.
-    assert reads.names == ["tolist", "tolist"] * 3 + ["cpu"] * 3
-    assert len(threads) == 2 * 3 and threading.current_thread() not in threads
+        generate(loaded, episodes, buckets_of(loaded, episodes, 10_000))
+    assert reads.names == ["cpu"] * (len(calls) - 3)  # It does not wait for the three batches' prompts.
 
 
 @pytest.mark.parametrize("model_class", [None, own_code.ForwardOnly])
 def test_a_cancel_check_comes_after_every_step(model_class):
     loaded, checks = random_model(model_class=model_class), []
     decoder = loaded.family.decoder(loaded.model, Buckets(10_000))
-    [answers] = decoder.generate([episodes_of(loaded)], lambda: checks.append(threading.current_thread()))
-    assert len(checks) >= max(answer.grid.size for answer in answers) and set(checks) == {threading.current_thread()}
+    loaded.model.register_forward_pre_hook(lambda *_: checks.append("call"))
+    next(decoder.generate([episodes_of(loaded)], lambda: checks.append(threading.current_thread())))
+    assert set(checks) == {"call", threading.current_thread()} and ("call", "call") not in pairwise(checks)
 
 
 @needs_gpu

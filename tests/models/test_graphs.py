@@ -7,7 +7,6 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from arcring.data.batches import never_cancel
 from arcring.models import buckets as graphs
 from arcring.models.buckets import StepGraphs
 
@@ -46,13 +45,15 @@ class Cuda:
             self.graph_in_capture = None
         state.capturing, self.recording_to = False, None
 
-    def step(self):
+    def step(self, given):
         if self.graph_in_capture is None:
             self.steps.append("eager")
-        elif self.can_capture:
-            self.graph_in_capture.replay = lambda: self.steps.append("replay")
-        else:
-            raise RuntimeError("operation not permitted when stream is capturing")
+            return 2 * given
+        if self.can_capture:
+            output = torch.empty(())
+            self.graph_in_capture.replay = lambda: (self.steps.append("replay"), output.copy_(2 * given))
+            return output
+        raise RuntimeError("operation not permitted when stream is capturing")
 
     def end_recording(self, device, pool):
         assert pool is self.recording_to
@@ -69,27 +70,31 @@ def cuda(monkeypatch):
     return cuda
 
 
+def repeat(steps, key, cuda, times):
+    for number in range(times):
+        assert steps.run(key, cuda.step, [torch.tensor(float(number))]) == 2 * number
+
+
 def test_each_key_is_captured_once_into_one_pool(cuda):
     steps = StepGraphs(torch.device("cuda", 0))
     for key, times in [("a", 3), ("b", 1), ("a", 200)]:
-        steps.repeat(key, cuda.step, times, never_cancel)
+        repeat(steps, key, cuda, times)
     assert cuda.steps == ["eager", "replay", "replay", "eager", *["replay"] * 200]
     assert steps.captures == len(cuda.pools) == 2 and len(set(cuda.pools)) == 1
-    assert cuda.current_stream().record_event().synchronize.call_count == 200 // graphs.STEPS_BETWEEN_EVENTS - 1
 
 
 def test_a_failed_capture_loses_no_step_and_leaves_the_generator_and_the_allocator_usable(cuda):
     cuda.can_capture, state = False, cuda.default_generators[0].state
     for key in "ab":
-        StepGraphs(torch.device("cuda", 0)).repeat(key, cuda.step, 3, never_cancel)
+        repeat(StepGraphs(torch.device("cuda", 0)), key, cuda, 3)
     assert cuda.steps == ["eager"] * 6 and len(cuda.pools) == 1
     assert cuda.default_generators[0].state is state and not state.capturing and cuda.recording_to is None
 
 
 def test_no_graph_is_replayed_after_a_failed_capture(cuda):
     steps = StepGraphs(torch.device("cuda", 0))
-    steps.repeat("a", cuda.step, 2, never_cancel)
+    repeat(steps, "a", cuda, 2)
     cuda.can_capture = False
     for key in "ba":
-        steps.repeat(key, cuda.step, 2, never_cancel)
+        repeat(steps, key, cuda, 2)
     assert cuda.steps == ["eager", "replay", *["eager"] * 4]

@@ -1,7 +1,10 @@
 """Pretrained models through the ring, FSDP2 and the cache, against plain Transformers on one episode at a time."""
 
+import copy
 import json
 import pickle
+import re
+from collections import ChainMap
 from dataclasses import replace
 
 import numpy as np
@@ -12,9 +15,13 @@ import transformers
 from arcring.bench.parity import differences, trainer_outcome
 from arcring.config.prompt import as_stored
 from arcring.data.augmentation import View
-from arcring.data.batches import fitted
+from arcring.data.batches import fitted, local_batch, never_cancel
 from arcring.data.episodes import Episode
 from arcring.errors import UserError
+from arcring.inference import adaptation
+from arcring.inference.adaptation import Steps
+from arcring.inference.loading import LoadedModel
+from arcring.inference.options import AdaptationSettings
 from arcring.models.buckets import Buckets
 from arcring.models.family import family_of
 from arcring.models.pretrained import family as pretrained
@@ -24,6 +31,7 @@ from arcring.optim.metrics import Metrics
 from arcring.runtime.world import Topology, join_world
 from arcring.tasks.task import Pair
 from arcring.training.trainer import Trainer
+from tests.inference.examples import random_tasks
 from tests.pretrained.models import (
     CONFIGS,
     KNOWN,
@@ -92,12 +100,14 @@ def test_the_prompt_is_nvarcs_and_an_exports_tokenizer_gives_its_ids(folders, ex
         assert ours.lengths(each) == tuple(map(len, ours.packed([each])[:2]))
 
 
-def test_the_cut_vocabulary_keeps_the_rows_of_known_tokens_and_spells_the_others(folders, exported):
+def test_the_cut_vocabulary_keeps_the_rows_of_known_tokens_and_spells_the_others(folders, exported, tmp_path):
     whole = transformers.AutoModelForCausalLM.from_pretrained(folders["qwen2"])
     for table in ("get_input_embeddings", "get_output_embeddings"):
         old, new = (getattr(model, table)().weight for model in (whole, exported["qwen2"][0]))
         assert len(new) == 16 and torch.equal(new[:11], old[[KNOWN.index(text) for text in "0123456789\n"]])
         torch.testing.assert_close(new[11], old[[KNOWN.index(letter) for letter in "user"]].mean(0))
+    square = family_of(settings_of(save_model(tmp_path, "gpt2", n_positions=40))).plain_model().transformer
+    assert (len(square.wte.weight), len(square.wpe.weight)) == (16, 40)
     tied = exported["llama"][0]
     assert tied.get_input_embeddings().weight is tied.get_output_embeddings().weight
 
@@ -153,6 +163,61 @@ def test_answers_are_the_likeliest_valid_grids_and_have_plain_log_probabilities(
         assert written[0, start:].tolist() == answer
 
 
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "t5"])
+@torch.no_grad()
+def test_the_search_finds_the_valid_grids_that_trying_every_token_finds(tmp_path, kind):
+    """The output layer favours two colours and the marks, so that many grids are likely."""
+    family = family_of(settings_of(save_model(tmp_path, kind), max_side=3, search_threshold=0.001))
+    model, plain = family.build(1).eval(), family.plain_model(attention="eager").eval()
+    favoured = torch.tensor([2.0 * (token in (1, 2, 10, 15)) for token in range(16)])
+    for each in (model, plain):
+        each.get_output_embeddings().register_forward_hook(lambda _, __, logits: 0.3 * logits + favoured)
+
+    def over_the_threshold(prompt, tokens=(), score=0.0):
+        if tokens[-1:] == (15,):
+            rows = "".join("0123456789\n????"[token] for token in tokens[:-1]).split("\n")
+            is_valid = all(re.fullmatch(r"\d{1,3}", row) and len(row) == len(rows[0]) for row in rows)
+            return {"\n".join(rows): score} if is_valid and len(rows) <= 3 else {}
+        inputs = {"input_ids": torch.tensor([[*prompt, *tokens]])}
+        if kind == "t5":
+            inputs = {"input_ids": torch.tensor([prompt]), "decoder_input_ids": torch.tensor([[13, *tokens]])}
+        scores = (score + plain(**inputs).logits[0, -1].log_softmax(0)).tolist()
+        likely = [(token, total) for token, total in enumerate(scores) if total > np.log(0.001)]
+        return dict(ChainMap(*(over_the_threshold(prompt, (*tokens, token), total) for token, total in likely)))
+
+    episodes = [each._replace(answer=None) for each in EPISODES[:2]]
+    [answers] = family.decoder(model, Buckets(10_000)).generate([episodes])
+    for each, answer in zip(episodes, answers, strict=True):
+        expected = over_the_threshold(max(family.tokenizer.text(each)[:2], key=len))
+        found = {as_text(each.view.apply(grid)): score for grid, score in [answer[:2], *answer.others]}
+        assert len(expected) > 4 and len(found) == 1 + len(answer.others)
+        greedy = as_text(each.view.apply(answer.grid))
+        assert found == pytest.approx({greedy: answer.log_probability} | expected, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "values"), [("llama", {"precision": "bfloat16"}), ("gpt2", {"lora_rank": 2}), ("t5", {})]
+)
+def test_adaptation_trains_an_adapter_over_the_one_copy_of_the_weights(folders, kind, values, monkeypatch):
+    loaded = LoadedModel(settings_of(folders[kind], recolour_rate=0, **values), {}, {}, torch.device("cpu"))
+    before, tasks = copy.deepcopy(loaded.model.state_dict()), random_tasks(4).select([3])
+    batch = local_batch([Episode((), (), *each) for each in tasks[0].demos], loaded.family.tokenizer, loaded.device)
+
+    def adapted(**options):
+        model = adaptation.adapt(loaded, tasks, AdaptationSettings(**options), Steps(8), never_cancel).model
+        logits = loaded.family.logits(model, batch.encoder, batch.decoder, batch.attention())[0]
+        return model, torch.nn.functional.cross_entropy(logits, batch.targets).item()
+
+    (model, loss), shared = adapted(), {each.data_ptr() for each in loaded.model.parameters()}
+    trained = {name for name, each in model.named_parameters() if each.requires_grad}
+    assert trained == {name for name, each in model.named_parameters() if each.data_ptr() not in shared}
+    assert any("adapter" in name for name in trained) and loss < adapted(adapt_lr=1e-9)[1] - 0.05
+    assert all(each.requires_grad for each in adapted(adapt_lora_rank=0)[0].parameters())
+    torch.testing.assert_close(loaded.model.state_dict(), before, rtol=0, atol=0)
+    monkeypatch.setattr(adaptation, "batch_bytes", lambda _: 1)  # So the blocks are recomputed.
+    assert adapted()[1] == loss
+
+
 def test_only_grids_within_the_largest_side_and_the_models_positions_can_be_written(folders):
     tokenizer = family_of(settings_of(folders["llama"], max_side=3)).tokenizer
 
@@ -187,8 +252,6 @@ def test_large_frozen_weights_stay_in_their_format_and_give_the_same_answers(fol
 
 @pytest.mark.parametrize("kind", ["llama", "t5"])
 def test_the_dropout_is_that_of_the_flag(folders, kind):
-    from arcring.data.batches import local_batch
-
     for rate in (0.0, 0.3):
         family = family_of(settings_of(folders[kind], dropout=rate))
         model, batch = family.build(1), local_batch(EPISODES, family.tokenizer, torch.device("cpu"))
@@ -229,6 +292,7 @@ def with_own_code(folder):
         ("llama", quantise, "quantised"),
         ("llama", with_own_code, "never runs code"),
         ("gemma2", lambda folder: None, "soft-capped"),
+        ("bert", lambda folder: None, "to be causal"),
         ("mamba", lambda folder: None, "The ring does not support"),
     ],
 )

@@ -32,7 +32,7 @@ from tests.runs.jobs import (
 )
 
 DATA = "arcring.tasks.splits:Splits.load"
-GENERATE = "arcring.models.grid.decoding:GreedyDecoder._decode"
+GENERATE = "arcring.models.decoder:SearchDecoder._finish"
 
 
 def test_each_signal_to_one_rank_and_the_stop_file_lose_no_step(standard, unbroken_pair, run):

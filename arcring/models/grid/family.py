@@ -13,10 +13,12 @@ from torch import Tensor, nn
 
 from arcring.config.plugins import load_plugin
 from arcring.config.settings import Settings
+from arcring.data.augmentation import COLOURS
 from arcring.data.batches import Attention, Lengths, local_batch
 from arcring.data.episodes import Episode
 from arcring.errors import UserError
 from arcring.models.buckets import Buckets
+from arcring.models.decoder import SearchDecoder
 from arcring.models.family import (
     Activations,
     Decoder,
@@ -27,8 +29,9 @@ from arcring.models.family import (
     parameters_in,
     saved_buffers,
 )
-from arcring.models.grid.decoding import GreedyDecoder, OneShotDecoder
+from arcring.models.grid.answer import grid_answers
 from arcring.models.grid.layers import Projection, at_least_float32
+from arcring.models.grid.one_shot import OneShotDecoder
 from arcring.models.grid.tokenizer import OneShotTokenizer, Tokenizer
 from arcring.models.grid.transformer import Block, Transformer
 
@@ -44,7 +47,8 @@ class GridFamily(Family):
         self.can_recompute = inspect.isclass(made) and issubclass(made, Transformer)
         shape, inner = settings.model, settings.model.heads * self.head_dim
         self.token_work = shape.width * (4 * inner + 3 * shape.feed_forward_width) // (2 * inner)
-        self.uses_graphs = self.tokenizer.masks.causal
+        if settings.inference.search_threshold is not None and not self.tokenizer.masks.causal:
+            raise self._refusal("writes all cells at once, so it cannot search. Give --search-threshold none.")
 
     def describe(self) -> str:
         model = self.settings.model
@@ -68,10 +72,13 @@ class GridFamily(Family):
         self._check(model)
         for parameter in model.parameters():
             parameter.data = parameter.data.float().contiguous()  # --precision decides the format in which it is used.
+        self.recompute(model, settings.speed.recompute)
+        return model
+
+    def recompute(self, model: nn.Module, part: str) -> None:
         for module in model.modules():
             if isinstance(module, Block):
-                module.recompute = settings.speed.recompute
-        return model
+                module.recompute = part
 
     def _check(self, model: object) -> None:
         if not isinstance(model, nn.Module):
@@ -163,8 +170,13 @@ class GridFamily(Family):
         return [at_least_float32(each) for each in outputs]
 
     def decoder(self, model: nn.Module, buckets: Buckets) -> Decoder:
-        kind = GreedyDecoder if self.tokenizer.masks.causal else OneShotDecoder
-        return kind(partial(self.logits, model), self.tokenizer, next(model.parameters()).device, buckets)
+        forward, device, masks = partial(self.logits, model), next(model.parameters()).device, self.tokenizer.masks
+        if not masks.causal:
+            return OneShotDecoder(forward, self.tokenizer, device, buckets)
+        threshold = self.settings.inference.search_threshold
+        return SearchDecoder(
+            forward, partial(grid_answers, self.tokenizer), masks, device, buckets, threshold, [COLOURS]
+        )
 
     def flops(self, lengths: Lengths) -> float:
         """Those of the stock model, whatever the class."""

@@ -17,12 +17,13 @@ from arcring.config.prompt import PAD, PromptFormat
 from arcring.config.settings import Settings
 from arcring.data.batches import Attention, Lengths
 from arcring.errors import UserError
+from arcring.models.adapter import add_low_rank
 from arcring.models.buckets import Buckets
+from arcring.models.decoder import SearchDecoder
 from arcring.models.family import Activations, Decoder, Family, Weights, in_units, parameters_in, saved_buffers
 from arcring.models.pretrained import attention as streams
 from arcring.models.pretrained.prompt import TextAnswer, TextTokenizer
 from arcring.models.pretrained.source import Source, quiet
-from arcring.models.search import SearchDecoder
 from arcring.tasks.draws import derive_seed
 
 FEED_FORWARD_NAMES = ("MLP", "LayerFF", "MoeBlock")
@@ -32,7 +33,7 @@ LARGEST_WIDENED_BYTES = 1 << 30
 
 class PretrainedFamily(Family):
     tokenizer: TextTokenizer
-    can_recompute, uses_graphs = True, False
+    can_recompute = True
 
     def __init__(self, settings: Settings) -> None:
         assert settings.model.pretrained is not None
@@ -77,6 +78,9 @@ class PretrainedFamily(Family):
             check_modules(model, implementation=False)
             if getattr(model.config, "attn_logit_softcapping", None):
                 raise ValueError("The ring does not support soft-capped attention scores.")
+            parts = () if model.config.is_encoder_decoder else (model.config, *model.modules())
+            if not all(getattr(each, "is_causal", True) for each in parts):
+                raise ValueError("The ring needs a language model's attention to be causal.")
         except ValueError as error:
             raise UserError(f"--pretrained {self.source.name}: {error} Choose another model.") from None
         return model
@@ -107,10 +111,9 @@ class PretrainedFamily(Family):
             pieces = [each for each in same if isinstance(each, int)][:1] or pieces
             picks.append([each for each in pieces if each < rows] or [derive_seed(text, n) % rows for n in range(4)])
         cut: dict[Tensor, nn.Parameter] = {}  # Tied weights stay tied.
-        for module in model.modules():
-            is_table = module is model.get_output_embeddings() or (
-                type(module) is type(model.get_input_embeddings()) and len(module.weight) == rows
-            )
+        for path, module in model.named_modules():
+            is_table = module in (model.get_input_embeddings(), model.get_output_embeddings())
+            is_table |= path.endswith("embed_tokens")
             for name, old in list(module.named_parameters(recurse=False)) if is_table else ():
                 new = nn.Parameter(torch.stack([old.detach()[each].float().mean(0) for each in picks]))
                 setattr(module, name, cut.setdefault(old, new))
@@ -159,15 +162,21 @@ class PretrainedFamily(Family):
         for module in model.modules():
             if isinstance(module, nn.Embedding):
                 vars(module)["forward"] = partial(_looked_up_in_float32, module, module.forward)
-        rate, recompute = self.settings.training.dropout, self.settings.speed.recompute
+            elif hasattr(module, "lora_A") and hasattr(module, "in_features"):
+                vars(module)["forward"] = partial(_with_lora, module)
+        rate = self.settings.training.dropout
         for block in (block for stack in _stacks(model) for block in stack):
             for part in block.children() if rate and not has_dropout else ():
                 if type(part).__name__.endswith(("Attention", *FEED_FORWARD_NAMES)):
                     part.register_forward_hook(partial(_drop_out, rate))
             block.forward = wrap(block, block.forward)
-            for part in {"none": [], "block": [block], "feed-forward": _feed_forwards(block)}[recompute]:
-                part.forward = partial(_recomputed, part.forward)
+        self.recompute(model, self.settings.speed.recompute)
         return model
+
+    def recompute(self, model: nn.Module, part: str) -> None:
+        for block in (block for stack in _stacks(model) for block in stack):
+            for each in {"none": [], "block": [block], "feed-forward": _feed_forwards(block)}[part]:
+                each.forward = partial(_recomputed, each.forward)
 
     def load(
         self, task_rows: int, weights: Weights, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
@@ -216,8 +225,14 @@ class PretrainedFamily(Family):
         return [logits.to(torch.promote_types(logits.dtype, torch.float32))]
 
     def decoder(self, model: nn.Module, buckets: Buckets) -> Decoder:
-        answer_to, device = partial(TextAnswer, self.tokenizer), next(model.parameters()).device
-        return SearchDecoder(partial(self.logits, model), answer_to, self.tokenizer.masks, device, buckets)
+        return SearchDecoder(
+            partial(self.logits, model),
+            lambda episodes: [TextAnswer(self.tokenizer, each) for each in episodes],
+            self.tokenizer.masks,
+            next(model.parameters()).device,
+            buckets,
+            self.settings.inference.search_threshold,
+        )
 
     @cached_property
     def _per_token(self) -> list[tuple[int, int, int]]:
@@ -285,6 +300,12 @@ def _converted(block: nn.Module, dtype: torch.dtype, forward: Callable[..., Any]
     finally:
         for parameters, own in stored:
             parameters.update(own)
+
+
+def _with_lora(layer: Any, x: Tensor) -> Tensor:
+    """What PEFT's layer computes, with fewer passes over its output."""
+    down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+    return add_low_rank(layer.base_layer(x), x, down, up, layer.scaling["default"])
 
 
 def _looked_up_in_float32(table: nn.Embedding, forward: Callable[..., Tensor], *inputs: Any, **options: Any) -> Tensor:

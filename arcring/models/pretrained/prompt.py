@@ -101,12 +101,10 @@ class TextAnswer:
     """One episode's `search.Answer`. It is a valid grid within the model's positions."""
 
     def __init__(self, tokenizer: TextTokenizer, episode: Episode) -> None:
-        self._end, self._max_side, viewed = tokenizer.end, tokenizer.max_side, episode.viewed()
-        encoder, self._prompt, _ = tokenizer.text(viewed)
+        self._end, self._max_side = tokenizer.end, tokenizer.max_side
+        encoder, self._prompt, _ = tokenizer.text(episode)
         self.encoder, self.decoder = as_stream(encoder), as_stream(self._prompt[:-1])
         self._room = tokenizer.positions - len(self._prompt)
-        keeps_shape = all(pair.output is not None and pair.output.shape == pair.input.shape for pair in viewed.context)
-        self._likely = self.tokens(viewed.query) if keeps_shape else []
 
     def tokens(self, grid: Grid) -> list[int]:
         return [*grid_tokens(grid), self._end]
@@ -128,12 +126,11 @@ class TextAnswer:
             allowed.append(NEW_ROW)
         return allowed
 
-    def guess(self, tokens: Sequence[int], count: int) -> Sequence[int]:
-        """The query's cells, while the answer has the query's shape. Otherwise those of the row above."""
-        row = _row_length(tokens)
-        if len(tokens) < len(self._likely) and row == _row_length(self._likely[: len(tokens)]):
-            return self._likely[len(tokens) : len(tokens) + count]
-        return (list(tokens[-(row or 1) :]) * count)[:count]
+    def shape(self, tokens: Sequence[int]) -> int:
+        return _row_length(tokens)
+
+    def row_above(self, tokens: Sequence[int]) -> Sequence[int]:
+        return tokens[-(_row_length(tokens) or 1) :]
 
     def stream(self, tokens: Sequence[int], start: int) -> Stream:
         read = tokens[start - 1 :] if start else [self._prompt[-1], *tokens]

@@ -31,6 +31,7 @@ function runCard(index) {
     run.total_steps > 0 && meter(step / run.total_steps, colour(index)),
     facts([
       ["Preset", run.preset],
+      ["Pretrained model", run.settings?.pretrained],
       ["Parameters", compact(run.parameters)],
       ["Tokens", compact(tokens)],
       ["Training time", duration(elapsed_s)],
@@ -46,6 +47,7 @@ const someOrNone = (count) => (count ? whole(count) : "none");
 const PROTOCOL = new Map([
   ["weights", (kind) => (kind === "ema" ? "averaged weights" : `${kind} weights`)],
   ["views", (count) => `up to ${counted(count, "view")}`],
+  ["search_threshold", (least) => `searched for grids with a probability over ${least}`],
   ["rescore_views", (count) => (count ? `rescored over ${counted(count, "view")}` : "no rescoring")],
   ["task_networks", (count) => count && `${counted(count, "network")} trained on each task alone`],
   ["adaptation_steps", (count) => (count ? `${counted(count, "step")} of adaptation` : "no adaptation")],
@@ -54,6 +56,8 @@ const PROTOCOL = new Map([
   ["ids_trained_on", (count) => `trained on other grids under the ids of ${whole(count)} of these tasks`],
   ["too_large", (count) => count && `${counted(count, "test pair")} too large for the model`],
   ["initialised_from", (path) => `initialised from ${path}`],
+  ["pretrained", (name) => `fine-tuned from ${name}`],
+  ["pretraining_data", () => "what that model saw in pretraining is unknown"],
 ]);
 
 function sourceAndProtocol({ source, solutions, protocol = {} }) {
