@@ -8,17 +8,32 @@ from arcring.cli import main as arcring
 from arcring.tasks.submission import read_submission
 from tests.inference.trained import swap_task
 from tests.launch.commands import ENV, ROOT
+from tests.pretrained.models import save_model
+from tests.runs.jobs import launch
 from tests.test_docs import blocks
 
 
-def test_an_export_and_a_wheel_give_a_submission_with_no_index(run, tmp_path, monkeypatch):
+def test_an_export_and_a_wheel_give_a_submission_with_no_index(tmp_path, monkeypatch):
     recipe = "".join(block for block in blocks("bash", [ROOT / "docs/solving.md"]) if "offline/" in block)
-    export, wheel, _download, _download_torch, install, limit, solve = recipe.replace("\\\n", " ").splitlines()
+    export, wheel, *_downloads, install, limit, solve = recipe.replace("\\\n", " ").splitlines()
     clone, notebook = tmp_path / "clone", tmp_path / "notebook"
     shutil.copytree(ROOT / "arcring", clone / "arcring", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, clone)
-    shutil.copytree(run, clone / "checkpoints/demo", symlinks=True)
+    flags = [
+        "--config",
+        "tiny",
+        "--steps",
+        "1",
+        "--max-side",
+        "3",
+        "--eval-data",
+        "--train-data",
+        "arc1:train@max_side=3",
+        "--device",
+        "cpu",
+    ]
+    launch(*flags, "--pretrained", save_model(tmp_path / "base", "llama"), "--out-dir", clone / "runs/finetune")
 
     def shell(line, folder, **variables):
         env = ENV | {"PIP_NO_INDEX": "1", "PYTHONPATH": str(notebook / "site")} | variables
@@ -37,5 +52,6 @@ def test_an_export_and_a_wheel_give_a_submission_with_no_index(run, tmp_path, mo
     for on_kaggle, here in {"node gpu": "node 1 --standalone", "cuda": "cpu", "auto": "2"}.items():
         assert on_kaggle in solve
         solve = solve.replace(on_kaggle, here)
-    assert "Wrote submission.json" in shell(f"{limit}; {solve}", notebook)
+    output = shell(f"{limit}; {solve}", notebook, HF_HUB_OFFLINE="1")
+    assert "Adapted 1 of 1 task, with 2 steps each. Searched 1 of 1 task under 16 views. Rescored 1 of 1" in output
     assert len(read_submission(notebook / "submission.json")["new"]) == 2

@@ -17,8 +17,10 @@ from arcring.models.family import family_of
 from arcring.models.pretrained.prompt import TextAnswer
 from arcring.tasks.sources import load_source
 from arcring.telemetry.records import read_records
+from tests.inference.test_command import solve, solve_here
 from tests.pretrained.hub import on_nodes, serving
 from tests.pretrained.models import as_text, auto_class, prompt_of, save_model, settings_of
+from tests.ranks import run_ranks
 from tests.runs.conftest import run, tiny  # noqa: F401
 from tests.runs.jobs import launch, lines, read_json, refused, signal_in, wrap
 
@@ -77,6 +79,21 @@ def test_its_export_answers_as_the_run_did_also_in_plain_transformers(trained, t
             greedy[task.id][0]["attempt_1"]
         )
     assert open_checkpoint(export).trained_on == open_checkpoint(finished).trained_on != b""
+
+
+@pytest.mark.parametrize("trained", ["t5"], indirect=True)
+def test_a_solve_with_every_step_resumes_on_two_ranks_with_the_answers_of_one(trained, tmp_path):
+    main(["export", str(trained[2]), model := str(tmp_path / "model")])
+    argv = ["--pretrained", model, "--tasks", tasks_of(trained[1]), "--threads=1", "--device=cpu", "--time-limit=600"]
+    argv += ["--adapt-steps", "2", "--views", "3", "--search-threshold", "0.002", "--rescore-views", "2"]
+
+    def into(name):
+        return [*argv, f"--submission={tmp_path / name}.json", f"--candidates={tmp_path / name}.jsonl"]
+
+    assert "Stopped by" in solve_here(*into("broken"), stop_after_lines=2)
+    assert run_ranks(solve, 2, into("broken")) == [None, None]
+    assert "Resuming" not in solve_here(*into("whole"))
+    assert (tmp_path / "broken.jsonl").read_text() == (tmp_path / "whole.jsonl").read_text()
 
 
 def test_adaptation_changes_no_later_answer(trained):

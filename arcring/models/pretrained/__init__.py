@@ -5,10 +5,8 @@ from importlib.util import find_spec
 
 from arcring.errors import UserError
 
-if not (find_spec("transformers") and find_spec("peft")) or [*map(int, version("transformers").split(".")[:2])] < [
-    5,
-    27,
-]:
+_INSTALLED = find_spec("transformers") and find_spec("peft")
+if not _INSTALLED or [int(part) for part in version("transformers").split(".")[:2]] < [5, 27]:
     raise UserError(
         "a pretrained model needs PEFT, and Transformers 5.27 or later. "
         "In arcring's clone, run `pip install '.[transformers]'`."
