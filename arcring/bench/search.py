@@ -98,6 +98,8 @@ def measure(options: Options, changes: Values, world: World) -> tuple[dict[str, 
     }
     if loaded.settings.model.pretrained is not None:
         pairs["greedy"] = ("transformers", partial(_answering, greedy, True), partial(_transformers, greedy))
+    if not pairs.keys() & options.parts:
+        raise UserError("--parts names nothing to measure. `greedy` needs a pretrained model.")
     totals, figures = {}, []
     for name in (name for name in pairs if name in options.parts):
         baseline, *methods = pairs[name]

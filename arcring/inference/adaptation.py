@@ -19,8 +19,9 @@ import torch
 from torch import nn
 
 from arcring.config.settings import Settings
-from arcring.data.batches import CancelCheck, MicroBatch, micro_batch
-from arcring.data.episodes import NULL_TASK_ROW, fits
+from arcring.data.augmentation import View
+from arcring.data.batches import CancelCheck, MicroBatch, fitted, micro_batch
+from arcring.data.episodes import NULL_TASK_ROW, Episode, fits
 from arcring.data.loader import prefetch
 from arcring.data.sampler import Sampler
 from arcring.errors import UserError
@@ -50,6 +51,8 @@ FEWEST_STEPS = 10
 """If there is no time for this many steps on every task, it is better to adapt only some of the tasks."""
 STEP_OVERHEAD_TOKENS = 1000
 ANSWER_OVERHEAD_CELLS = 20
+PROMPT_SPEED_UP = 4
+"""A cell of a prompt is read about this many times as fast as a cell of an answer is written."""
 SPARE_SECONDS = 1.0
 
 
@@ -103,7 +106,8 @@ def estimate_cost(group: TaskSet, batch_size: int, context_pairs: int, max_side:
     pairs = 1 + min(context_pairs, max(0.0, float(group.demo_counts.mean()) - 1))
     cells = [expected_cells(task, pair.input, max_side) for task in group for pair in task.tests]
     step = STEP_OVERHEAD_TOKENS + batch_size * pairs * mean_cells(group)
-    return Cost(len(group) * step, sum(cells) + ANSWER_OVERHEAD_CELLS * len(cells))
+    prompt = ANSWER_OVERHEAD_CELLS + pairs * mean_cells(group) / PROMPT_SPEED_UP
+    return Cost(len(group) * step, sum(cells) + prompt * len(cells))
 
 
 class TimeBudget:
@@ -131,8 +135,16 @@ class _Diverged(UserError):
     pass
 
 
-def can_adapt_to(task: Task, max_side: int) -> bool:
-    return any(fits(pair, max_side) for pair in task.demos)
+def can_adapt_to(task: Task, loaded: LoadedModel) -> bool:
+    return any(fits(pair, loaded.settings.model.max_side) for pair in _readable(task, loaded).demos)
+
+
+def _readable(task: Task, loaded: LoadedModel) -> Task:
+    """Only its demonstrations, without those that are too long for the model in some view."""
+    tokenizer = loaded.family.tokenizer
+    views = [View(0), View(4)] if loaded.settings.episodes.symmetries == "dihedral" else [View(0)]
+    demos = [pair for pair in task.demos if all(fitted(Episode((), (), *pair, view), tokenizer) for view in views)]
+    return replace(task, demos=demos, tests=[])
 
 
 def batch_size(loaded: LoadedModel, settings: AdaptationSettings) -> int:
@@ -151,14 +163,15 @@ def adapt(
 
     If nothing was learnt, it is `loaded` itself.
     """
-    if not any(can_adapt_to(task, loaded.settings.model.max_side) for task in tasks):
+    if not any(can_adapt_to(task, loaded) for task in tasks):
         return loaded
-    if loaded.settings.model.pretrained is not None:
-        gc.collect()  # The last group's copy is held by cycles.
+    rank = lora_rank(loaded, settings)
+    if has_cycles := rank or loaded.settings.model.pretrained:
+        gc.collect()  # This frees the last group's copy.
     seed, device = derive_seed("adaptation", loaded.settings.training.seed, *tasks.keys), loaded.device
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
         (torch.cuda.manual_seed if device.type == "cuda" else torch.default_generator.manual_seed)(seed)
-        adapted, master = _trainable_copy(loaded, tasks, lora_rank(loaded, settings), seed)
+        adapted, master = _trainable_copy(loaded, tasks, rank, seed)
         try:
             _train(adapted, master, tasks, settings, length, seed, check_cancel)
         except _Diverged as error:
@@ -166,6 +179,9 @@ def adapt(
                 raise
             logger.warning("%s The unadapted model answers instead.", error)  # The rates are the defaults.
             return loaded
+    if has_cycles and master is not adapted.model:
+        del master
+        gc.collect()
     return adapted
 
 
@@ -207,7 +223,7 @@ def _train(
     check_cancel: CancelCheck,
 ) -> None:
     model, run, device, size = loaded.model.train(), loaded.settings, loaded.device, batch_size(loaded, settings)
-    corpus = Corpus([(TaskSet.from_tasks(replace(task, tests=[]) for task in tasks), 1.0)], run.model.max_side)
+    corpus = Corpus([(TaskSet.from_tasks(_readable(task, loaded) for task in tasks), 1.0)], run.model.max_side)
     sampler = Sampler(
         corpus, run.model, replace(run.episodes, null_task_rate=0.0), seed, loaded.task_rows, loaded.family.tokenizer
     )
@@ -231,7 +247,8 @@ def _train(
     if run.model.pretrained is not None:
         # A pass may take as much memory as a batch of generation. If an episode needs more, blocks are recomputed.
         budget = max(1, int(batch_bytes(device) / (max(loaded.family.activations().saved) * loaded.dtype.itemsize)))
-        if run.speed.recompute != "block" and sampler.mean_tokens(loaded.family.tokenizer, 16) > budget:
+        longest = max(sum(loaded.family.tokenizer.lengths(each)) for each in sampler.episodes(0, 4 * len(corpus)))
+        if run.speed.recompute != "block" and longest > budget:
             loaded.family.recompute(model, "block")
 
     def prepare(number: int) -> MicroBatch:

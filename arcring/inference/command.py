@@ -27,7 +27,7 @@ from arcring.runtime.world import World, join_world
 from arcring.tasks.sources import load_source, source_reads
 from arcring.tasks.submission import as_json
 from arcring.tasks.task import TaskSet
-from arcring.tasks.values import count
+from arcring.tasks.values import count, some
 from arcring.telemetry.console import configure_logging
 from arcring.telemetry.records import EVENTS_FILE, METRICS_FILE, STATUS_FILE
 
@@ -96,14 +96,15 @@ def _start(options: Options, changes: Values, tasks: TaskSet, world: World, stop
 
 def _run_with_drafts(runner: Runner, writer: "Writer", world: World, stop_signal: StopSignal) -> bool:
     """Work until all is done, and say whether it is. Meanwhile the best answers so far are written now and then."""
-    due = time.monotonic() + SECONDS_BETWEEN_DRAFTS
+    due, seconds_to_write = time.monotonic() + SECONDS_BETWEEN_DRAFTS, 0.0
 
     def report(done: int) -> None:
-        nonlocal due
-        stop_signal.reserve = SECONDS_TO_EXIT + SECONDS_TO_COLLECT_A_RESULT * done
+        nonlocal due, seconds_to_write
+        stop_signal.reserve = SECONDS_TO_EXIT + max(SECONDS_TO_COLLECT_A_RESULT * done, 3 * seconds_to_write)
         if world.is_main and (start := time.monotonic()) >= due:
             writer.write_draft(runner.answers(from_journal=True))
-            due = start + max(SECONDS_BETWEEN_DRAFTS, 20 * (time.monotonic() - start))  # At most 5% of the time.
+            seconds_to_write = time.monotonic() - start
+            due = start + max(SECONDS_BETWEEN_DRAFTS, 20 * seconds_to_write)  # At most 5% of the time.
 
     world.on_main(lambda: writer.write_draft(runner.answers()))
     try:
@@ -128,7 +129,8 @@ def _finish(runner: Runner, writer: "Writer", tasks: TaskSet, complete: bool) ->
     if complete:
         runner.forget()
     answered = f"{answers.answered:,} of {count(tests, 'test input')}"
-    rest = "" if answers.answered == tests else ". The rest have placeholders, and count as unsolved"
+    lacking = [task for task, ranked in answers.ranked.items() if not all(ranked)]
+    rest = f". The rest have placeholders, and count as unsolved: {some(lacking)}" if lacking else ""
     logger.info("Wrote %s with answers for %s%s.", writer.path, answered, rest)
     logger.info("%s", runner.summary())
     log_scores(score_answers(answers, tasks, leaked_tasks(runner.members, tasks)))

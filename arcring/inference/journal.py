@@ -36,6 +36,10 @@ class Job(NamedTuple):
 Results = dict[Job, Any]
 
 
+def count_done(results: Results) -> int:
+    return sum(job.kind != "memory" for job in results)
+
+
 def digest(value: object) -> str:
     """A short name for bytes or a JSON value."""
     content = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()

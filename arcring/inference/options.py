@@ -58,6 +58,8 @@ class ModelOptions:
     """Pairs that the encoder reads. `all` is at most 10."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """The blocks' number format. `auto` is bfloat16 on a GPU that is fast at it."""
+    deterministic: bool = False
+    """Use only kernels that repeat bit for bit on a GPU, so that adaptation does too. The CPU always does."""
     model_class: Annotated[str | None, tyro.conf.arg(metavar="MODULE:NAME")] = None
     """Your model class, if the run used one. A checkpoint never imports code, so you must name it again."""
     model_args: Annotated[tuple[str, ...], tyro.conf.arg(metavar="KEY=VALUE ...")] = ()
@@ -84,8 +86,8 @@ class ModelOptions:
 
     def changes(self, argv: Sequence[str]) -> Values:
         """The run's settings that the command `argv` overrides."""
-        names = ("context_pairs", "precision", "model_args", "pretrained", "prompt_format", *PLUGIN_GROUPS)
-        values = asdict(self.inference) | {name: getattr(self, name) for name in names}
+        names = ("context_pairs", "precision", "deterministic", "model_args", "pretrained", "prompt_format")
+        values = asdict(self.inference) | {name: getattr(self, name) for name in (*names, *PLUGIN_GROUPS)}
         return with_portable_model(as_given(only_named(values, argv)))
 
 

@@ -180,11 +180,7 @@ class Plan:
         items: list[WorkItem[JobBatch]] = []
         for job, episode, _ in self._draw("rescore", views, check_cancel):
             loaded, grids = self._members[job.member], leaders.get(_copy_of(job), [])
-            if (
-                episode
-                and len(grids) > 1
-                and all(_fits(episode, each, loaded.settings.model.max_side) for each in grids)
-            ):
+            if episode and len(grids) > 1 and all(_fits(episode, each, loaded) for each in grids):
                 read, written = zip(
                     *(expected_lengths(loaded.family.tokenizer, episode, len(grid)) for grid in grids), strict=True
                 )
@@ -208,10 +204,13 @@ class Plan:
             for copy, found in _by_copy(results, self._kind).items()
         }
 
-    def unfinished(self, results: Results, kind: Kind) -> set[str]:
-        """The tasks that lack a view of this kind."""
+    def finished(self, results: Results, kind: Kind) -> set[str]:
+        """The tasks that have had all their views of this kind, and have a vote for every test input."""
         done = Counter(job._replace(view=0) for job in results if job.kind == kind)
-        return {job.task for job, series in self._series.items() if job.kind == kind and done[job] < series.views}
+        voted = {(job.task, job.test) for job, votes in results.items() if job.kind == self._kind and votes}
+        lacking = {job.task for job, series in self._series.items() if job.kind == kind and done[job] < series.views}
+        answered = (task for task, tests in self._tests.items() if all((task, n) in voted for n in range(tests)))
+        return {task for task in answered if self._tests[task]} - lacking
 
     def candidates(self, results: Results) -> Candidates:
         votes, scores = self._votes(results), _by_copy(results, "rescore") if self._kind == "answer" else {}
@@ -240,10 +239,12 @@ def _by_copy(results: Results, kind: Kind) -> dict[Job, list[Any]]:
     return found
 
 
-def _fits(episode: Episode, answer: str, max_side: int) -> bool:
-    """--augment may enlarge a grid, and another member of an ensemble may write larger ones."""
-    grid = as_grid(answer)
-    return max((grid if episode.view.transform is None else episode.view.apply(grid)).shape) <= max_side
+def _fits(episode: Episode, answer: str, loaded: LoadedModel) -> bool:
+    """--augment may enlarge a grid, and another view or another member of an ensemble may have room for larger ones."""
+    answered = episode._replace(answer=as_grid(answer)).resized()
+    assert answered.answer is not None
+    has_room = loaded.family.tokenizer.context_that_fits(answered) == len(episode.context)
+    return has_room and max(answered.answer.shape) <= loaded.settings.model.max_side
 
 
 def expected_cells(task: Task, query: Grid, max_side: int) -> int:

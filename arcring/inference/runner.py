@@ -26,7 +26,7 @@ from arcring.inference.adaptation import (
     estimate_cost,
 )
 from arcring.inference.compute import Computer
-from arcring.inference.journal import Job, Journal, Results, digest
+from arcring.inference.journal import Job, Journal, Results, count_done, digest
 from arcring.inference.loading import LoadedModel
 from arcring.inference.options import AdaptationSettings
 from arcring.inference.plan import Candidates, Plan
@@ -123,7 +123,7 @@ class Runner:
 
     @property
     def done(self) -> int:
-        return sum(job.kind != "memory" for job in self._queue.results)
+        return count_done(self._queue.results)
 
     @property
     def captures(self) -> int:
@@ -199,9 +199,7 @@ class Runner:
         def share(done: int) -> str:
             return f"{done:,} of {count(len(self._tasks), 'task')}"
 
-        answered, rescored = (
-            share(len(self._answerable - self._plan.unfinished(results, kind))) for kind in ("answer", "rescore")
-        )
+        answered, rescored = (share(len(self._plan.finished(results, kind))) for kind in ("answer", "rescore"))
         verb = "Answered" if all(each.search_threshold is None for each in inference) else "Searched"
         parts = [f"{verb} {answered} under {count(sum(each.views for each in inference), 'view')}."]
         if self._adapts:
@@ -284,6 +282,9 @@ class Runner:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
+                logger.warning(
+                    "Adapting to %s ran out of memory. Try a lower --adapt-batch-size.", some(list(tasks.ids))
+                )
                 adapted, results = loaded, dict.fromkeys((Job("memory", task) for task in tasks.ids), True)
             members.append(adapted)
             steps.append(0 if adapted is loaded else length.steps)
@@ -291,16 +292,19 @@ class Runner:
             gc.collect()  # The copy that failed is held by cycles.
         results |= self._computer.answer(members, tasks, check_cancel)
         mean = math.ceil(sum(steps) / len(steps))
-        return results | {Job("adaptation", task.id): mean * can_adapt_to(task, self._max_side) for task in tasks}
+        return results | {Job("adaptation", task.id): mean * self._can_adapt_to(task) for task in tasks}
+
+    def _can_adapt_to(self, task: Task) -> bool:
+        return any(can_adapt_to(task, loaded) for loaded in self.members)
 
     def _warn(self) -> None:
         tasks, max_side = self._tasks, self._max_side
         too_large = int(tasks.test_counts.sum()) - len(self._plan.questions)
         if self._adaptation is not None and too_large:  # An evaluation warns by itself.
             logger.warning("The model's --max-side %d leaves %s unanswered.", max_side, count(too_large, "test input"))
-        if self._adapts and (idle := [task.id for task in tasks if not can_adapt_to(task, max_side)]):
+        if self._adapts and (idle := [task.id for task in tasks if not self._can_adapt_to(task)]):
             logger.warning(
-                "There is no demonstration within --max-side %d to adapt to in %s: %s.",
+                "There is no demonstration within --max-side %d and the model's length to adapt to in %s: %s.",
                 *(max_side, count(len(idle), "task"), some(idle)),
             )
         for number, loaded in enumerate(self.members, 1):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from arcring.data.batches import CancelCheck
-from arcring.inference.journal import Job, Journal, Results
+from arcring.inference.journal import Job, Journal, Results, count_done
 from arcring.runtime.stopping import Stopped, StopSignal, Watcher
 from arcring.runtime.world import World
 
@@ -55,7 +55,7 @@ class WorkQueue:
         items = [item for item in items if not all(job in self.results for job in item.jobs)]
         owners = assign([item.cost for item in items], self._world.size)
         own = [item.data for item, owner in zip(items, owners, strict=True) if owner == self._world.rank]
-        before, fresh = len(self.results), {}
+        before, fresh = count_done(self.results), {}
         watcher = Watcher(self._world, self._stop_signal, lambda done: report(before + done))
 
         def work() -> None:
@@ -66,7 +66,7 @@ class WorkQueue:
                 if self._journal is not None:
                     self._journal.append(results)
                 fresh.update(results)
-                watcher.done = len(fresh)
+                watcher.done += count_done(results)
                 if number < len(own):  # After the last item the work is done, so there is no need to stop.
                     watcher.check_cancel()
 

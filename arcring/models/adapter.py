@@ -1,4 +1,4 @@
-"""LoRA for test-time training. It needs no extra, works on any model, and leaves the model that it adapts untouched."""
+"""LoRA for test-time training. It adapts the linear layers of any family's model, and leaves that model untouched."""
 
 import copy
 from typing import Any

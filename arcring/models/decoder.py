@@ -21,7 +21,7 @@ from arcring.models.search import Answer, Work, score_grids, search
 T = TypeVar("T")
 
 MOST_TOKENS = 256
-"""Those of one row in one call."""
+"""The most tokens of one row that a call of the model reads."""
 SPARE_ROOM = 128
 """A cache grows by a quarter more than a step needs, and by at most this many tokens more."""
 
@@ -42,7 +42,10 @@ class _Row:
 
 
 class SearchDecoder:
-    """While it searches, the softmax is taken apart over the kinds of tokens between which `splits` lie."""
+    """The `Decoder` of every model that writes token by token.
+
+    `splits` cut the vocabulary into kinds of tokens. A search takes a separate softmax over each kind.
+    """
 
     def __init__(
         self,
@@ -59,7 +62,7 @@ class SearchDecoder:
         self.graphs, self.guesses_ahead = StepGraphs(device, capture=bool(buckets.shapes)), True
         self._buffers: list[KeyValueBuffer] = []
         self.calls = 0
-        """Those of the model, for benchmarks."""
+        """How often it has called the model."""
 
     @property
     def captures(self) -> int:
@@ -122,8 +125,8 @@ class SearchDecoder:
                     if len(active) > (fitting := buckets.capacity(needed.encoder, needed.decoder)):
                         # The answers are longer than expected, so the rows take turns.
                         for part in (active[first : first + fitting] for first in range(0, len(active), fitting)):
-                            kept = cache.select(part, filled, needed._replace(rows=len(part)))
-                            waiting.append((kept, [rows[place] for place in part]))
+                            shape = needed._replace(rows=len(part))
+                            waiting.append((cache.select(part, filled, shape), [rows[place] for place in part]))
                         break
                     grown = needed._replace(decoder=needed.decoder + min(needed.decoder // 4, SPARE_ROOM))
                     cache = cache.select(active, filled, best or grown, self._static_buffers(cache) if best else ())

@@ -24,8 +24,9 @@ Work = Generator[tuple[Sequence[int], Sequence[int]], np.ndarray, T]
 MOST_GUESSES = 31
 RECENT_WEIGHTS = [0.3 * 0.7**age for age in range(10)]
 """Mistakes come in bursts, so a source of guesses is judged by its last few tokens."""
-QUERY_DOUBT, ABOVE_DOUBT, LEAST_DOUBT = 0.06, 0.09, 0.015
-"""The share of mistakes that is expected of a source without recent ones. The last applies to all."""
+QUERY_DOUBT, ABOVE_DOUBT = 0.06, 0.09
+"""These two sources are expected to make this share of mistakes more than another view's answer."""
+LEAST_DOUBT = 0.015
 CALL_COST = 12
 """A call of the model costs each row about as much as this many further tokens in the call would."""
 
@@ -64,7 +65,7 @@ def likely_grids(episode: Episode) -> list[Grid]:
 def guess(answer: Answer, tokens: Sequence[int], sources: Sequence[Sequence[int]]) -> Sequence[int]:
     """The next tokens of the whole answer that has lately agreed best with `tokens`, or else those of the row above.
 
-    The last of `sources` is only the query.
+    The last of `sources` comes from the prompt, and is trusted less than the answers before it.
     """
     count, shape, recent = len(tokens), answer.shape(tokens), tokens[: -len(RECENT_WEIGHTS) - 1 : -1]
 

@@ -36,7 +36,9 @@ def explain(error: BaseException) -> ArcringError | None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return bool(_kinds(error) & {"OutOfMemoryError", "MemoryError"}) or "DefaultCPUAllocator" in str(error)
+    """Outside torch's GPU allocator, only the message tells."""
+    words = "DefaultCPUAllocator|bad_alloc|_ALLOC_FAILED|CUDA error: out of memory"
+    return bool(_kinds(error) & {"OutOfMemoryError", "MemoryError"} or re.search(words, str(error)))
 
 
 @contextmanager

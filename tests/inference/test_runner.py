@@ -259,7 +259,7 @@ def test_searched_grids_vote_and_later_views_get_the_first_ones_answers_as_hints
         assert list(map(as_text, row.episode.hints)) == [vote[0] for vote in leaders]
 
 
-@pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA"), RuntimeError("DefaultCPUAllocator: can't allocate")])
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA"), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")])
 def test_a_task_that_runs_out_of_memory_gets_a_cheaper_answer_and_is_named(error, expected, monkeypatch):
     warnings, logits, most = [], GridFamily.logits, 60
     monkeypatch.setattr("arcring.inference.runner.logger.warning", lambda text, *parts: warnings.append(text % parts))
@@ -276,7 +276,7 @@ def test_a_task_that_runs_out_of_memory_gets_a_cheaper_answer_and_is_named(error
     runner = Runner([loaded_from(replace(SETTINGS, views=2))], tasks, ALONE, AdaptationSettings(2, adapt_batch_size=1))
     runner.run()
     assert runner.answers().answered == 3 and runner.done == runner.total
-    assert len(warnings) == 1 and re.fullmatch("1 task ran out of memory.*: large.", warnings[0])
+    assert len(warnings) == 2 and re.fullmatch("1 task ran out of memory.*: large.", warnings[1])
     assert runner.summary() == (
         "Adapted 1 of 2 tasks, with 2 steps each. Answered 2 of 2 tasks under 2 views. Rescored 2 of 2 tasks."
     )

@@ -18,18 +18,19 @@ from arcring.data.augmentation import View
 from arcring.data.batches import fitted, local_batch, never_cancel
 from arcring.data.episodes import Episode
 from arcring.errors import UserError
-from arcring.inference import adaptation
+from arcring.inference import adaptation, plan
 from arcring.inference.adaptation import Steps
 from arcring.inference.loading import LoadedModel
 from arcring.inference.options import AdaptationSettings
+from arcring.inference.runner import Runner
 from arcring.models.buckets import Buckets
 from arcring.models.family import family_of
 from arcring.models.pretrained import family as pretrained
 from arcring.models.pretrained.export import save_model as export
 from arcring.models.pretrained.prompt import TextAnswer
 from arcring.optim.metrics import Metrics
-from arcring.runtime.world import Topology, join_world
-from arcring.tasks.task import Pair
+from arcring.runtime.world import Topology, World, join_world
+from arcring.tasks.task import Pair, Task, TaskSet
 from arcring.training.trainer import Trainer
 from tests.inference.examples import random_tasks
 from tests.pretrained.models import (
@@ -238,6 +239,17 @@ def test_an_episode_that_is_too_long_drops_demonstrations(folders):
     shortened = fitted(episode(5, (3, 3), (3, 3)), tokenizer)
     assert (len(shortened.context), shortened.dropped, tokenizer.lengths(shortened)) == (2, 3, (0, 89))
     assert fitted(episode(0, (7, 7), (7, 7)), tokenizer) is None
+
+
+def test_what_is_too_long_for_the_model_is_left_out_of_a_solve_and_not_counted(folders):
+    small, large = (np.ones((side, side), np.uint8) for side in (2, 10))
+    pairs = [Pair(small, small), Pair(large, large)]
+    tasks = [Task("mixed", pairs, [Pair(small, None)]), Task("long", pairs[1:], [Pair(large, None)])]
+    loaded = LoadedModel(settings_of(folders["gpt2"], max_side=10, views=1), {}, {}, torch.device("cpu"))
+    runner = Runner([loaded], TaskSet.from_tasks(tasks), World(loaded.device), AdaptationSettings(4))
+    runner.run()
+    assert runner.summary() == "Adapted 1 of 2 tasks, with 4 steps each. Answered 1 of 2 tasks under 1 view."
+    assert [plan._fits(Episode((), (), small, None), "10:" + "1" * 10 * rows, loaded) for rows in (8, 9)] == [1, 0]
 
 
 def test_large_frozen_weights_stay_in_their_format_and_give_the_same_answers(folders, monkeypatch):

@@ -21,7 +21,7 @@ def with_blank_answer(episode: Episode, shape: GridShape) -> Episode:
 
 def grid_answers(tokenizer: Tokenizer, episodes: Sequence[Episode]) -> list["GridAnswer"]:
     """Tokenising is far quicker for many episodes at once, so each gets the tokens of its likeliest shape now."""
-    shapes = [tuple(np.minimum(likely_grids(each)[0].shape, tokenizer.model.max_side).tolist()) for each in episodes]
+    shapes = [likely_grids(each)[0].shape for each in episodes]
     blanks = list(map(with_blank_answer, episodes, shapes))
     ends = np.cumsum([tokenizer.lengths(each) for each in blanks], axis=0)[:-1]
     streams = map(np.split, tokenizer.packed(blanks)[:2], ends.T)
