@@ -234,6 +234,15 @@ def test_only_grids_within_the_largest_side_and_the_models_positions_can_be_writ
         assert shapes(TextAnswer(tokenizer, EPISODES[1]._replace(answer=None))) == fitting
 
 
+@pytest.mark.parametrize(("side", "query", "shape"), [(30, 1, (30, 30)), (96, 1, (9, 96)), (96, 20, (43, 96))])
+def test_an_answer_that_never_ends_is_bounded_by_arcs_largest_or_by_its_prompt(folders, side, query, shape):
+    tokenizer, tokens = family_of(settings_of(folders["t5"], max_side=side)).tokenizer, []
+    answer = TextAnswer(tokenizer, Episode((), (), np.zeros((query, query), np.uint8), None))
+    while allowed := answer.allowed(tokens):
+        tokens.append(min(allowed))
+    assert answer.grid(tokens).shape == shape
+
+
 def test_an_episode_that_is_too_long_drops_demonstrations(folders):
     tokenizer = family_of(settings_of(folders["gpt2"])).tokenizer
     shortened = fitted(episode(5, (3, 3), (3, 3)), tokenizer)

@@ -1,6 +1,7 @@
 """Episodes as text, and the tokens that an answer may have next. A stream's columns are the token and its position."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from arcring.tasks.task import Grid, Pair
 
 NEW_ROW = COLOURS
 """The vocabulary starts with the colours and the token between rows."""
+ARC_ANSWER_TOKENS, MOST_GROWTH = 30 * 31, 10
+"""An answer may be as long as ARC's largest, or this many times the longest grid of its prompt. Under a large
+--max-side, a model that misses the end would otherwise go on for thousands of tokens."""
 
 
 def grid_tokens(grid: Grid) -> list[int]:
@@ -101,10 +105,12 @@ class TextAnswer:
     """One episode's `search.Answer`. It is a valid grid within the model's positions."""
 
     def __init__(self, tokenizer: TextTokenizer, episode: Episode) -> None:
-        self._end, self._max_side = tokenizer.end, tokenizer.max_side
-        encoder, self._prompt, _ = tokenizer.text(episode)
+        self._end, self._max_side, viewed = tokenizer.end, tokenizer.max_side, episode.viewed()
+        encoder, self._prompt, _ = tokenizer.text(viewed)
         self.encoder, self.decoder = as_stream(encoder), as_stream(self._prompt[:-1])
-        self._room = tokenizer.positions - len(self._prompt)
+        self._positions, grids = tokenizer.positions, [viewed.query, *chain(*viewed.context)]
+        longest = max(_length(grid) for grid in grids if grid is not None)
+        self._room = min(self._positions - len(self._prompt), max(ARC_ANSWER_TOKENS, MOST_GROWTH * longest))
 
     def tokens(self, grid: Grid) -> list[int]:
         return [*grid_tokens(grid), self._end]
@@ -135,7 +141,7 @@ class TextAnswer:
     def stream(self, tokens: Sequence[int], start: int) -> Stream:
         read = tokens[start - 1 :] if start else [self._prompt[-1], *tokens]
         stream = as_stream(read, len(self.decoder) + start)
-        stream[:, 1] = np.minimum(stream[:, 1], len(self.decoder) + self._room)  # Only a wrong guess goes further.
+        stream[:, 1] = np.minimum(stream[:, 1], self._positions - 1)  # Only a wrong guess goes further.
         return stream
 
 
