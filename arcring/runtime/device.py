@@ -88,16 +88,16 @@ def configure_arithmetic(settings: SpeedSettings, device: torch.device) -> None:
             torch.use_deterministic_algorithms(True)
     # A CPU is slow at denormal numbers, which attention weights and the optimizer's moments can become.
     torch.set_flush_denormal(True)
-    _keep_freed_memory()
+    keep_freed_memory()
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory(largest_block: int = 32 << 20) -> None:
     """By default glibc returns large blocks to the kernel, and every step then faults the same pages in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)
-        libc.mallopt(M_TOP_PAD, 64 << 20)  # The heaps of threads other than the main one need this too.
+        libc.mallopt(M_MMAP_THRESHOLD, largest_block)
+        libc.mallopt(M_TRIM_THRESHOLD, 32 * largest_block)
+        libc.mallopt(M_TOP_PAD, 2 * largest_block)  # The heaps of threads other than the main one need this too.
 
 
 @contextmanager

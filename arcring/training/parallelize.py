@@ -50,6 +50,8 @@ def parallelize(model: nn.Module, family: Family, world: World) -> None:
             if not on_gpu:
                 module.set_custom_all_gather(cast(Any, _GlooAllGather()))
                 module.set_custom_reduce_scatter(cast(Any, _GlooReduceScatter()))
+                # These do not overlap with arithmetic, so gathering the next unit early would only take memory.
+                module.set_modules_to_backward_prefetch([module])
     if speed.compile:
         family.compile(model)
 
@@ -59,10 +61,11 @@ class _GlooAllGather:
 
     allocate = staticmethod(torch.empty)
 
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> None:
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> Any:
         parts = enumerate(output_tensor.chunk(group.size()))
         for work in [dist.broadcast(part, group=group, group_src=rank, async_op=True) for rank, part in parts]:
             work.wait()
+        return work  # Without one, FSDP keeps the output until the next unit has been gathered.
 
 
 class _GlooReduceScatter:

@@ -84,8 +84,8 @@ def test_its_export_answers_as_the_run_did_also_in_plain_transformers(trained, t
 @pytest.mark.parametrize("trained", ["t5"], indirect=True)
 def test_a_solve_with_every_step_resumes_on_two_ranks_with_the_answers_of_one(trained, tmp_path):
     main(["export", str(trained[2]), model := str(tmp_path / "model")])
-    argv = ["--pretrained", model, "--tasks", tasks_of(trained[1]), "--threads=1", "--device=cpu", "--time-limit=600"]
-    argv += ["--adapt-steps", "2", "--views", "3", "--search-threshold", "0.002", "--rescore-views", "2"]
+    argv = [f"--pretrained={model}", f"--tasks={tasks_of(trained[1])}", "--threads=1", "--device=cpu"]
+    argv += ["--time-limit=600", "--adapt-steps=2", "--views=3", "--search-threshold=0.002", "--rescore-views=2"]
 
     def into(name):
         return [*argv, f"--submission={tmp_path / name}.json", f"--candidates={tmp_path / name}.jsonl"]

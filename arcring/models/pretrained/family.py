@@ -24,9 +24,11 @@ from arcring.models.family import Activations, Decoder, Family, Weights, in_unit
 from arcring.models.pretrained import attention as streams
 from arcring.models.pretrained.prompt import TextAnswer, TextTokenizer
 from arcring.models.pretrained.source import Source, quiet
+from arcring.runtime.device import keep_freed_memory
 from arcring.tasks.draws import derive_seed
 
 FEED_FORWARD_NAMES = ("MLP", "LayerFF", "MoeBlock")
+LARGE_MODEL_PARAMETERS = 250_000_000
 LARGEST_WIDENED_BYTES = 1 << 30
 """Frozen weights that would take more in the format of the arithmetic stay as stored, and are converted as they run."""
 
@@ -206,6 +208,12 @@ class PretrainedFamily(Family):
 
     def count_parameters(self, task_rows: int) -> int:
         return parameters_in([self._shapes])
+
+    def prepare_device(self, device: torch.device) -> None:
+        super().prepare_device(device)
+        if self.count_parameters(1) > LARGE_MODEL_PARAMETERS:
+            # Activations would split the blocks that each layer's gathered weights leave, and the heap would double.
+            keep_freed_memory(largest_block=256 << 10)
 
     def rows_per_task(self) -> dict[str, int]:
         return {}
