@@ -22,7 +22,8 @@ from tests.training.operations import Splits, stuck
 
 ROOT = Path(__file__).parents[2]
 ONE_LAYER = "--encoder-layers 1 --decoder-layers 1"
-FINETUNE = "--batch-size 4 --max-side 6 --views 2 --rescore-views 1 --optimizer muon --no-compile"
+# A simulated GPU makes every token certain, so a search would follow them all.
+FINETUNE = "--batch-size 4 --max-side 6 --views 2 --search-threshold none --optimizer muon --no-compile"
 
 
 class Job(NamedTuple):

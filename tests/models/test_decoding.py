@@ -151,12 +151,12 @@ def test_the_search_finds_what_trying_every_token_finds_with_guesses_and_without
         grid = episode.view.undo(np.array([*cells, *[0] * (size - len(cells))], np.uint8).reshape(shape))
         logits, targets = teacher_forced(loaded, episode, grid)
         logits[:2, :10] = logits[2:, 10:] = -torch.inf
-        score = logits.log_softmax(1).gather(1, targets[:, None])[: 2 + len(cells)].sum().item()
-        if score <= np.log(0.003):
-            return {}
+        scores, known = logits.log_softmax(1), 2 + len(cells)
+        score = scores.gather(1, targets[:, None])[:known].sum().item()
         if len(cells) == size:
             return {as_text(grid): score}
-        return {k: v for n in range(10) for k, v in over_the_threshold(episode, shape, (*cells, n)).items()}
+        likely = [colour for colour in range(10) if score + scores[known, colour] > np.log(0.003)]
+        return {k: v for n in likely for k, v in over_the_threshold(episode, shape, (*cells, n)).items()}
 
     expected = [
         {k: v for shape in product((1, 2), repeat=2) for k, v in over_the_threshold(each, shape).items()}
