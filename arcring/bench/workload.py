@@ -65,7 +65,12 @@ def new_setup(request: Request, world: World) -> Setup:
 class Workload:
     request: Request
     world: World
-    topology: Topology
+    rings: Topology
+
+    @cached_property
+    def topology(self) -> Topology:
+        """With this model's cost of a token, as in a run."""
+        return replace(self.rings, token_work=self.family.token_work)
 
     @cached_property
     def setup(self) -> Setup:
