@@ -70,7 +70,7 @@ def count_votes(votes: Sequence[Vote]) -> dict[str, int]:
 def rank(votes: Sequence[Vote], rescored: Mapping[str, Sequence[float]]) -> list[str]:
     """Distinct grids, best first. Those in `rescored`, which has their log-probability under each view, come first.
 
-    If all views agree, the second grid is the closest runner-up.
+    They are ranked as NVARC ranks them. If all views agree, the second grid is the closest runner-up.
     """
     counts = count_votes(votes)
     if len(counts) == 1:
@@ -78,7 +78,7 @@ def rank(votes: Sequence[Vote], rescored: Mapping[str, Sequence[float]]) -> list
         return [*counts, *[vote.runner_up for vote in by_margin if vote.runner_up not in counts][:1]]
 
     def score(grid: str) -> float:
-        return math.log(counts[grid]) + math.fsum(rescored[grid]) / len(rescored[grid])
+        return counts[grid] + math.fsum(rescored[grid]) / len(rescored[grid])
 
     leaders = sorted((grid for grid in counts if grid in rescored), key=score, reverse=True)
     return leaders + [grid for grid in counts if grid not in rescored]
