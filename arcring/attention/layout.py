@@ -103,7 +103,7 @@ class Layout:
 
         torch.compile takes the tensor as an input, where it would compile anew for every tuple of lengths.
         """
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():  # `is_compiling` is also true while another thread compiles.
             return torch.compiler.disable(self._place)(holders)
         self._given = None if holders is None else tuple(map(tuple, holders))
         numbers = [self.ring_size, KINDS.index(self.kind), len(self.lengths), *self.lengths]

@@ -32,7 +32,7 @@ def planned_attention(
     A plan with a `bias_reach` of R takes a `bias` of (heads, 2R + 1). The scaled score of the query at position i and
     the key at position j gets `bias[head, clamp(j - i, -R, R) + R]`. Its gradient is that of this rank's queries.
     """
-    if torch.compiler.is_compiling():  # Tracing would compile anew for every plan.
+    if torch.compiler.is_dynamo_compiling():  # Tracing would compile anew for every plan.
         return torch.compiler.disable(planned_attention)(q, k, v, plan, group, scale, bias)
     check_rows(q, k, v, plan)
     _check_bias(q, k, plan, bias)

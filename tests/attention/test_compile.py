@@ -127,3 +127,8 @@ def test_a_compiled_call_names_rows_that_do_not_fit():
     x = torch.zeros(4, 1, 2)
     with pytest.raises(ValueError, match="holds 5 queries"):
         attention(x, x, x, Layout([5], 1), Layout([5], 1))
+
+
+def test_a_layout_can_be_made_while_another_thread_compiles(monkeypatch):
+    monkeypatch.setattr(torch.compiler, "_is_compiling_flag", True)
+    assert len(Layout([6], 2, "zigzag").indices(0)) == 3
