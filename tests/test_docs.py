@@ -83,7 +83,7 @@ def test_the_flags_of_long_examples_exist():
 def test_every_flag_that_a_page_names_exists():
     source = "".join(path.read_text() for path in [*ROOT.glob("arcring/**/*.py"), *ROOT.glob("launch/*.sh")])
     known = set(re.findall(r"^    (\w+): ", source, re.M)) | {"help", "fetch", "kills"}
-    of_other_programs = {"nproc_per_node", "nodes", "gpus_per_node", "time"}
+    of_other_programs = {"nproc_per_node", "nodes", "gpus_per_node", "time", "python_version"}
     for page in PAGES:
         named = {name.replace("-", "_") for name in re.findall(r"(?<![\w-])--(?:no-)?([a-z][\w-]+)", page.read_text())}
         assert not named - known - of_other_programs, page.name

@@ -214,10 +214,13 @@ class Plan:
 
     def candidates(self, results: Results) -> Candidates:
         votes, scores = self._votes(results), _by_copy(results, "rescore") if self._kind == "answer" else {}
+        as_nvarc = any(
+            each.settings.model.pretrained or each.settings.inference.search_threshold for each in self._members
+        )
 
         def of_test(task: str, test: int) -> list[Candidate]:
             copies = [Job("answer", task, test, upright) for upright in (False, True)]
-            return ranked_candidates([(votes.get(copy, []), scores.get(copy, [])) for copy in copies])
+            return ranked_candidates([(votes.get(copy, []), scores.get(copy, [])) for copy in copies], as_nvarc)
 
         return {task: [of_test(task, test) for test in range(tests)] for task, tests in self._tests.items()}
 

@@ -67,10 +67,11 @@ def count_votes(votes: Sequence[Vote]) -> dict[str, int]:
     return {grid: len(scores[grid]) for grid in order}
 
 
-def rank(votes: Sequence[Vote], rescored: Mapping[str, Sequence[float]]) -> list[str]:
+def rank(votes: Sequence[Vote], rescored: Mapping[str, Sequence[float]], as_nvarc: bool = False) -> list[str]:
     """Distinct grids, best first. Those in `rescored`, which has their log-probability under each view, come first.
 
-    They are ranked as NVARC ranks them. If all views agree, the second grid is the closest runner-up.
+    To the mean of those, NVARC adds the number of votes, and otherwise its logarithm is added. If all views agree, the
+    second grid is the closest runner-up.
     """
     counts = count_votes(votes)
     if len(counts) == 1:
@@ -78,13 +79,15 @@ def rank(votes: Sequence[Vote], rescored: Mapping[str, Sequence[float]]) -> list
         return [*counts, *[vote.runner_up for vote in by_margin if vote.runner_up not in counts][:1]]
 
     def score(grid: str) -> float:
-        return counts[grid] + math.fsum(rescored[grid]) / len(rescored[grid])
+        return (counts[grid] if as_nvarc else math.log(counts[grid])) + math.fsum(rescored[grid]) / len(rescored[grid])
 
     leaders = sorted((grid for grid in counts if grid in rescored), key=score, reverse=True)
     return leaders + [grid for grid in counts if grid not in rescored]
 
 
-def ranked_candidates(copies: Sequence[tuple[Sequence[Vote], Sequence[Mapping[str, float]]]]) -> list[Candidate]:
+def ranked_candidates(
+    copies: Sequence[tuple[Sequence[Vote], Sequence[Mapping[str, float]]]], as_nvarc: bool = False
+) -> list[Candidate]:
     """One test input's grids, best first, from each copy's votes and the scores of its rescoring views."""
     rankings = []
     voted: dict[str, list[float]] = {}
@@ -92,7 +95,7 @@ def ranked_candidates(copies: Sequence[tuple[Sequence[Vote], Sequence[Mapping[st
     for votes, scores in copies:
         shared = set.intersection(*map(set, scores)) if scores else set()
         by_grid = {grid: [view[grid] for view in scores] for grid in shared}
-        grids = rank(votes, by_grid)
+        grids = rank(votes, by_grid, as_nvarc)
         rankings.append(Ranking(grids, sum(vote.grid == grids[0] for vote in votes) / max(1, len(votes))))
         for vote in votes:
             voted.setdefault(vote.grid, []).append(vote.log_probability)

@@ -30,10 +30,15 @@ def test_rescoring_can_overturn_votes_but_only_among_the_leaders():
 
 
 @pytest.mark.parametrize("views", [1, 8])
-def test_a_vote_is_worth_one_of_mean_log_probability_under_any_number_of_views(views):
+def test_twice_the_votes_are_worth_log_two_of_mean_log_probability_under_any_number_of_views(views):
     cast = votes(("a", -1), ("a", -1), ("b", -1))
-    assert rank(cast, {"a": [-5.99] * views, "b": [-5] * views}) == ["a", "b"]
-    assert rank(cast, {"a": [-6.01] * views, "b": [-5] * views}) == ["b", "a"]
+    assert rank(cast, {"a": [-5.69] * views, "b": [-5] * views}) == ["a", "b"]
+    assert rank(cast, {"a": [-5.70] * views, "b": [-5] * views}) == ["b", "a"]
+
+
+def test_for_nvarc_each_vote_is_worth_one_of_mean_log_probability():
+    cast = votes(*[("a", -1)] * 4, ("b", -1))
+    assert [rank(cast, {"a": [score], "b": [-5]}, as_nvarc=True)[0] for score in (-7.99, -8.01)] == ["a", "b"]
 
 
 @pytest.mark.parametrize(("agreeing", "attempts"), [(60, [1, 3]), (59, [3, 1])])

@@ -17,7 +17,7 @@ from arcring.models.family import family_of
 from arcring.models.pretrained.prompt import TextAnswer
 from arcring.tasks.sources import load_source
 from arcring.telemetry.records import read_records
-from tests.inference.test_command import solve, solve_here
+from tests.inference.test_command import solve
 from tests.pretrained.hub import on_nodes, serving
 from tests.pretrained.models import as_text, auto_class, prompt_of, save_model, settings_of
 from tests.ranks import run_ranks
@@ -90,9 +90,8 @@ def test_a_solve_with_every_step_resumes_on_two_ranks_with_the_answers_of_one(tr
     def into(name):
         return [*argv, f"--submission={tmp_path / name}.json", f"--candidates={tmp_path / name}.jsonl"]
 
-    assert "Stopped by" in solve_here(*into("broken"), stop_after_lines=2)
-    assert run_ranks(solve, 2, into("broken")) == [None, None]
-    assert "Resuming" not in solve_here(*into("whole"))
+    assert run_ranks(solve, 1, into("broken"), 2) == [None] and (tmp_path / "broken.json.progress").exists()
+    assert run_ranks(solve, 2, into("broken")) + run_ranks(solve, 1, into("whole")) == [None] * 3
     assert (tmp_path / "broken.jsonl").read_text() == (tmp_path / "whole.jsonl").read_text()
 
 

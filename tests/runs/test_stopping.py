@@ -141,11 +141,10 @@ def count_restarts_by_rank(rank):
 
 
 def note_generation(path, _rank):
-    def generate(original, *args):
-        answers = original(*args)
+    def generate(original, decoder, rows, *args):
+        original(decoder, rows, *args)
         with path.open("a") as file:
-            file.write("." * len(answers))
-        return answers
+            file.write("." * len(rows))
 
     wrap(GENERATE, generate)
 

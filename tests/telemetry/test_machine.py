@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from arcring.telemetry.machine import PhaseTimer, matmul_peak, read_machine
+from arcring.training.capacity import resident_bytes
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 
@@ -13,6 +14,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.i
 @pytest.mark.parametrize("device", DEVICES)
 def test_memory_figures_follow_an_allocation(device):
     field = "memory_resident" if device == "cpu" else "memory_allocated"
+    resident_bytes()  # Or the block could reuse memory that earlier tests have freed.
     before = read_machine(torch.device(device))
     block = torch.ones(128 << 20, dtype=torch.uint8, device=device)
     during = read_machine(torch.device(device))
