@@ -21,7 +21,7 @@ class DdpStep:
     def __init__(self, workload: Workload, pads: bool) -> None:
         self._workload, self._pads, self._model = workload, pads, workload.reference_model()
         self._optimizer, world = workload.plain_optimizer(self._model), workload.world
-        if workload.settings.training.batch_size < 2 * world.size - 1:  # Half a batch warms up.
+        if workload.settings.training.batch_size < 2 * world.size - 1:  # Half a batch may warm up.
             raise UserError(f"DDP needs episodes for every rank. Give a --batch-size of {2 * world.size} or more.")
         if world.size > 1:
             self._model = nn.parallel.DistributedDataParallel(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, Literal
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -26,11 +27,12 @@ from arcring.telemetry.machine import matmul_peak
 from arcring.training.trainer import Trainer
 
 BASELINES = {"padded": "padded masked SDPA", "dense-ring": "a padded ring with dense masks", "one-rank": "one rank"}
-BASELINES |= {"ddp padded": "DDP on padded batches", "ddp one at a time": "DDP on one episode at a time"}
+BASELINES |= {"ddp-padded": "DDP on padded batches", "ddp-single": "DDP on one episode at a time"}
 PEAK_TRIES = 5
 DRIFT = 30  # Each variant trains its own weights, so rounding grows from step to step.
 GPU_GROUP_TOKENS = 4 * GROUP_TOKENS
 
+Baseline = Literal["padded", "dense-ring", "one-rank", "no-fsdp", "ddp-padded", "ddp-single", "options", "compile"]
 Losses = Callable[[], Iterator[Tensor]]  # The summed loss of each forward pass.
 Passes = Callable[[Workload, nn.Module, Sequence[Episode]], Losses]
 
@@ -41,23 +43,25 @@ class Options(CommonOptions):
 
     DEFAULTS: ClassVar[Values] = {"encoder_layers": 1, "decoder_layers": 1}
 
-    against: tuple[Literal["padded", "dense-ring", "one-rank", "no-fsdp", "ddp", "options", "compile"], ...] = ()
-    """Padded masked SDPA; a padded ring with dense masks; one rank; no FSDP; DDP; each memory option; --compile.
-
-    The default is the first four, and DDP for a pretrained model.
-    """
+    against: tuple[Baseline, ...] = ()
+    """Padded masked SDPA; a padded ring with dense masks; one rank; no FSDP; DDP on padded batches, or on one episode
+    at a time; each memory option; --compile. The default is the first four, and DDP's two for a pretrained model."""
 
 
 def measure(options: Options, workload: Workload) -> Iterator[Measurement]:
     world, batches = workload.world, workload.batches(options.repeats)
-    usual = ("padded", "dense-ring", "one-rank", "no-fsdp") if workload.settings.model.pretrained is None else ("ddp",)
+    usual: Sequence[str] = ("padded", "dense-ring", "one-rank", "no-fsdp")
+    warm_up = workload.shorter_half(batches[0])
+    if workload.settings.model.pretrained is not None:
+        # Its activations take gigabytes, and whichever variant first touched that memory would pay seconds for it.
+        usual, warm_up = ("ddp-padded", "ddp-single"), max(batches, key=lambda each: np.sum(workload.lengths(each)))
     against, peak = options.against or usual, _peak(workload)
     changes = option_changes(workload.settings) if "options" in against else {}
     if "compile" in against:
         changes["--compile"] = {"compile": True}
     trainers = {OURS: workload.trainer()} | {name: workload.trainer(**values) for name, values in changes.items()}
     variants = {name: Variant(partial(trainer_step, trainer)) for name, trainer in trainers.items()}
-    timings = time_variants(world, variants | _baselines(against, workload), workload.shorter_half(batches[0]), batches)
+    timings = time_variants(world, variants | _baselines(against, workload), warm_up, batches)
     peak = max(peak, _peak(workload))
 
     ours = timings[OURS].seconds
@@ -95,13 +99,13 @@ def _baselines(against: Sequence[str], workload: Workload) -> dict[str, Variant[
         "dense-ring": partial(PaddedStep, workload, world, dense_ring_passes),
         "one-rank": partial(Unsharded, workload, alone, Topology()),
         "no-fsdp": partial(Unsharded, workload, world, workload.topology),
-        "ddp padded": partial(DdpStep, workload, pads=True),
-        "ddp one at a time": partial(DdpStep, workload, pads=False),
+        "ddp-padded": partial(DdpStep, workload, pads=True),
+        "ddp-single": partial(DdpStep, workload, pads=False),
     }
     return {
         name: Variant(make().prepare_step, alone=name in ("padded", "one-rank"), all_cores=name == "padded")
         for name, make in makers.items()
-        if name.split()[0] in against
+        if name in against
     }
 
 
