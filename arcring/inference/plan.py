@@ -116,7 +116,7 @@ class Plan:
             return
         yield partial(self._generation, {}, 1)
         first = self._votes({job: result for job, result in results.items() if job.view == 0})
-        hints = {copy: list(map(as_grid, count_votes(votes)))[:HINTS] for copy, votes in first.items()}
+        hints = {copy: list(map(as_grid, islice(count_votes(votes), HINTS))) for copy, votes in first.items()}
         yield from (partial(self._generation, hints, views) for views in (parts[0] - 1, *parts[1:]) if views)
         if parts := self._parts("rescore"):
             most = max(loaded.settings.inference.rescore_candidates for loaded in self._members)
