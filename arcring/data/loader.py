@@ -80,6 +80,9 @@ def _from_workers(
 ) -> Generator[tuple[Item, MicroBatch]]:
     # Workers inherit blocked signals, so one that goes to the whole process group leaves them until the rank has saved.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    # A forked process frees the locals of the other threads, and may collect garbage. Either can hold an old process
+    # group, whose destructor would crash or hang there. So every object is kept alive during the fork.
+    kept = gc.get_referents(*gc.get_objects())
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")  # More workers than cores, as asked.
@@ -97,6 +100,7 @@ def _from_workers(
             )
             results = iter(loader)
     finally:
+        del kept
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     try:
         for result in results:

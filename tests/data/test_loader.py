@@ -1,9 +1,13 @@
+import gc
+import os
 import shutil
+import threading
 from types import SimpleNamespace
 
 import torch
 
 from arcring.data import loader
+from arcring.runtime.stopping import Background
 from arcring.runtime.world import World
 
 
@@ -20,3 +24,25 @@ def test_a_gpu_has_workers_whose_batches_need_no_room_in_dev_shm(monkeypatch):
     assert [item for item, _ in received] == [0, 1, 2, 3]
     for item, batch in received:
         assert torch.equal(batch["tokens"], prepare(item)["tokens"]) and not batch["tokens"].is_shared()
+
+
+def test_a_worker_frees_nothing_of_its_rank(monkeypatch):
+    class Group:
+        """Like a process group, it can be freed only in the process that has its threads."""
+
+        owner = os.getpid()
+
+        def __del__(self):
+            if os.getpid() != self.owner:
+                os._exit(1)
+
+    def load():
+        with loader.load_batches(str, range(2), 1, torch.device("cpu")) as batches:
+            return list(batches)
+
+    monkeypatch.setattr(loader, "_start_worker", lambda number: gc.collect())
+    local, garbage = threading.local(), [Group()]
+    local.group = Group()  # DTensor's cache keeps groups in this way.
+    garbage.append(garbage)
+    del garbage
+    assert Background(load).result() == [(0, "0"), (1, "1")]
