@@ -41,7 +41,7 @@ from arcring.tasks.values import some
 logger = logging.getLogger(__name__)
 
 SHARE_OF_RUN_LR = 1 / 3
-PRETRAINED_RANK, ADAPTER_LR = 16, 1e-3
+ADAPTER_LR = 1e-3
 TASK_TABLE_SPEED_UP = 10
 """A new task's embedding starts as the one for unknown tasks, and has only a few steps to move away from it."""
 EPISODES_PER_MICRO_BATCH = 128
@@ -148,12 +148,11 @@ def _readable(task: Task, loaded: LoadedModel) -> Task:
 
 
 def batch_size(loaded: LoadedModel, settings: AdaptationSettings) -> int:
-    return settings.adapt_batch_size or (16 if loaded.settings.model.pretrained is None else 1)
+    return settings.adapt_batch_size or loaded.family.adapt_batch_size
 
 
 def lora_rank(loaded: LoadedModel, settings: AdaptationSettings) -> int:
-    default = 0 if loaded.settings.model.pretrained is None else PRETRAINED_RANK
-    return default if settings.adapt_lora_rank is None else settings.adapt_lora_rank
+    return loaded.family.adapt_lora_rank if settings.adapt_lora_rank is None else settings.adapt_lora_rank
 
 
 def adapt(

@@ -20,7 +20,7 @@ from arcring.inference.loading import LoadedModel
 from arcring.inference.voting import Candidate, Vote, as_grid, count_votes, ranked_candidates
 from arcring.inference.work_queue import WorkItem
 from arcring.models.buckets import Buckets
-from arcring.models.search import MOST_GUESSES
+from arcring.models.decoder import ROOM_BEYOND_ANSWER
 from arcring.tasks.task import Grid, Task, TaskSet
 
 Candidates = dict[str, list[list[Candidate]]]
@@ -294,7 +294,7 @@ def buckets_for(loaded: LoadedModel, rows: Sequence[Row]) -> Buckets:
     largest = np.empty((loaded.settings.model.max_side,) * 2, np.uint8)
     longest = max(loaded.family.tokenizer.lengths(row.episode.resized()._replace(answer=largest))[1] for row in rows)
     return Buckets.for_lengths(
-        batch_tokens(loaded), [(row.encoder, row.decoder) for row in rows], longest + MOST_GUESSES + 2
+        batch_tokens(loaded), [(row.encoder, row.decoder) for row in rows], longest + ROOM_BEYOND_ANSWER
     )
 
 

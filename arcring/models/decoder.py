@@ -16,12 +16,14 @@ from arcring.data.loader import prefetch
 from arcring.models.buckets import Buckets, Shape, StepGraphs, graph_width
 from arcring.models.cache import Cache, Forward, KeyValueBuffer, Places, Prompts, inference
 from arcring.models.family import Generated, Queries
-from arcring.models.search import Answer, Work, score_grids, search
+from arcring.models.search import MOST_GUESSES, Answer, Work, score_grids, search
 
 T = TypeVar("T")
 
 MOST_TOKENS = 256
 """The most tokens of one row that a call of the model reads."""
+ROOM_BEYOND_ANSWER = MOST_GUESSES + 2
+"""A call at the end of the longest answer also stores its own token, its guesses and the fillers."""
 SPARE_ROOM = 128
 """A cache grows by a quarter more than a step needs, and by at most this many tokens more."""
 

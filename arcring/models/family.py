@@ -70,6 +70,8 @@ class Family(ABC):
     """What a token costs in a layer outside attention, in query-key pairs. Layouts balance the ranks by it."""
     base_folder: Path | None = None
     """Where the pretrained model's files are."""
+    adapt_batch_size, adapt_lora_rank = 16, 0
+    """The defaults of test-time training."""
 
     @abstractmethod
     def describe(self) -> str: ...

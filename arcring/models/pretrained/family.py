@@ -36,6 +36,7 @@ LARGEST_WIDENED_BYTES = 1 << 30
 class PretrainedFamily(Family):
     tokenizer: TextTokenizer
     can_recompute = True
+    adapt_batch_size, adapt_lora_rank = 1, 16
 
     def __init__(self, settings: Settings) -> None:
         assert settings.model.pretrained is not None
