@@ -41,7 +41,7 @@ from arcring.tasks.values import some
 logger = logging.getLogger(__name__)
 
 SHARE_OF_RUN_LR = 1 / 3
-ADAPTER_LR = 1e-3
+ADAPTER_LR = 5e-4
 TASK_TABLE_SPEED_UP = 10
 """A new task's embedding starts as the one for unknown tasks, and has only a few steps to move away from it."""
 EPISODES_PER_MICRO_BATCH = 128

@@ -25,7 +25,7 @@ class AdaptationSettings:
     """Train a fresh LoRA adapter of this rank, at most 65,536. 0 trains all weights. The default is 16 for a
     pretrained model, and 0 for others."""
     adapt_lr: float | None = None
-    """The peak learning rate. The default is 0.001 for an adapter, and otherwise a third of the run's --lr."""
+    """The peak learning rate. The default is 0.0005 for an adapter, and otherwise a third of the run's --lr."""
     adapt_batch_size: int | None = None
     """Episodes per step, at most 1,000,000. The default is 1 for a pretrained model, and 16 for others."""
     adapt_tasks: int = 1
