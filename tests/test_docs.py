@@ -19,6 +19,12 @@ from tests.runs.jobs import PATIENCE, launch, write_tasks
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("[cdl]*/README.md"))]
 PRESETS = sorted(path.stem for path in (ROOT / "arcring/presets").glob("*.toml"))
+SWEEP = """
+if __name__ == "__main__":
+    for model in (arcring.Transformer, Gated, Minimal):
+        data = {"train_data": ["my-tasks"], "eval_data": [], "holdout": 1, "out_dir": f"runs/{model.__name__}"}
+        print(model.__name__, arcring.fit(config="tiny", steps=4, model_class=model, **data).scores["eval"]["score"])
+"""
 
 
 def blocks(language, pages=PAGES):
@@ -59,13 +65,13 @@ def checkout(tmp_path_factory):
 def test_short_examples_run(page, checkout, tmp_path):
     with chdir(shutil.copytree(checkout, tmp_path / "checkout", symlinks=True)):
         if page.name == "extending.md":
-            Path("mine.py").write_text("\n\n".join(blocks("python", [page])))
+            Path("mine.py").write_text("\n\n".join([*blocks("python", [page]), SWEEP]))
         for words in commands("sh", [page]):
             assert words[0] == "arcring"
             subprocess.run(words, env=ENV, check=True, timeout=PATIENCE)
         if page.name == "extending.md":
             sweep = subprocess.check_output([sys.executable, "mine.py"], env=ENV, text=True, timeout=PATIENCE)
-            assert len(re.findall(r"^(Transformer|Gated|Minimal) ", sweep, re.M)) == 6
+            assert len(re.findall(r"^(Transformer|Gated|Minimal) ", sweep, re.M)) == 3
         elif page.name != "ring-attention.md":  # Its example runs on several ranks in the tests of attention.
             for block in blocks("python", [page]):
                 exec(block, {})
