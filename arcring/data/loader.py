@@ -1,6 +1,7 @@
 """Preparing batches ahead of the device, in DataLoader workers or else in a thread."""
 
 import gc
+import itertools
 import os
 import pickle
 import signal
@@ -82,7 +83,7 @@ def _from_workers(
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     # A forked process frees the locals of the other threads, and may collect garbage. Either can hold an old process
     # group, whose destructor would crash or hang there. So every object is kept alive during the fork.
-    kept = gc.get_referents(*gc.get_objects())
+    kept = _held_objects()
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")  # More workers than cores, as asked.
@@ -109,6 +110,15 @@ def _from_workers(
             yield result
     finally:  # Left to the collector, the workers would live as long as a traceback, and block the exit.
         results._shutdown_workers()  # type: ignore[attr-defined]
+
+
+def _held_objects() -> list[object]:
+    """Every object that another one refers to.
+
+    The two functions run within one call, so no other thread runs between them. A thread that is building a tuple
+    would fail while the list of all objects refers to that tuple.
+    """
+    return next(itertools.starmap(gc.get_referents, iter(gc.get_objects, None)))
 
 
 class _Batches(Dataset, Generic[Item]):

@@ -46,3 +46,20 @@ def test_a_worker_frees_nothing_of_its_rank(monkeypatch):
     garbage.append(garbage)
     del garbage
     assert Background(load).result() == [(0, "0"), (1, "1")]
+
+
+def test_starting_workers_does_not_disturb_other_threads():
+    done = threading.Event()
+
+    def build_tuples():
+        while not done.is_set():
+            tuple(number for number in range(1000))
+
+    building = Background(build_tuples)
+    try:
+        for _ in range(8):
+            with loader.load_batches(str, range(1), 1, torch.device("cpu")) as batches:
+                assert list(batches) == [(0, "0")]
+    finally:
+        done.set()
+    building.result()
