@@ -195,7 +195,8 @@ def _transformers(loaded: LoadedModel, tasks: TaskSet) -> Work:
                 for answer, row in zip(answers_to(episodes), rows, strict=True)
             ]
             count = max(map(len, expected))
-            options = {"max_new_tokens": count, "eos_token_id": -1, "pad_token_id": tokenizer.pad, "do_sample": False}
+            options = {"max_new_tokens": count, "pad_token_id": tokenizer.pad, "do_sample": False}
+            options["eos_token_id"] = len(tokenizer.vocabulary)  # No token has this number, so no row ends early.
             written = model.generate(ids.clamp(0), attention_mask=ids >= 0, use_cache=True, **options)[:, -count:]
             for row, tokens, wanted in zip(rows, written.tolist(), expected, strict=True):
                 results[row.job] = dict.fromkeys(ours[row.job] if tokens[: len(wanted)] == wanted else ())
