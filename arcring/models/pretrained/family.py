@@ -28,6 +28,7 @@ from arcring.runtime.device import keep_freed_memory
 from arcring.tasks.draws import derive_seed
 
 FEED_FORWARD_NAMES = ("MLP", "LayerFF", "MoeBlock")
+FEWEST_ONEDNN_TOKENS = 32
 LARGE_MODEL_PARAMETERS = 250_000_000
 LARGEST_WIDENED_BYTES = 1 << 30
 """Frozen weights that would take more in the format of the arithmetic stay as stored, and are converted as they run."""
@@ -198,6 +199,9 @@ class PretrainedFamily(Family):
             torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
         for name, buffer in saved_buffers(model).items():
             buffer.data = weights.get(name, buffer).to(buffer, copy=True)
+        if dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX512":
+            for module in (each for each in model.modules() if type(each) is nn.Linear):
+                vars(module)["forward"] = partial(_linear_for_prompts, module)
         return model.to(device).train()
 
     def base_weights(self, model: nn.Module) -> set[str]:
@@ -309,6 +313,14 @@ def _converted(block: nn.Module, dtype: torch.dtype, forward: Callable[..., Any]
     finally:
         for parameters, own in stored:
             parameters.update(own)
+
+
+def _linear_for_prompts(layer: nn.Linear, x: Tensor) -> Tensor:
+    """On an AMD CPU with AVX-512, oneDNN multiplies large matrices twice as fast as MKL, which is torch's default."""
+    is_plain = x.is_cpu and x.dtype == layer.weight.dtype == torch.float32 and not torch.is_grad_enabled()
+    if is_plain and x.numel() >= FEWEST_ONEDNN_TOKENS * layer.in_features:
+        return F.linear(x.to_mkldnn(), layer.weight, layer.bias).to_dense()
+    return F.linear(x, layer.weight, layer.bias)
 
 
 def _with_lora(layer: Any, x: Tensor) -> Tensor:
