@@ -122,11 +122,13 @@ def _compare(
     if name != "rescoring":
         same = [found[job].keys() == expected[job].keys() for job in expected]
         yield Measurement(f"{name}: share of views with the same grids", sum(same) / len(same))
+    if name == "greedy":  # `generate` gives no log-probabilities.
+        return
     errors = [
         abs(found[job][grid] - score) / max(1, -score)
         for job, scores in expected.items()
         for grid, score in scores.items()
-        if grid in found[job] and score is not None
+        if grid in found[job]
     ]
     yield agreement(world, f"{name}: largest difference in log-probability", errors, tolerance)
 

@@ -23,6 +23,7 @@ from arcring.inference.adaptation import Steps
 from arcring.inference.loading import LoadedModel
 from arcring.inference.options import AdaptationSettings
 from arcring.inference.runner import Runner
+from arcring.models.adapter import with_adapter
 from arcring.models.buckets import Buckets
 from arcring.models.family import family_of
 from arcring.models.pretrained import family as pretrained
@@ -278,6 +279,22 @@ def test_the_dropout_is_that_of_the_flag(folders, kind):
         model, batch = family.build(1), local_batch(EPISODES, family.tokenizer, torch.device("cpu"))
         first, second = (family.logits(model, batch.encoder, batch.decoder, batch.attention())[0] for _ in range(2))
         assert torch.equal(first, second) == (not rate)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
+def test_onednn_gives_the_same_logits_with_a_bias_and_both_kinds_of_adapter(folders, monkeypatch):
+    family, logits, products = family_of(settings_of(folders["qwen2"], lora_rank=2)), [], []
+    batch = local_batch([episode(3, (4, 4), (4, 4))], family.tokenizer, torch.device("cpu"))
+    for prefers in (False, True):
+        monkeypatch.setattr(pretrained, "_prefers_onednn", lambda prefers=prefers: prefers)
+        model, generator = with_adapter(family.build(1), 2, torch.float32, 0), torch.Generator().manual_seed(0)
+        with torch.no_grad(), torch.profiler.profile() as profile:
+            for parameter in model.parameters():
+                parameter += 0.1 * torch.randn(parameter.shape, generator=generator)
+            logits += family.logits(model, batch.encoder, batch.decoder, batch.attention())
+        products.append(any(each.name == "aten::mkldnn_linear" for each in profile.events()))
+    assert products == [False, True]
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
 
 
 def test_another_format_has_its_own_tokens(folders):

@@ -199,9 +199,9 @@ class PretrainedFamily(Family):
             torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
         for name, buffer in saved_buffers(model).items():
             buffer.data = weights.get(name, buffer).to(buffer, copy=True)
-        if dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX512":
+        if dtype == torch.float32 and _prefers_onednn():
             for module in (each for each in model.modules() if type(each) is nn.Linear):
-                vars(module)["forward"] = partial(_linear_for_prompts, module)
+                vars(module)["forward"] = partial(_linear_by_onednn, module)
         return model.to(device).train()
 
     def base_weights(self, model: nn.Module) -> set[str]:
@@ -315,10 +315,15 @@ def _converted(block: nn.Module, dtype: torch.dtype, forward: Callable[..., Any]
             parameters.update(own)
 
 
-def _linear_for_prompts(layer: nn.Linear, x: Tensor) -> Tensor:
+def _prefers_onednn() -> bool:
     """On an AMD CPU with AVX-512, oneDNN multiplies large matrices twice as fast as MKL, which is torch's default."""
-    is_plain = x.is_cpu and x.dtype == layer.weight.dtype == torch.float32 and not torch.is_grad_enabled()
-    if is_plain and x.numel() >= FEWEST_ONEDNN_TOKENS * layer.in_features:
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def _linear_by_onednn(layer: nn.Linear, x: Tensor) -> Tensor:
+    """Only without gradients, for which autograd would keep the copy of `x`."""
+    is_plain = x.is_cpu and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+    if is_plain and x.dtype == torch.float32 and x.numel() >= FEWEST_ONEDNN_TOKENS * layer.in_features:
         return F.linear(x.to_mkldnn(), layer.weight, layer.bias).to_dense()
     return F.linear(x, layer.weight, layer.bias)
 
